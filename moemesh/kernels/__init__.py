@@ -1,0 +1,1 @@
+"""One operation to a module: its XLA version and its fast versions, behind one function."""

@@ -1,0 +1,123 @@
+"""Causal attention over a paged cache, for a flat batch that mixes decodes and prefill chunks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
+QUERY_TILE = 64
+KEY_BLOCK = 64
+
+
+class Sequences(NamedTuple):
+    """The sequences of a flat batch. The decodes, which have one query each, come first."""
+
+    size: Array  # int32 []: the sequences that are not padding
+    decodes: Array  # int32 []
+    first_query: Array  # int32 [sequences]: where each one's tokens start in the batch
+    queries: Array  # int32 [sequences]
+    length: Array  # int32 [sequences]: tokens in the cache, these queries included; 0 for padding
+    page_table: Array  # int32 [sequences, pages]
+
+
+@dataclass(frozen=True)
+class EntryLayout:
+    """Where a cache entry keeps its value. Its key is at the start, as wide as a query."""
+
+    value_start: int
+    value_width: int
+
+
+def write_entries(cache: Array, layer: Array | int, places: Array, entries: Array) -> Array:
+    """Stores entries [tokens, kv_heads, width] at places page * page_size + offset; skips those of -1."""
+    page, offset = jnp.divmod(places, cache.shape[2])
+    page = jnp.where(places < 0, cache.shape[1], page)
+    return cache.at[layer, page, offset].set(entries.astype(cache.dtype), mode="drop")
+
+
+def paged_attention(
+    queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout
+) -> Array:
+    """Attends each query to its sequence's entries, up to and including its own.
+
+    Args:
+        queries: float32 [tokens, kv_heads, heads per kv head, key width], already scaled.
+        cache: [layers, pages, page_size, kv_heads, entry width], holding this batch's entries too.
+
+    Returns:
+        float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
+    """
+    tokens, slots = len(queries), len(sequences.length)
+    group, tile = min(slots, DECODE_GROUP), min(tokens, QUERY_TILE)
+
+    def attend_decodes(index: Array, result: Array) -> Array:
+        first = jnp.minimum(index * group, slots - group)
+        own, length, page_table = (
+            lax.dynamic_slice_in_dim(x, first, group) for x in (queries, sequences.length, sequences.page_table)
+        )
+        last = jnp.where(first + jnp.arange(group) < sequences.decodes, length - 1, -1)
+        attended = _attend(own[:, None], last[:, None], cache, layer, page_table, layout)
+        return lax.dynamic_update_slice_in_dim(result, attended[:, 0], first, 0)
+
+    def attend_chunk(sequence: Array, result: Array) -> Array:
+        count, length = sequences.queries[sequence], sequences.length[sequence]
+
+        def attend_tile(index: Array, result: Array) -> Array:
+            # A chunk's last tile runs on into the next chunk, which then overwrites those rows.
+            first = sequences.first_query[sequence] + index * tile
+            positions = length - count + index * tile + jnp.arange(tile)
+            own, last = lax.dynamic_slice_in_dim(padded, first, tile), jnp.minimum(positions, length - 1)
+            attended = _attend(own[None], last[None], cache, layer, sequences.page_table[sequence][None], layout)
+            return lax.dynamic_update_slice_in_dim(result, attended[0], first, 0)
+
+        return lax.fori_loop(0, -(-count // tile), attend_tile, result)
+
+    padded = jnp.pad(queries, ((0, tile), (0, 0), (0, 0), (0, 0)))
+    result = jnp.zeros((*padded.shape[:-1], layout.value_width), jnp.float32)
+    result = lax.fori_loop(0, -(-sequences.decodes // group), attend_decodes, result)
+    if tokens > 1:
+        result = lax.fori_loop(sequences.decodes, sequences.size, attend_chunk, result)
+    return result[:tokens]
+
+
+def _attend(
+    queries: Array,  # [sequences, queries, kv_heads, heads, key width]
+    last: Array,  # [sequences, queries]: the last position that each query sees
+    cache: Array,
+    layer: Array | int,
+    page_table: Array,  # [sequences, pages]
+    layout: EntryLayout,
+) -> Array:
+    """An online softmax over blocks of keys, which stops at the longest context present."""
+    page_size = cache.shape[2]
+    pages = max(KEY_BLOCK // page_size, 1)
+    block = pages * page_size
+    precision = lax.Precision.HIGHEST if cache.dtype == jnp.float32 else None
+
+    def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, mass, total = state  # [sequences, kv_heads, queries, heads] twice, then with the value width
+        positions = index * block + jnp.arange(block)
+        page_ids = jnp.take(page_table, index * pages + jnp.arange(pages), axis=1, mode="clip")
+        entries = cache[layer, page_ids].reshape(len(queries), block, *cache.shape[3:]).astype(jnp.float32)
+        # A page's unused end holds another request's entries. They may be NaN, which no zero weight hides.
+        is_written = positions <= last.max(1, keepdims=True)
+        entries = jnp.where(is_written[:, :, None, None], entries, 0)
+        keys = entries[..., : queries.shape[-1]]
+        values = entries[..., layout.value_start : layout.value_start + layout.value_width]
+        scores = jnp.einsum("sqkhd,stkd->skqht", queries, keys, precision=precision)
+        scores = jnp.where((positions <= last[:, :, None])[:, None, :, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1))
+        weights, fade = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
+        added = jnp.einsum("skqht,stkd->skqhd", weights, values, precision=precision)
+        return new_peak, mass * fade + weights.sum(-1), total * fade[..., None] + added
+
+    shape = queries.swapaxes(1, 2).shape[:-1]
+    start = (
+        jnp.full(shape, jnp.finfo(jnp.float32).min),
+        jnp.zeros(shape),
+        jnp.zeros((*shape, layout.value_width)),
+    )
+    _, mass, total = lax.fori_loop(0, last.max() // block + 1, add_block, start)
+    return (total / jnp.maximum(mass, 1)[..., None]).swapaxes(1, 2)  # mass is 0 for padding, else at least 1

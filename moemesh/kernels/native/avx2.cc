@@ -1,0 +1,32 @@
+// AVX2 has no bfloat16 arithmetic: weights are widened to float32 as they are loaded.
+#include "tiles.h"
+
+namespace moemesh {
+namespace {
+
+struct Avx2 {
+  using Input = float;
+  using Operand = __m256;
+  using Sum = __m256;
+  static constexpr int kStep = 8;
+  static constexpr int kMaxRows = 3;  // 12 sums, 3 inputs and 1 weight fill the 16 registers
+
+  static Operand LoadInput(const Input* x) { return _mm256_loadu_ps(x); }
+  static Operand LoadWeights(const uint16_t* w) {
+    const __m256i halves = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w)));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(halves, 16));
+  }
+  static Operand LoadFirstWeights(const uint16_t* w, int64_t count) {
+    uint16_t padded[kStep];
+    for (int i = 0; i < kStep; i++) padded[i] = i < count ? w[i] : 0;
+    return LoadWeights(padded);
+  }
+  static Sum MultiplyAdd(Operand x, Operand w, Sum sum) { return _mm256_fmadd_ps(x, w, sum); }
+  static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(a, b, c, d); }
+};
+
+}  // namespace
+
+void MultiplyAvx2(const Block& block) { Multiply<Avx2>(block); }
+
+}  // namespace moemesh

@@ -1,0 +1,107 @@
+// The matrix multiplication, written once over an instruction set `Isa`.
+//
+// A tile takes dot products of a few rows of x with four rows of w, vectorised along the depth. That reads w
+// in the checkpoint's own order, so weights need no repacking and have one layout on every backend.
+//
+// Each includer is compiled for other instructions. Nothing here may have external linkage or instantiate a
+// standard template, or the linker could hand one file's code to a processor that cannot run it.
+#pragma once
+#include <immintrin.h>
+
+#include "matmul.h"
+
+namespace moemesh {
+namespace {
+
+constexpr int kTileColumns = 4;
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kStreamAhead = 8192;  // bytes
+
+// Asks for one cache line of weights at a time, ahead of their use.
+struct Prefetcher {
+  const char* next;
+  int64_t stride;
+  void Advance() {
+    _mm_prefetch(next, _MM_HINT_T1);
+    next += stride;
+  }
+};
+
+template <class Isa, int kRows, int kPrefetches>
+inline void Tile(const Block& block, int64_t row, int64_t column, Prefetcher& ahead) {
+  const int64_t columns = block.columns - column < kTileColumns ? block.columns - column : kTileColumns;
+  const auto* x = static_cast<const typename Isa::Input*>(block.x) + row * block.x_stride;
+  const uint16_t* w[kTileColumns];
+  for (int c = 0; c < kTileColumns; c++) w[c] = block.w + (column + (c < columns ? c : 0)) * block.depth;
+
+  typename Isa::Sum sums[kRows][kTileColumns] = {};
+  auto accumulate = [&](int64_t k, auto load_weights) __attribute__((always_inline)) {
+    typename Isa::Operand inputs[kRows];
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; r++) inputs[r] = Isa::LoadInput(x + r * block.x_stride + k);
+#pragma GCC unroll 4
+    for (int c = 0; c < kTileColumns; c++) {
+      const auto weights = load_weights(w[c] + k);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; r++) sums[r][c] = Isa::MultiplyAdd(inputs[r], weights, sums[r][c]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + Isa::kStep <= block.depth; k += Isa::kStep) {
+    for (int i = 0; i < kPrefetches; i++) ahead.Advance();
+    accumulate(k, [](const uint16_t* at) { return Isa::LoadWeights(at); });
+  }
+  if (const int64_t left = block.depth - k) {
+    accumulate(k, [left](const uint16_t* at) { return Isa::LoadFirstWeights(at, left); });
+  }
+
+  const __m128i wanted = _mm_cmpgt_epi32(_mm_set1_epi32(columns), _mm_setr_epi32(0, 1, 2, 3));
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; r++) {
+    float* y = block.y + (row + r) * block.y_stride + column;
+    const __m128 totals = Isa::Totals(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    columns == kTileColumns ? _mm_storeu_ps(y, totals) : _mm_maskstore_ps(y, wanted, totals);
+  }
+}
+
+// One pass over the block's weights, for `rows` rows of x.
+template <class Isa, int kPrefetches, int kRows = Isa::kMaxRows>
+void Pass(const Block& block, int64_t row, int64_t rows, Prefetcher& shared) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return Pass<Isa, kPrefetches, kRows - 1>(block, row, rows, shared);
+  }
+  Prefetcher ahead = shared;  // a local copy stays in registers
+  for (int64_t column = 0; column < block.columns; column += kTileColumns) {
+    Tile<Isa, kRows, kPrefetches>(block, row, column, ahead);
+  }
+  shared = ahead;
+}
+
+template <class Isa>
+void Multiply(const Block& block) {
+  constexpr int64_t kBytesPerStep = Isa::kStep * kTileColumns * sizeof(uint16_t);
+  constexpr int kLinesPerStep = kBytesPerStep / kCacheLine;
+  const char* weights = reinterpret_cast<const char*>(block.w);
+  const int64_t passes = (block.rows + Isa::kMaxRows - 1) / Isa::kMaxRows;
+  // A single pass is bound by memory and fetches just ahead of itself. Several passes find this block
+  // in the cache, and share out the fetching of the next one.
+  Prefetcher ahead{weights + kStreamAhead, kCacheLine};
+  if (passes > 1) ahead.next = weights + block.columns * block.depth * sizeof(uint16_t);
+  const bool sparse = passes >= kLinesPerStep;
+  ahead.stride = kBytesPerStep / passes / (sparse ? 1 : kLinesPerStep);
+  for (int64_t pass = 0; pass < passes; pass++) {
+    const int64_t row = block.rows * pass / passes, rows = block.rows * (pass + 1) / passes - row;
+    sparse ? Pass<Isa, 1>(block, row, rows, ahead) : Pass<Isa, kLinesPerStep>(block, row, rows, ahead);
+  }
+}
+
+// The sums of the eight lanes of a, b, c and d.
+inline __m128 LaneTotals(__m256 a, __m256 b, __m256 c, __m256 d) {
+  const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+  const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
+}  // namespace
+}  // namespace moemesh
