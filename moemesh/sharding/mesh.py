@@ -1,0 +1,92 @@
+"""The (data, tensor) mesh, and how the axes of weights and caches are laid out on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from moemesh.errors import InputError
+
+DATA, TENSOR = "data", "tensor"
+ALL_DEVICES = (DATA, TENSOR)
+
+# Every logical axis that is split, with the mesh axes that split it. All others are replicated.
+MESH_AXES: dict[str, str | tuple[str, str]] = {
+    "heads": TENSOR,
+    "kv_heads": TENSOR,
+    "ffn": TENSOR,
+    "vocab": TENSOR,
+    "slots": ALL_DEVICES,  # of experts
+    "pages": DATA,
+    "seats": DATA,
+}
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    devices: int = 1
+    tp: int = 1
+
+    def __post_init__(self) -> None:
+        if self.devices % self.tp:
+            raise InputError(
+                f"tp={self.tp} does not divide devices={self.devices}; tp could be {_divisors(self.devices)}"
+            )
+
+    @property
+    def rows(self) -> int:
+        """The size of the data axis."""
+        return self.devices // self.tp
+
+    def build(self, devices: Sequence[Any]) -> Mesh:
+        return Mesh(np.array(devices).reshape(self.rows, self.tp), ALL_DEVICES)
+
+    def check_heads(self, heads: int, kv_heads: int) -> None:
+        """Refuses a `tp` that would split a head, or part a query head from its keys."""
+
+        def works(tp: int) -> bool:
+            return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+        if not works(self.tp):
+            options = ", ".join(str(tp) for tp in range(1, heads + 1) if works(tp))
+            raise InputError(
+                f"tp={self.tp} cannot split {heads} attention heads with {kv_heads} KV heads; tp could be {options}"
+            )
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of an array: its logical name, and its length in the model as published."""
+
+    name: str
+    size: int
+    unit: int = 1  # a shard holds whole units, such as heads
+
+    def shards(self, mesh: MeshShape) -> int:
+        return {None: 1, DATA: mesh.rows, TENSOR: mesh.tp, ALL_DEVICES: mesh.devices}[MESH_AXES.get(self.name)]
+
+    def shard_size(self, mesh: MeshShape) -> int:
+        """The length on each device. Where the axis does not divide evenly, the last shards are padded."""
+        return -(-self.size // (self.unit * self.shards(mesh))) * self.unit
+
+    def span(self, mesh: MeshShape, shard: int) -> range:
+        """The part of the published axis that a shard holds."""
+        length, shards, units = self.shard_size(mesh), self.shards(mesh), self.size // self.unit
+        if self.name == "kv_heads" and units < shards:
+            shard = shard * units // shards  # each device keeps a copy of the head that its queries use
+        return range(min(shard * length, self.size), min((shard + 1) * length, self.size))
+
+
+def partition_spec(axes: Sequence[Axis]) -> PartitionSpec:
+    return PartitionSpec(*(MESH_AXES.get(axis.name) for axis in axes))
+
+
+def stored_shape(axes: Sequence[Axis], mesh: MeshShape) -> tuple[int, ...]:
+    """The shape of the whole array on the mesh, padding and copies included."""
+    return tuple(axis.shard_size(mesh) * axis.shards(mesh) for axis in axes)
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)

@@ -1,0 +1,127 @@
+"""The placement: which expert each physical slot holds. The loader and the router both read it."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from moemesh import checks
+from moemesh.errors import InputError, brief
+from moemesh.files import read_json_object
+
+EMPTY = -1
+FORMAT, VERSION = "moemesh.placement", 1
+MAX_SLOTS = 65536
+
+
+class Placement:
+    """For each MoE layer, a table from physical slot to logical expert.
+
+    Slots are numbered device by device, and every device has the same number. An expert may fill several
+    slots (replicas), and -1 leaves a slot empty.
+    """
+
+    def __init__(self, physical_to_logical: ArrayLike) -> None:
+        try:
+            table = np.array(physical_to_logical)
+        except ValueError:
+            raise InputError("a placement needs the same number of slots in every layer") from None
+        if table.ndim != 2 or table.dtype.kind not in "iu":
+            raise InputError(
+                f"a placement is a table of integers [moe_layers, slots], not {brief(physical_to_logical)}"
+            )
+        checks.integer("the number of slots in a placement", table.shape[1], 0, MAX_SLOTS)
+        for expert in (table.min(initial=0), table.max(initial=0)):
+            checks.integer("an expert in a placement", int(expert), EMPTY, MAX_SLOTS)
+        self._table = table.astype(np.int32)
+        self._table.flags.writeable = False
+
+    @property
+    def physical_to_logical(self) -> NDArray[np.int32]:
+        """[moe_layers, slots], read-only."""
+        return self._table
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Placement":
+        content = read_json_object(Path(path).expanduser())
+        if content.get("format", FORMAT) != FORMAT or "physical_to_logical" not in content:
+            raise InputError(f"{path} is not a placement: that has the key 'physical_to_logical'")
+        if (version := content.get("version", VERSION)) != VERSION:
+            raise InputError(f"{path} has version {brief(version)}; this moemesh reads version {VERSION}")
+        table = content["physical_to_logical"]
+        try:
+            return cls(np.zeros((0, 0), np.int32) if table == [] else table)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        content = {"format": FORMAT, "version": VERSION, "physical_to_logical": self._table.tolist()}
+        target = Path(path).expanduser().resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_text(json.dumps(content) + "\n")
+            draft.replace(target)  # an interrupted write leaves the old file whole
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise InputError(f"cannot write the placement to {path}: {error.strerror}") from None
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Placement) and np.array_equal(self._table, other._table)
+
+    def __hash__(self) -> int:
+        return hash(self._table.tobytes())
+
+    def __repr__(self) -> str:
+        layers, slots = self._table.shape
+        experts = self._table.max(initial=EMPTY) + 1
+        return f"Placement(moe_layers={layers}, slots={slots}, experts={experts})"
+
+
+def slots_needed(experts: int, devices: int, redundant_experts: int) -> int:
+    return -(-(experts + redundant_experts) // devices) * devices
+
+
+def checkpoint_order(layers: int, experts: int, devices: int, redundant_experts: int = 0) -> Placement:
+    """Runs of consecutive experts, as even as they can be, then replicas on devices that lack them."""
+    slots = slots_needed(experts, devices, redundant_experts)
+    held = [run.tolist() for run in np.array_split(np.arange(experts), devices)]
+    candidates = itertools.cycle(range(experts))
+    for _ in range(redundant_experts):
+        emptiest = min(held, key=len)
+        if len(emptiest) < experts:
+            emptiest.append(next(expert for expert in candidates if expert not in emptiest))
+    row = [slot for own in held for slot in own + [EMPTY] * (slots // devices - len(own))]
+    return Placement(np.tile(np.array(row, np.int32), (layers, 1)))
+
+
+def check_placement(placement: Placement, layers: int, experts: int, devices: int) -> None:
+    """Refuses a placement that does not fit this model and mesh."""
+    table = placement.physical_to_logical
+    if len(table) != layers:
+        raise InputError(f"the placement has {len(table)} layers, but the model has {layers} MoE layers")
+    if table.shape[1] % devices:
+        raise InputError(
+            f"the placement's {table.shape[1]} slots do not divide among {devices} devices; "
+            "pad each device's share with -1"
+        )
+    for layer, row in enumerate(table):
+        if (row >= experts).any():
+            raise InputError(f"the placement names expert {row.max()}, but the model has only {experts}")
+        if len(missing := np.setdiff1d(np.arange(experts), row)):
+            raise InputError(f"the placement leaves out experts {brief(missing.tolist())} in layer {layer}")
+
+
+def replica_lookup(placement: Placement, experts: int) -> tuple[NDArray[np.int32], ...]:
+    """The inverse table, in shapes that do not depend on the placement's content.
+
+    Returns `slots` [layers, slots], and `first` and `count` [layers, experts]: expert e of a layer is in
+    slots[first[e] : first[e] + count[e]].
+    """
+    table = placement.physical_to_logical
+    slots = np.argsort(np.where(table == EMPTY, experts, table), axis=1, kind="stable")
+    count = np.array([np.bincount(row[row != EMPTY], minlength=experts) for row in table])
+    return tuple(x.astype(np.int32) for x in (slots, np.cumsum(count, axis=1) - count, count))
