@@ -1,0 +1,57 @@
+"""Grouped-query attention with rotary embeddings."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
+from moemesh.model.batch import Capacity, Site
+from moemesh.model.config import Config
+from moemesh.model.layers import Linear, RMSNorm, project
+from moemesh.model.rope import Rope
+from moemesh.model.weights import Buffer, Scope
+from moemesh.sharding.mesh import Axis
+
+
+class Attention(nnx.Module):
+    def __init__(self, scope: Scope, config: Config, *, qk_norm: bool = False, scale: float | None = None) -> None:
+        hidden = Axis("hidden", config.integer("hidden_size"))
+        heads = config.integer("num_attention_heads")
+        kv_heads = config.integer("num_key_value_heads", default=heads)
+        width = config.integer("head_dim", default=hidden.size // heads)
+        if heads % kv_heads:
+            raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+        scope.target.mesh.check_heads(heads, kv_heads)
+        query_axis, kv_axis = Axis("heads", heads * width, width), Axis("kv_heads", kv_heads * width, width)
+        bias, epsilon = config.flag("attention_bias", default=False), config.positive("rms_norm_eps")
+
+        self.q_proj = Linear(scope / "q_proj", query_axis, hidden, bias=bias)
+        self.k_proj = Linear(scope / "k_proj", kv_axis, hidden, bias=bias)
+        self.v_proj = Linear(scope / "v_proj", kv_axis, hidden, bias=bias)
+        self.o_proj = Linear(scope / "o_proj", hidden, query_axis, bias=bias)
+        self.q_norm = RMSNorm(scope / "q_norm", width, epsilon) if qk_norm else nnx.data(None)
+        self.k_norm = RMSNorm(scope / "k_norm", width, epsilon) if qk_norm else nnx.data(None)
+        self.rope = Rope.read(config, width)
+        self.scale = width**-0.5 if scale is None else scale
+        self.scope, self.kv_heads, self.width = scope, kv_heads, width
+
+    def cache_buffers(self, capacity: Capacity) -> Buffer:
+        return paged_buffer(self.scope, capacity, Axis("kv_heads", self.kv_heads), 2 * self.width)
+
+    def __call__(self, x: Array, cache: Array, site: Site) -> tuple[Array, Array]:
+        tokens, batch = len(x), site.batch
+        projected = project(x, site, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (y.reshape(tokens, -1, self.width) for y in projected)  # [tokens, heads, width]
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q, site), self.k_norm(k, site)
+        q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
+        cache = write_entries(cache, site.layer, batch.places, jnp.concatenate([k, v], axis=-1))
+        q = self.scale * q.reshape(tokens, k.shape[1], -1, self.width)  # [tokens, kv_heads, heads each, width]
+        attended = paged_attention(q, cache, site.layer, batch.sequences, EntryLayout(self.width, self.width))
+        return self.o_proj(attended.reshape(tokens, -1), site), cache
+
+
+def paged_buffer(scope: Scope, capacity: Capacity, heads: Axis, width: int) -> Buffer:
+    """[layers, pages, page_size, heads, width]"""
+    pages = Axis("pages", capacity.pages * scope.target.mesh.rows)
+    return scope.buffer(pages, Axis("page_size", capacity.page_size), heads, Axis("entry", width))

@@ -1,0 +1,35 @@
+"""What the forward pass is told about the tokens that it runs on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax import Array
+
+from moemesh.kernels.attention import Sequences
+
+
+class Batch(NamedTuple):
+    """One data row's tokens: those of each sequence in turn, then padding."""
+
+    size: Array  # int32 []: the tokens that are not padding
+    token_ids: Array  # int32 [tokens]
+    positions: Array  # int32 [tokens]
+    places: Array  # int32 [tokens]: page * page_size + offset in the cache; -1 for padding
+    sequences: Sequences
+    seats: Array  # int32 [sequences]: each one's index in the arrays of per-sequence state
+
+
+class Site(NamedTuple):
+    """Where a module is called: on which batch, and for which entry of its stack of layers."""
+
+    batch: Batch
+    layer: Array | int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The room in each data row's cache."""
+
+    pages: int
+    page_size: int
+    seats: int  # sequences that can run at once

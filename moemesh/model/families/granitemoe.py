@@ -1,0 +1,27 @@
+"""IBM's Granite MoE: every layer is sparse, and constant multipliers scale the activations."""
+
+from moemesh.kernels.route import RouteRule
+from moemesh.model.attention import Attention
+from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
+from moemesh.model.experts import ExpertNames
+from moemesh.model.moe import Router, SparseMoE
+from moemesh.model.weights import Scope
+
+EXPERTS = ExpertNames(fused=(("input_linear.weight", "output_linear.weight"), *ExpertNames().fused))
+
+
+def granitemoe(root: Scope, config: Config) -> Decoder:
+    config = config.with_defaults(rms_norm_eps=1e-6, max_position_embeddings=2048)
+    layers = (root / "model").in_layers(config.layers)
+    moe = layers / "block_sparse_moe"
+    router = Router(moe, config, RouteRule(config.integer("num_experts_per_tok")), ("router.layer", "router"))
+    return Decoder(
+        root,
+        config,
+        [Attention(layers / "self_attn", config, scale=config.positive("attention_multiplier", default=1.0))],
+        [SparseMoE(moe, config, router, width=config.integer("intermediate_size"), names=EXPERTS)],
+        embedding_scale=config.positive("embedding_multiplier", default=1.0),
+        residual_scale=config.positive("residual_multiplier", default=1.0),
+        logit_scale=1 / config.positive("logits_scaling", default=1.0),
+    )

@@ -1,0 +1,66 @@
+"""The small layers that all others are made of. Activations are float32 between matmuls."""
+
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from moemesh.kernels.matmul import grouped_matmul
+from moemesh.model.batch import Site
+from moemesh.model.weights import Scope, Source
+from moemesh.sharding.mesh import TENSOR, Axis
+
+
+class Linear(nnx.Module):
+    """x @ weight.T + bias. If the input axis is split over devices, their products are summed."""
+
+    def __init__(self, scope: Scope, out: Axis, in_: Axis, *, bias: bool = False, also: Iterable[Source] = ()) -> None:
+        self.weight = scope.weight([Source(scope.name("weight")), *also], out, in_)
+        self.bias = scope.weight("bias", out, dtype=jnp.float32) if bias else nnx.data(None)
+        self.is_partial = in_.shards(scope.target.mesh) > 1
+        self.version = scope.target.kernels.grouped_matmul
+
+    def __call__(self, x: Array, site: Site) -> Array:
+        return project(x, site, self)[0]
+
+
+def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
+    """Applies several layers to one input [tokens, in], in a single kernel call."""
+    stacks = [linear.weight[...] for linear in linears]
+    products = grouped_matmul(x, stacks, site.layer, site.batch.size[None], version=linears[0].version)
+    results = []
+    for linear, y in zip(linears, products, strict=True):
+        y = lax.psum(y, TENSOR) if linear.is_partial else y
+        results.append(y if linear.bias is None else y + linear.bias[site.layer])
+    return results
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
+        self.weight = scope.weight("weight", Axis("width", width), dtype=jnp.float32, fill=1.0)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array, site: Site) -> Array:
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.weight[site.layer]
+
+
+class Vocabulary(nnx.Module):
+    """A matrix [vocab, hidden], split by token: the embedding, the output head, or both."""
+
+    def __init__(self, scope: Scope, vocab: int, hidden: int, also: Iterable[Source] = ()) -> None:
+        axes = Axis("vocab", vocab), Axis("hidden", hidden)
+        self.weight = scope.weight([Source(scope.name("weight")), *also], *axes)
+        self.size = vocab
+        self.version = scope.target.kernels.grouped_matmul
+
+    def embed(self, token_ids: Array) -> Array:
+        table = self.weight[...]  # [1, this device's tokens, hidden]
+        own = token_ids - lax.axis_index(TENSOR) * table.shape[1]
+        is_here = (own >= 0) & (own < table.shape[1])
+        return lax.psum(jnp.where(is_here[:, None], table[0, own].astype(jnp.float32), 0), TENSOR)
+
+    def score(self, hidden: Array, rows: Array) -> Array:
+        """Logits [len(hidden), vocab]; zeros past the first `rows`."""
+        (logits,) = grouped_matmul(hidden, [self.weight[...]], 0, rows[None], version=self.version)
+        return lax.all_gather(logits, TENSOR, axis=1, tiled=True)[:, : self.size]

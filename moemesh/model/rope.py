@@ -1,0 +1,89 @@
+"""Rotary position embeddings, with the scalings that configs ask for."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from moemesh.model.config import Config
+
+# "dynamic" differs from "default" only past max_position_embeddings, which no context here exceeds.
+SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, one for each pair of channels
+    amplitude: float = 1.0
+    reach: int = 0  # the longest context that the scaling provides for, where it states one
+
+    @classmethod
+    def read(cls, config: Config, head_width: int) -> "Rope":
+        settings = rope_settings(config)
+        width = int(head_width * settings.positive("partial_rotary_factor", default=1.0))
+        if width % 2 or not 0 < width <= head_width:
+            raise config.error(f"cannot rotate {width} channels of a head of {head_width}")
+        theta = settings.number("rope_theta", default=10_000.0, low=2)
+        # In float32, as models are trained: at long range the rounding is part of the encoding.
+        plain = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
+        scaling = settings.choice("rope_type", "type", among=SCALINGS, default="default")
+        if scaling in ("default", "dynamic"):
+            return cls(tuple(plain.tolist()))
+        if scaling == "linear":
+            return cls(tuple((plain / settings.positive("factor")).tolist()))
+
+        trained = settings.integer("original_max_position_embeddings", default=config.max_positions)
+        factor = settings.positive("factor", default=config.max_positions / trained)
+        if scaling == "yarn":
+            stretched = _yarn_ramp(settings, theta, width, trained)
+            amplitude, reach = _yarn_amplitude(settings, factor), int(trained * factor)
+        else:
+            stretched, amplitude, reach = _llama3_ramp(settings, plain, trained), 1.0, 0
+        return cls(tuple((plain / factor * stretched + plain * (1 - stretched)).tolist()), amplitude, reach)
+
+    def __call__(self, x: Array, positions: Array) -> Array:
+        """Rotates the leading channels of x [tokens, heads, width], pairing the two halves of them."""
+        pairs = len(self.frequencies)
+        angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)  # [tokens, 1, pairs]
+        cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+def rope_settings(config: Config) -> Config:
+    """Older configs keep some settings at the top level and the rest in `rope_scaling`."""
+    outer = {name: config.fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    return config.section("rope_scaling", "rope_parameters").with_defaults(**outer)
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _yarn_amplitude(settings: Config, factor: float) -> float:
+    own, common = (settings.number(name, default=0.0) for name in ("mscale", "mscale_all_dim"))
+    implied = yarn_gain(factor, own) / yarn_gain(factor, common) if own and common else yarn_gain(factor)
+    return settings.positive("attention_factor", default=implied)
+
+
+def _yarn_ramp(settings: Config, theta: float, width: int, trained: int) -> NDArray[np.float32]:
+    """From 0 for the pairs that turn many times within the trained context to 1 for those that barely do."""
+
+    def pair_that_turns(times: float) -> float:
+        return width / 2 * math.log(trained / (2 * math.pi * times), theta)
+
+    low = pair_that_turns(settings.positive("beta_fast", default=32.0))
+    high = pair_that_turns(settings.positive("beta_slow", default=1.0))
+    if settings.flag("truncate", default=True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+
+
+def _llama3_ramp(settings: Config, frequencies: NDArray, trained: int) -> NDArray[np.float32]:
+    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    turns = trained * frequencies / (2 * math.pi)
+    return np.clip((high - turns) / (high - low or 0.001), 0, 1)
