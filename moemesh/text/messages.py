@@ -1,0 +1,51 @@
+"""Checks a conversation and reduces it to plain JSON values, which are all that a chat format sees."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from moemesh import checks
+from moemesh.errors import InputError, brief
+from moemesh.text.tokenizer import check_text
+
+# Templates build markers from the role, as in "<|" + role + "|>", so it cannot be free text.
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_DEPTH = 64
+
+
+def check_messages(messages: Any) -> list[dict[str, Any]]:
+    """Copies of the messages, with content that came in parts joined into one string."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"messages must be a list of at least one message, not {brief(messages)}")
+    checked = []
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise InputError(f"{where} must be a dict with a role and content, not {brief(message)}")
+        role, content = checks.choice(f"{where}'s role", message.get("role"), ROLES), message.get("content")
+        if isinstance(content, list | tuple):
+            content = "".join(_text_of(part, where) for part in content)
+        elif content is None and role == "assistant":
+            content = ""
+        checked.append({**message, "content": check_text(f"{where}'s content", content)})
+    return checked
+
+
+def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy of a JSON value with every string, keys too, passed through `change`."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"messages, tools and template options may be nested {MAX_DEPTH} deep at most")
+    if isinstance(value, str):
+        return change(check_text("a string in the conversation", str.__str__(value)))
+    if isinstance(value, Mapping):
+        return {map_strings(k, change, depth + 1): map_strings(v, change, depth + 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change, depth + 1) for item in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    raise InputError(f"messages, tools and template options hold only JSON values, not {brief(value)}")
+
+
+def _text_of(part: Any, where: str) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text":
+        raise InputError(f"{where} has a part that is not text, and moemesh takes only text: {brief(part)}")
+    return check_text(f"the text of a part of {where}", part.get("text"))

@@ -1,0 +1,97 @@
+"""The interface that the engine has to any tokenizer."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+from moemesh import checks
+from moemesh.errors import InputError, brief
+from moemesh.text.markers import MarkerGuard
+
+_LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+
+
+class ChatFormat(Protocol):
+    def __call__(self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]: ...
+
+
+class Tokenizer(ABC):
+    """Converts between text and token ids."""
+
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    _added_tokens: Mapping[str, int]  # those that are matched whole, before any other
+    _special_ids: frozenset[int]  # of the added tokens that have no text in a reply
+    _chat_format: ChatFormat | None
+
+    def encode(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
+        """The tokens of a text.
+
+        Args:
+            markers: whether the spelling of a control token, such as `<|end_of_text|>`, becomes that token.
+                Leave it off for text that you did not write.
+            add_special_tokens: whether to add what the model expects around a prompt, such as a BOS token.
+        """
+        check_text("the text", text)
+        guard = self._no_guard if markers else self._guard
+        return self._encode_protected(guard.protect(text), add_special_tokens)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **template_options: Any,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. Text in the messages never becomes a control token."""
+        if self._chat_format is None:
+            raise InputError("this model has no chat template; give it a plain prompt (--raw) instead")
+        return self._chat_format(self, messages, tools, template_options)
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        pieces: list[bytes] = []
+        for token_id in token_ids:
+            token = checks.integer("a token id", token_id, 0)
+            if not (skip_special_tokens and token in self._special_ids):
+                pieces.append(self.token_bytes(token, first=not pieces))
+        return b"".join(pieces).decode(errors="replace")
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special_ids
+
+    @abstractmethod
+    def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text, which may be part of a character. Some drop a space when `first`."""
+
+    @abstractmethod
+    def _encode_protected(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Encodes text in which a `MarkerGuard` has broken the markers that must stay text."""
+
+    @cached_property
+    def _guard(self) -> MarkerGuard:
+        """Guards special tokens, and added ones such as `<tool_call>`. Some vocabularies add plain words too."""
+        return MarkerGuard(
+            text
+            for text, token_id in self._added_tokens.items()
+            if token_id in self._special_ids or _LOOKS_LIKE_MARKER.fullmatch(text)
+        )
+
+    @cached_property
+    def _reply_guard(self) -> MarkerGuard:
+        """For the model's earlier replies, whose text holds `<think>` and the like as the tokens they were."""
+        return MarkerGuard(text for text, token_id in self._added_tokens.items() if token_id in self._special_ids)
+
+    @cached_property
+    def _no_guard(self) -> MarkerGuard:
+        return MarkerGuard([])
+
+
+def check_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{name} must be a string, not {brief(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode: it has a lone surrogate at {error.start}") from None
+    return text
