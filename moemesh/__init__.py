@@ -1,0 +1,50 @@
+"""An inference engine for large Mixture-of-Experts models on GPU meshes.
+
+The public API is the names in `__all__`, here and in `moemesh.sharding`. Everything else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from moemesh.engine.results import Completion, Delta, Stats, TokenLogprob
+from moemesh.errors import CapacityError, CheckpointError, InputError, MoemeshError
+
+if TYPE_CHECKING:
+    from moemesh.engine.engine import Engine
+    from moemesh.engine.loading import load
+    from moemesh.engine.shortcut import generate
+    from moemesh.sharding import Placement
+
+__version__ = "0.1.0"
+__all__ = [
+    "CapacityError",
+    "CheckpointError",
+    "Completion",
+    "Delta",
+    "Engine",
+    "InputError",
+    "MoemeshError",
+    "Placement",
+    "Stats",
+    "TokenLogprob",
+    "generate",
+    "load",
+]
+
+# Importing JAX takes a second, which `moemesh --help` and the text package should not pay.
+_IMPORTED_ON_USE = {
+    "Engine": "moemesh.engine.engine",
+    "Placement": "moemesh.sharding",
+    "generate": "moemesh.engine.shortcut",
+    "load": "moemesh.engine.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module 'moemesh' has no attribute {name!r}")
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from moemesh.cli import main
+
+raise SystemExit(main())

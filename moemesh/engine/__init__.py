@@ -1,0 +1,1 @@
+"""The running model: scheduler, cache, sampler and the compiled step."""

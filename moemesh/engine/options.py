@@ -1,0 +1,121 @@
+"""The options of one request, checked and completed from the checkpoint's defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from moemesh import checks
+from moemesh.errors import CheckpointError, InputError, brief
+from moemesh.text.tokenizer import check_text
+
+MAX_N = 4096
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096
+_FILTERS = ("top_p", "top_k", "min_p")
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int | None = None  # None: until the context is full
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
+    """An option that is None counts as unset."""
+    checks.known_names("option", given, OPTION_NAMES)
+    chosen = {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
+    if "temperature" not in chosen and not defaults.get("temperature") and chosen.keys() & _FILTERS:
+        chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
+    return Options(**{**defaults, **chosen})
+
+
+def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a generation_config.json sets. Unless it asks for sampling, decoding is greedy."""
+    spellings = {name: name for name in ("temperature", *_FILTERS, "repetition_penalty")}
+    spellings["max_tokens"] = "max_new_tokens"
+    try:
+        defaults = {
+            name: _check(name, generation_config[key], vocab_size=0)
+            for name, key in spellings.items()
+            if generation_config.get(key) is not None and (key, generation_config[key]) != ("top_k", -1)
+        }
+    except InputError as error:
+        raise CheckpointError(f"generation_config.json: {error}") from None
+    if generation_config.get("do_sample") is not None:
+        defaults["temperature"] = defaults.get("temperature", 1.0) if generation_config["do_sample"] else 0.0
+    return defaults
+
+
+def _check(name: str, value: Any, vocab_size: int) -> Any:
+    match name:
+        case "max_tokens":
+            return checks.integer(name, value, 1)
+        case "temperature":
+            return checks.number(name, value, 0, 1e6)
+        case "top_p":
+            return checks.number(name, value, 0, 1, above=True)
+        case "top_k":
+            return checks.integer(name, value, 0)
+        case "min_p":
+            return checks.number(name, value, 0, 1)
+        case "seed":
+            return checks.integer(name, value, 0, 2**64 - 1)
+        case "n":
+            return checks.integer(name, value, 1, MAX_N)
+        case "stop":
+            return tuple(map(_check_stop, _items(name, [value] if isinstance(value, str) else value, MAX_STOPS)))
+        case "stop_token_ids":
+            return frozenset(
+                checks.integer("a stop token id", n, 0, vocab_size - 1) for n in _items(name, value, 2**20)
+            )
+        case "ignore_eos":
+            return checks.flag(name, value)
+        case "logprobs":
+            return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)
+        case "logit_bias":
+            return _check_logit_bias(value, vocab_size)
+        case "repetition_penalty":
+            return checks.number(name, value, 1e-3, 1e3)
+        case _:
+            return checks.number(name, value, -100, 100)
+
+
+def _items(name: str, value: Any, limit: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | set | frozenset | range) or len(value) > limit:
+        raise InputError(f"{name} must be a list of at most {limit} items, not {brief(value)}")
+    return list(value)
+
+
+def _check_stop(stop: Any) -> str:
+    if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_LENGTH:
+        raise InputError(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+    return stop
+
+
+def _check_logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
+    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+        raise InputError(f"logit_bias must map at most {MAX_LOGIT_BIASES} token ids to numbers, not {brief(biases)}")
+
+    def token_id(key: Any) -> int:
+        is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 12
+        return checks.integer("a token id in logit_bias", int(key) if is_json_key else key, 0, vocab_size - 1)
+
+    return {token_id(key): checks.number(f"logit_bias[{key}]", bias, -1e9, 1e9) for key, bias in biases.items()}

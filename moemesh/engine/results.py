@@ -1,0 +1,66 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+type FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """Log-probabilities under the model itself, before any bias, penalty, temperature or filter."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str  # without the stop string or token
+    token_ids: list[int]  # the new tokens, up to and including the one that ended it
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    prompt_tokens: int
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """A streamed piece of completion number `index`. Its last piece also carries the whole."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    completion: Completion | None = None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.completion.finish_reason if self.completion else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Totals since the engine was loaded, and the state of its queue and cache."""
+
+    compilations: int  # programs compiled, or fetched from the persistent cache
+    kernels: dict[str, str]  # the version that each operation runs
+    expert_bytes_read: list[int]  # from the checkpoint, for each device
+    page_size: int
+    total_pages: int
+    free_pages: int
+    running: int
+    waiting: int
+    preemptions: int
+    steps: int
+    prompt_tokens: int
+    generated_tokens: int
+    busy_seconds: float  # spent with requests in hand, compiling excluded
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.generated_tokens / self.busy_seconds if self.busy_seconds else 0.0

@@ -1,0 +1,92 @@
+"""Starting JAX: its devices, their memory, and its persistent compilation cache."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+from jax.experimental.compilation_cache import compilation_cache
+
+from moemesh.errors import InputError
+
+MAX_DEVICES = 4096
+MAX_VIRTUAL_DEVICES = 256
+COMPILATION_CACHE_BYTES = 2 * 2**30
+GPU_MEMORY_FRACTION = "0.92"  # JAX's own default leaves a quarter of each GPU unused
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
+CGROUP = Path("/sys/fs/cgroup")
+
+logger = logging.getLogger(__name__)
+
+
+def find_devices(count: int | None) -> list[Any]:
+    """The first `count` devices, or all. On CPU they are made on demand, if JAX has not started yet."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_MEMORY_FRACTION)
+    if count and _virtual_devices_configured() < count <= MAX_VIRTUAL_DEVICES:
+        with suppress(RuntimeError):  # JAX has started
+            jax.config.update("jax_num_cpu_devices", count)
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"JAX cannot start: {error}. {gpu_advice() or 'Check JAX_PLATFORMS'}") from error
+    on_cpu = devices[0].platform == "cpu"
+    if on_cpu and jax.config.jax_platforms != "cpu" and (advice := gpu_advice()):
+        logger.warning("Running on CPU. %s", advice)
+    if count and count > len(devices):
+        advice = (
+            f"; up to {MAX_VIRTUAL_DEVICES} virtual CPU devices can be made, but only before JAX starts: ask for "
+            "them in the first load(), or set JAX_NUM_CPU_DEVICES"
+        )
+        raise InputError(f"devices={count}, but JAX has {len(devices)}{advice if on_cpu else ''}")
+    return devices[:count]
+
+
+def gpu_advice() -> str | None:
+    """What to install, if this machine has an NVIDIA driver."""
+    try:
+        version = re.search(r"\s(\d{3,})\.\d+", NVIDIA_DRIVER.read_text())
+    except OSError:
+        return None
+    extra = "cuda13" if version and int(version[1]) >= 580 else "cuda12"  # CUDA 13 needs driver 580
+    return f"This machine has an NVIDIA GPU that JAX cannot use: install moemesh with the extra [{extra}]"
+
+
+def free_memory(devices: list[Any]) -> int:
+    """Bytes free on the fullest GPU, or for CPU devices on the host."""
+    if devices[0].platform != "cpu":
+        return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, which reads "max" when there is none
+        free = min(free, int((CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def enable_compilation_cache() -> None:
+    """Turns on JAX's persistent cache. Whatever the user has set for it stays as it is."""
+    if not jax.config.jax_enable_compilation_cache:
+        return
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.jax_compilation_cache_dir:
+        return
+    try:
+        home = os.environ.get("MOEMESH_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moemesh")
+        folder = Path(home, "programs").expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiled programs will not be kept (%s); set MOEMESH_CACHE to a folder you can write.", error)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    # With a size limit JAX also locks the folder, so one process never reads what another is still writing.
+    jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
+    compilation_cache.reset_cache()  # JAX decides once whether it has a cache, and may have done so
+
+
+def _virtual_devices_configured() -> int:
+    flag = re.search(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return max(jax.config.jax_num_cpu_devices, int(flag[1]) if flag else 1)

@@ -1,0 +1,131 @@
+"""The engine's own thread, which alone touches the scheduler and the devices.
+
+Callers only post messages to it. So any number of threads can share an engine, and Ctrl-C, which Python raises
+in the main thread, can never land in the middle of a step.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from moemesh.engine.requests import Generation, Reading, Request
+from moemesh.engine.runner import Launched, Runner
+from moemesh.engine.sampler import NO_TOKEN
+from moemesh.engine.scheduler import Scheduler
+from moemesh.errors import MoemeshError
+
+
+class Worker:
+    def __init__(self, runner: Runner, scheduler: Scheduler[Request]) -> None:
+        self.runner, self.scheduler = runner, scheduler
+        self.steps = self.prompt_tokens = self.generated_tokens = 0
+        self.busy_seconds = 0.0
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._posting = threading.RLock()  # nothing may follow the None that stops the thread
+        self._is_closed = False
+        self._in_flight: Launched | None = None
+        self._thread = threading.Thread(target=self._run, name="moemesh-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """The requests arrive together, so the same call always makes the same batches."""
+
+        def add() -> None:
+            for request in requests:
+                self.scheduler.add(request)
+                self.prompt_tokens += request.prompt_length
+
+        self._post(add)
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        def remove() -> None:
+            for request in requests:
+                self.scheduler.remove(request)
+
+        self._inbox.put(remove)
+
+    def call[T](self, function: Callable[[], T]) -> T:
+        """Runs a function between two steps, and waits for its result."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._post(run)
+        return future.result()
+
+    def close(self) -> None:
+        with self._posting:
+            self._is_closed = True
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # the garbage collector can call from there
+            self._thread.join()
+
+    def _post(self, message: Callable[[], None]) -> None:
+        with self._posting:
+            if self._is_closed:
+                raise MoemeshError("the engine is closed; load the model again")
+            self._inbox.put(message)
+
+    def _run(self) -> None:
+        while self._read_inbox():
+            start = time.perf_counter() - self.runner.compile_seconds
+            try:
+                self._advance()
+            except Exception as error:
+                self._fail_all(f"the engine's step failed: {error}", error)
+                self.runner.forget_memory()
+            self.busy_seconds += time.perf_counter() - self.runner.compile_seconds - start
+        self._fail_all("the engine was closed before the request finished")
+        self.runner.finish()
+
+    def _read_inbox(self) -> bool:
+        """Handles messages until there is a step to run and none is left. False means stop."""
+        while not self._inbox.empty() or (self.scheduler.is_idle and self._in_flight is None):
+            message = self._inbox.get()
+            if message is None:
+                return False
+            message()
+            del message  # it may refer to the engine, which must be collectable while this thread waits
+        return True
+
+    def _advance(self) -> None:
+        """Launches a step, and only then reads the one before it, so the devices do not wait for the host."""
+        step = self.scheduler.schedule()
+        previous, self._in_flight = self._in_flight, self.runner.launch(step) if any(step) else None
+        if previous is not None:
+            self._deliver(previous)
+
+    def _deliver(self, launched: Launched) -> None:
+        self.steps += 1
+        for row, (chunks, draws) in enumerate(zip(launched.step, launched.draws, strict=True)):
+            end, tokens = 0, draws.tokens.tolist()
+            for column, chunk in enumerate(chunks):
+                request, is_finished = chunk.sequence, False
+                start, end = end, end + chunk.stop - chunk.start
+                if request not in self.scheduler:  # it finished, or was cancelled, after the launch
+                    continue
+                if isinstance(request, Reading):
+                    is_finished = request.accept(chunk.start, launched.hidden[row, start:end])
+                elif chunk.samples and tokens[column] == NO_TOKEN:
+                    request.emit(MoemeshError("the model's logits hold NaN; its weights may be damaged"))
+                    is_finished = True
+                elif chunk.samples and isinstance(request, Generation):
+                    self.scheduler.record(request, tokens[column])
+                    self.generated_tokens += 1
+                    is_finished = request.accept(draws, column)
+                if is_finished:
+                    self.scheduler.remove(request)
+
+    def _fail_all(self, message: str, cause: Exception | None = None) -> None:
+        self._in_flight = None
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            self.scheduler.remove(request)
+            error = MoemeshError(message)
+            error.__cause__ = cause
+            request.emit(error)
