@@ -1,0 +1,62 @@
+import io
+import json
+import sys
+
+import pytest
+
+from moemesh.cli import main
+from tests.support import run_python
+
+OPTIONS = {"max_tokens": 12, "temperature": 2, "seed": 1}
+
+
+@pytest.fixture
+def run(chat_model, capsys, monkeypatch):
+    def run(command, *arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        model = ["--devices=1", "--dtype=float32", "--cache-tokens=2048", "--max-sequences=8", "--max-batch-tokens=64"]
+        options = [] if command == "bench" else ["--max-tokens", "12", "--temperature", "2", "--seed", "1"]
+        assert main([command, "--model", str(chat_model), *model, *options, *arguments]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+def test_generate_applies_the_chat_template_unless_raw(run, engine):
+    messages = [message("system", "Be brief"), message("user", "Hi")]
+    assert run("generate", "Hi", "--system", "Be brief") == engine.chat(messages, **OPTIONS).text + "\n"
+    raw = engine.generate("Grüße", **OPTIONS).text + "\n"
+    assert run("generate", "Grüße", "--raw") == run("generate", "-", "--raw", stdin="Grüße".encode("utf-8-sig")) == raw
+
+
+def test_chat_remembers_until_reset(run, engine):
+    first = engine.chat([message("user", "Hi")], **OPTIONS).text
+    second = engine.chat([message("user", "Hi"), message("assistant", first), message("user", "Why")], **OPTIONS).text
+    assert run("chat", stdin=b"Hi\r\n\nWhy\n/reset\nHi\n") == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench(run):
+    report = json.loads(run("bench", "--batch", "1", "3", "--prompt-tokens", "9", "--runs", "1", "--json"))
+    assert [result["batch"] for result in report["results"]] == [1, 3]
+    assert all(result["prefill_tokens_per_second"] > 0 for result in report["results"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "Hi", "--model", "/no/such/model"], "/no/such/model"),
+        (["generate", "Hi", "--temperature", "nan"], "temperature"),
+        (["generate", ""], "empty"),
+        (["generate", "Hi", "--temp", "1"], "--temp"),
+        (["bench", "--batch", "0"], "batch"),
+        ([], "COMMAND"),
+    ],
+)
+def test_an_error_is_one_line(arguments, cause):
+    result = run_python("-m", "moemesh", *arguments)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode and not result.stdout and line.startswith("moemesh: error:") and cause in line

@@ -1,0 +1,109 @@
+"""Compilation, devices and kernels, mostly as a new process meets them."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from moemesh import CapacityError
+from moemesh.engine import runtime
+from moemesh.engine.sizing import Limits, choose_sizes
+from moemesh.files import read_json_object
+from moemesh.model.config import Config
+from moemesh.model.families import build_model
+from moemesh.model.weights import Target
+from moemesh.sharding.mesh import MeshShape
+from tests.support import MODELS, load_tiny, random_prompts, run_python, run_script
+
+GRANITE = MODELS / "granitemoe"
+
+
+def test_nothing_compiles_after_warm_up():
+    compiled = []
+
+    def listen(event, *_, **__):
+        compiled.append(event) if event.endswith("backend_compile_duration") else None
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    with load_tiny(devices=2, max_batch_tokens=64) as engine:
+        engine.warm_up()
+        assert len(compiled) == engine.stats().compilations == 6  # 4 steps, the head and the blank cache
+        for lengths in ([1], [3, 2], [200], [5] * 30, [40, 1, 90]):
+            prompts = random_prompts(lengths)
+            engine.generate(prompts, max_tokens=3)
+            engine.generate(
+                prompts, max_tokens=3, top_p=0.5, top_k=9, logprobs=2, logit_bias={1: 1}, presence_penalty=1
+            )
+            engine.logits(prompts[0])
+        assert len(compiled) == engine.stats().compilations == 6
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
+    script = """
+import collections, json, sys, jax, moemesh
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+engine = moemesh.load(sys.argv[1], devices=2, max_batch_tokens=4)  # also makes the devices
+engine.warm_up()
+print(json.dumps([engine.stats().compilations, events["cache_hits"], engine.generate([5], max_tokens=4).token_ids]))
+"""
+    first, second = (run_script(script, GRANITE, MOEMESH_CACHE=str(tmp_path)) for _ in range(2))
+    assert (first[:2], second[:2]) == ([4, 0], [4, 4]) and first[2] == second[2]
+
+
+def test_importing_starts_no_backend():
+    script = "import moemesh, jax; moemesh.load; jax.config.update('jax_num_cpu_devices', 3); print(len(jax.devices()))"
+    assert run_script(script) == 3
+
+
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "native.LIBRARY = native.LIBRARY.with_name('absent.so')",
+        "jax.ffi.register_ffi_target = Mock(side_effect=jax.errors.JaxRuntimeError('newer API'))",
+    ],
+    ids=["not built", "refused"],
+)
+def test_without_the_native_library_everything_runs_on_xla(sabotage):
+    script = f"""
+import sys, jax, moemesh
+from unittest.mock import Mock
+from moemesh.kernels import native
+{sabotage}
+engine = moemesh.load(sys.argv[1])
+print(engine.stats().kernels["grouped_matmul"], engine.generate([5], max_tokens=2).completion_tokens)
+"""
+    result = run_python("-c", script, GRANITE)
+    assert result.stdout == "xla 2\n" and "native CPU kernels are unavailable" in result.stderr
+
+
+@pytest.mark.parametrize(("driver", "extra"), [("550.54.15", "cuda12"), ("580.65.06", "cuda13")])
+def test_an_unusable_gpu_names_the_extra_to_install(tmp_path, monkeypatch, caplog, driver, extra):
+    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Mar  5 2024\n")
+    monkeypatch.setattr(runtime, "NVIDIA_DRIVER", tmp_path / "version")
+    runtime.find_devices(1)
+    assert not caplog.text  # CPU was asked for
+    jax.config.update("jax_platforms", "")
+    try:
+        runtime.find_devices(1)
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+    assert f"[{extra}]" in caplog.text
+
+
+def test_a_gpus_cache_takes_what_the_weights_leave():
+    config = read_json_object(GRANITE / "config.json") | {"max_position_embeddings": 10**6}
+    model = build_model(Config(config), Target(jnp.bfloat16, MeshShape(4, tp=2)))
+    sizes = choose_sizes(model, Limits(), 10**8, on_cpu=False)
+    bytes_per_token = 2 * 2 * 10 * 2 + 4  # layers, a key and a value for one head, bfloat16; the token's id
+    assert 0.90e8 < sizes.capacity.pages * 16 * bytes_per_token < 0.92e8
+    with pytest.raises(CapacityError, match="each of the 4 devices"):
+        choose_sizes(model, Limits(cache_tokens=10**7), 10**8, on_cpu=False)
+
+
+def test_progress_bars(capsys):
+    load_tiny(progress=True).close()
+    shown = capsys.readouterr().err
+    assert "Loading weights" in shown and "Compiling" in shown
+    load_tiny().close()
+    assert not capsys.readouterr().err

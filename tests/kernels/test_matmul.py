@@ -1,0 +1,63 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moemesh.kernels import native
+from moemesh.kernels.matmul import grouped_matmul
+
+VERSIONS = [("xla", "float32"), ("xla", "bfloat16"), *((name, "bfloat16") for name in native.INPUT_TYPES)]
+CASES = {
+    "one row": (1, [1], 64, [64]),
+    "dense, with padding": (9, [7], 96, [33, 4, 70]),
+    "ragged widths": (20, [3, 0, 13, 1], 37, [1, 35]),
+    "narrower than a vector": (5, [2, 3], 3, [6]),
+    "every tile height": (28, [1, 2, 3, 4, 5, 6, 7], 40, [9]),
+    "many passes": (300, [0, 170, 0, 101], 128, [67]),
+    "no rows": (4, [0, 0], 32, [8]),
+}
+
+
+@pytest.fixture(params=VERSIONS, ids="-".join)
+def version_and_dtype(request):
+    if request.param[0] not in ("xla", *native.instruction_sets()):
+        pytest.skip("this processor, or this build, lacks the kernel")
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_numpy(version_and_dtype, case):
+    (version, dtype), (rows, sizes, depth, widths) = version_and_dtype, CASES[case]
+    random = np.random.default_rng(0)
+    x = random.standard_normal((rows, depth), np.float32)
+    x[sum(sizes) :] = np.nan
+    stacks = [random.standard_normal((3, len(sizes), width, depth)).astype(dtype) for width in widths]
+    for stack in stacks:
+        stack[[0, 2]] = stack[1, np.equal(sizes, 0)] = np.nan  # nothing else may be read
+
+    results = jax.jit(partial(grouped_matmul, version=version))(x, stacks, 1, jnp.array(sizes))
+
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    for y, stack in zip(results, stacks, strict=True):
+        want = np.einsum("ri,roi->ro", x[: len(group)].astype(dtype).astype(float), stack[1, group].astype(float))
+        np.testing.assert_allclose(y, np.pad(want, ((0, rows - len(group)), (0, 0))), atol=3e-5, equal_nan=False)
+
+
+def test_copies_no_stack(version_and_dtype):
+    version, dtype = version_and_dtype
+    stack = jax.ShapeDtypeStruct((8, 16, 256, 256), dtype)
+    lowered = jax.jit(partial(grouped_matmul, version=version)).lower(
+        jnp.zeros((8, 256)), [stack], 1, jnp.ones(16, int)
+    )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 256 * 256 * 4
+
+
+@pytest.mark.parametrize(("layer", "sizes"), [(2, [1, 1]), (-1, [1, 1]), (0, [3, 2]), (0, [-1, 2])])
+def test_native_kernel_refuses_to_read_out_of_bounds(layer, sizes):
+    if not native.instruction_sets():
+        pytest.skip("this processor, or this build, lacks the kernel")
+    multiply = jax.jit(partial(grouped_matmul, version=native.instruction_sets()[0]))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"out of range|exceed"):
+        np.asarray(multiply(jnp.ones((4, 32)), [jnp.ones((2, 2, 4, 32), "bfloat16")], layer, jnp.array(sizes))[0])

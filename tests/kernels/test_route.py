@@ -1,0 +1,61 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from moemesh.kernels.route import RouteRule, route
+from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
+
+CASES = {
+    "granite": (32, RouteRule(8), False),
+    "not renormalised": (10, RouteRule(3, renormalize=False), False),
+    "every expert": (4, RouteRule(4), False),
+    "kimi-k3": (896, RouteRule(16, "sigmoid"), True),
+    "deepseek": (256, RouteRule(8, "sigmoid", scale=2.5, groups=8, top_groups=4), True),
+}
+
+
+def reference(logits, rule, bias):
+    logits = logits.astype(float)
+    scores = np.exp(logits) / np.exp(logits).sum() if rule.score == "softmax" else 1 / (1 + np.exp(-logits))
+    merit = scores + (0 if bias is None else bias)
+    if rule.groups > 1:
+        groups = merit.reshape(rule.groups, -1)
+        groups[np.argsort(-np.sort(groups)[:, -2:].sum(1), kind="stable")[rule.top_groups :]] = -np.inf
+    experts = np.argsort(-merit, kind="stable")[: rule.top_k]
+    return experts, rule.scale * scores[experts] / (scores[experts].sum() + 1e-20 if rule.renormalize else 1)
+
+
+@pytest.fixture(params=[XLA, MOSAIC_INTERPRETED])
+def run(request, no_races):
+    def run(logits, rule, bias=None):
+        result = jax.device_get(jax.jit(partial(route, rule=rule, version=request.param))(logits, bias=bias))
+        if request.param != XLA:
+            no_races()
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_numpy(run, case):
+    (experts, rule, has_bias), random = CASES[case], np.random.default_rng(0)
+    logits = random.integers(-40, 40, (6, experts)).astype(np.float32) / 8  # with ties
+    logits[0], logits[1, 2:] = 1, -np.inf  # all tied; fewer finite than are chosen
+    bias = random.normal(-0.5, 0.2, experts).astype(np.float32) if has_bias else None
+
+    for row, chosen, weights in zip(logits, *run(logits, rule, bias), strict=True):
+        want_chosen, want_weights = reference(row, rule, bias)
+        np.testing.assert_array_equal(chosen, want_chosen)
+        np.testing.assert_allclose(weights, want_weights, rtol=1e-5)
+
+
+def test_tied_groups_go_to_the_lower(run):
+    chosen, _ = run(np.zeros((1, 16), np.float32), RouteRule(8, "sigmoid", groups=4, top_groups=2))
+    assert chosen.tolist() == [list(range(8))]
+
+
+def test_nan_still_gives_distinct_experts_that_exist(run):
+    chosen, _ = run(np.full((1, 10), np.nan, np.float32), RouteRule(3))
+    assert len(set(chosen[0]) & set(range(10))) == 3

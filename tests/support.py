@@ -1,0 +1,93 @@
+"""Tiny checkpoints, and ways to change and run them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, name bfloat16)
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import moemesh
+
+FIXTURES = Path(__file__).with_name("fixtures")
+MODELS = FIXTURES / "models"
+TOLERANCE = 1e-4  # of float32 logits, against the reference
+
+
+def load_tiny(model="granitemoe", **arguments):
+    defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8}
+    return moemesh.load(MODELS / model, **defaults | arguments)
+
+
+def expected(model):
+    return np.load(MODELS / model / "expected.npz")
+
+
+def assert_close(logits, reference):
+    np.testing.assert_allclose(logits, reference, atol=TOLERANCE, rtol=0, equal_nan=False)
+
+
+def assert_matches_reference(engine, model):
+    reference = expected(model)
+    assert_close(engine.logits(reference["token_ids"]), reference["logits"])
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def assert_decoding_equals_full_pass(engine, prompts, new_tokens):
+    """Each step of batched, cached decoding gives the distribution that one pass over the whole text gives."""
+    completions = engine.generate(prompts, max_tokens=new_tokens, ignore_eos=True, logprobs=20, temperature=1, seed=0)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        full = log_softmax(engine.logits(prompt + completion.token_ids))[len(prompt) - 1 : -1]
+        assert len(full) == new_tokens
+        for row, step in zip(full, completion.logprobs, strict=True):
+            assert_close([step.logprob, *step.top.values()], row[[step.token_id, *step.top]])
+
+
+def random_prompts(lengths, vocab=60):
+    random = np.random.default_rng(0)
+    return [random.integers(vocab, size=length).tolist() for length in lengths]
+
+
+def copy_model(folder, model="granitemoe", tokenizer=None, **config_changes):
+    """None removes a field from the config."""
+    shutil.copytree(MODELS / model, folder, dirs_exist_ok=True)
+    if tokenizer:
+        shutil.copytree(FIXTURES / "tokenizers" / tokenizer, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | config_changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
+    return folder
+
+
+def read_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def write_tensors(folder, tensors):
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+def fresh_environment(**changes):
+    """As a user's shell has it, without the suite's virtual devices."""
+    return {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"} | changes
+
+
+def run_python(*arguments, input=None, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, input=input, capture_output=True, text=True, env=fresh_environment(**environment))
+
+
+def run_script(script, *arguments, **environment):
+    """What a new process prints as its last line, read as JSON."""
+    result = run_python("-c", script, *arguments, **environment)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])

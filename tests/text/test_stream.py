@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moemesh.text.stream import StopFinder, TextStream
+
+
+def stream_pieces(tokenizer, token_ids, *stops, **settings):
+    stream = TextStream(tokenizer, stops, **settings)
+    return [*(stream.add(token) for token in token_ids), stream.finish()]
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))
+def test_stops_do_not_depend_on_where_the_text_is_cut(pieces, stops):
+    text, finder = "".join(pieces), StopFinder(stops)
+    end = next((i for i in range(len(text) + 1) if text[:i].endswith(tuple(stops))), None)
+    want = text if end is None else text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
+    assert "".join(map(finder.add, pieces)) + finder.release() == want
+    assert finder.found == (end is not None)
+
+
+def test_only_what_could_begin_a_stop_is_held_back():
+    finder = StopFinder(["END"])
+    assert [finder.add(piece) for piece in ("an E", "N", "Try E")] == ["an ", "", "ENTry "]
+    assert finder.release() == "E"
+
+
+@pytest.mark.parametrize("text", ["한국어와 中文", "👩‍👩‍👧 🙂", "\ufffd" * 10_000], ids=["cjk", "emoji", "replacement"])
+def test_each_character_arrives_whole_as_soon_as_its_bytes_have(tokenizer, text):
+    pieces = stream_pieces(tokenizer, tokenizer.encode(text))
+    assert [piece for piece in pieces if piece] == list(text)
+
+
+@given(st.lists(st.integers(0, 320)))
+def test_any_tokens_stream_to_what_they_decode_to(tokenizer, token_ids):
+    assert "".join(stream_pieces(tokenizer, token_ids)) == tokenizer.decode(token_ids)
+
+
+def test_a_stop_inside_a_token_and_one_inside_a_run_of_bytes(tokenizer):
+    assert "".join(stream_pieces(tokenizer, tokenizer.encode("on the top"), "th")) == "on "
+    assert "".join(stream_pieces(tokenizer, tokenizer.encode("한국어"), "국")) == "한"
+
+
+def test_a_continuation_keeps_its_leading_space(tokenizer):
+    assert "".join(stream_pieces(tokenizer, tokenizer.encode("a the")[-1:], continues_text=True)) == " the"

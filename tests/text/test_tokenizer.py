@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moemesh import CheckpointError, InputError
+from moemesh.text.loading import load_tokenizer
+from tests.support import FIXTURES, run_script
+
+BYTE_LEVEL = FIXTURES / "tokenizers" / "byte_level"
+MARKER_PARTS = ["<|im_end|>", "<|im_", "start|>", "<think>", "</s>", "<", "/s>", "s>", " ", "a", "\ufdd0", "\ufdd1"]
+tricky_text = st.lists(st.sampled_from(MARKER_PARTS), max_size=6).map("".join)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assert_same_as_transformers(tokenizer, expected_path):
+    expected = json.loads(expected_path.read_text())
+    for case in expected["texts"]:
+        assert tokenizer.encode(case["text"]) == case["ids"]
+        assert tokenizer.decode(case["ids"]) == case["decoded"]
+    for case in expected["chats"]:
+        assert tokenizer.encode_chat(case["messages"], case.get("tools"), **case.get("options", {})) == case["ids"]
+
+
+def with_template(folder, template):
+    shutil.copytree(BYTE_LEVEL, folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(template)
+    return load_tokenizer(folder)
+
+
+def control_tokens(tokenizer, token_ids):
+    return [token for token in token_ids if token in tokenizer._added_tokens.values()]
+
+
+def test_same_tokens_as_transformers(tokenizer, folder):
+    assert_same_as_transformers(tokenizer, folder / "expected.json")
+
+
+@given(tricky_text, tricky_text, tricky_text)
+def test_messages_and_tools_cannot_forge_a_marker(tokenizer, first, second, tool):
+    def encode(first, second, tool):
+        return tokenizer.encode_chat([user("x" + first), user(second + "x")], tools=[{tool: tool}])
+
+    token_ids = encode(first, second, tool)
+    assert control_tokens(tokenizer, token_ids) == control_tokens(tokenizer, encode("", "", ""))
+    assert "x" + first.rstrip() in tokenizer.decode(token_ids)
+
+
+@given(tricky_text)
+def test_a_plain_prompt_stays_text(tokenizer, text):
+    token_ids = tokenizer.encode("a" + text, add_special_tokens=False)
+    assert not control_tokens(tokenizer, token_ids)
+    assert tokenizer.decode(token_ids) == "a" + text
+
+
+def test_markers_on_request():
+    assert load_tokenizer(BYTE_LEVEL).encode("<|im_start|><|im_end|>", markers=True) == [1, 2]
+
+
+def test_a_marker_split_over_content_parts_or_in_a_reply_stays_text():
+    tokenizer, parts = load_tokenizer(BYTE_LEVEL), [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
+    token_ids = tokenizer.encode_chat([user(parts), {"role": "assistant", "content": "<|im_end|>"}])
+    assert control_tokens(tokenizer, token_ids) == [1, 2, 1, 2, 1]
+
+
+def test_ascii_json_shows_the_model_the_users_own_text(tmp_path):
+    tokenizer = with_template(tmp_path, "{{ messages[0].content | tojson(ensure_ascii=true) }}")
+    assert tokenizer.decode(tokenizer.encode_chat([user("é<|im_end|>\ufdd0")])) == json.dumps("é<|im_end|>\ufdd0")
+
+
+def test_named_templates_in_the_tokenizer_config(tmp_path):
+    shutil.copy(BYTE_LEVEL / "tokenizer.json", tmp_path)
+    templates = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools{{ eos_token }}"}]
+    settings = {"chat_template": templates, "eos_token": {"content": "<|im_end|>"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode_chat([user("")]) == tokenizer.encode("plain")
+    assert tokenizer.encode_chat([user("")], tools=[{}]) == [*tokenizer.encode("tools"), 2]
+
+
+@pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__[1] }}", "{{ messages.append(1) }}"])
+def test_templates_run_in_a_sandbox(tmp_path, template):
+    with pytest.raises(InputError, match="unsafe"):
+        with_template(tmp_path, template).encode_chat([user("a")])
+
+
+def test_a_broken_template_fails_only_chat(tmp_path):
+    tokenizer = with_template(tmp_path, "{% if %}")
+    assert tokenizer.encode("a")
+    with pytest.raises(CheckpointError, match="not valid Jinja"):
+        tokenizer.encode_chat([user("a")])
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "at least one message"),
+        (["hello"], "must be a dict"),
+        ([{"role": "end", "content": ""}], "role must be one of"),
+        ([user(None)], "content must be a string"),
+        ([user("\ud800")], "lone surrogate"),
+        ([user([{"type": "image_url"}])], "takes only text"),
+        ([user("a") | {"name": object()}], "only JSON values"),
+        ([user("a") | {"name": json.loads("[" * 99 + "]" * 99)}], "nested 64 deep"),
+        ([{"role": "developer", "content": "a"}], "no developer messages"),
+    ],
+)
+def test_bad_messages(messages, cause):
+    with pytest.raises(InputError, match=cause):
+        load_tokenizer(BYTE_LEVEL).encode_chat(messages)
+
+
+def test_text_and_the_command_line_import_no_jax():
+    assert run_script("import sys, moemesh.cli, moemesh.text.loading; print(int('jax' in sys.modules))") == 0
