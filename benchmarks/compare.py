@@ -39,6 +39,11 @@ WORK = {
 }
 
 
+def english_tokens(model: str, count: int) -> list[int]:
+    tokens = load_tokenizer(ModelFiles.find(model).folder).encode(" ".join(TEXT.read_text().split()))
+    return (tokens * (count // len(tokens) + 1))[:count]
+
+
 class EngineProcess:
     def __init__(self, name: str, python: str, model: str, log: object) -> None:
         command = [python, str(Path(__file__).with_name("engines.py")), name, model]
@@ -91,10 +96,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    text = load_tokenizer(ModelFiles.find(arguments.model).folder).encode(" ".join(TEXT.read_text().split()))
     models = {"transformers": arguments.model, "llama.cpp": arguments.gguf} if arguments.peer_python else {}
     for title in arguments.work:
         work = WORK[title]
+        text = english_tokens(arguments.model, work.batch * work.prompt_tokens)
         peers = [name for name in ENGINES if name.startswith(work.peer) and models.get(work.peer)]
         with tempfile.TemporaryFile("w+") as log:
             engines = [EngineProcess(name, sys.executable, arguments.model, log) for name in arguments.ours]

@@ -13,7 +13,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 LIBRARY = "moemesh/kernels/native/libmoemesh_cpu.so"
-COMMON_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w"]
+COMMON_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
 # Only these files may use the wider instructions: the rest must run on any x86-64.
 INSTRUCTION_FLAGS = {
     "avx2.cc": ["-mavx2", "-mfma"],

@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from moemesh.kernels import native
+from moemesh.kernels.selection import XLA
 
 DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
 QUERY_TILE = 64
@@ -38,7 +43,7 @@ def write_entries(cache: Array, layer: Array | int, places: Array, entries: Arra
 
 
 def paged_attention(
-    queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout
+    queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout, *, version: str = XLA
 ) -> Array:
     """Attends each query to its sequence's entries, up to and including its own.
 
@@ -49,6 +54,15 @@ def paged_attention(
     Returns:
         float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
     """
+    if version == XLA:
+        return _in_loops(queries, cache, layer, sequences, layout)
+    result = jax.ShapeDtypeStruct((*queries.shape[:-1], layout.value_width), jnp.float32)
+    extents = sequences.first_query, sequences.queries, sequences.length, sequences.page_table
+    settings = {"value_start": np.int64(layout.value_start), "avx512": version == native.AVX512}
+    return jax.ffi.ffi_call(native.PAGED_ATTENTION, result)(queries, cache, jnp.int32(layer), *extents, **settings)
+
+
+def _in_loops(queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout) -> Array:
     tokens, slots = len(queries), len(sequences.length)
     group, tile = min(slots, DECODE_GROUP), min(tokens, QUERY_TILE)
 

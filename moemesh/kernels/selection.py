@@ -34,7 +34,7 @@ def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kerne
     if wanted != "auto":
         if wanted not in usable:
             raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
-        return Kernels(grouped_matmul=wanted)
+        return Kernels(grouped_matmul=wanted, attention=wanted)
     if device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith("9."):
         return Kernels(route=MOSAIC, plan=MOSAIC)
-    return Kernels(grouped_matmul=usable[0] if usable else XLA)
+    return Kernels(grouped_matmul=usable[0], attention=usable[0]) if usable else Kernels()

@@ -9,6 +9,7 @@ from jax import Array, lax
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.batch import Site
 from moemesh.model.weights import Scope, Source
+from moemesh.sharding.exchange import join_shares
 from moemesh.sharding.mesh import TENSOR, Axis
 
 
@@ -58,9 +59,10 @@ class Vocabulary(nnx.Module):
         table = self.weight[...]  # [1, this device's tokens, hidden]
         own = token_ids - lax.axis_index(TENSOR) * table.shape[1]
         is_here = (own >= 0) & (own < table.shape[1])
-        return lax.psum(jnp.where(is_here[:, None], table[0, own].astype(jnp.float32), 0), TENSOR)
+        rows = jnp.where(is_here[:, None], table[0, own].astype(jnp.float32), 0)
+        return rows if lax.axis_size(TENSOR) == 1 else lax.psum(rows, TENSOR)
 
     def score(self, hidden: Array, rows: Array) -> Array:
         """Logits [len(hidden), vocab]; zeros past the first `rows`."""
         (logits,) = grouped_matmul(hidden, [self.weight[...]], 0, rows[None], version=self.version)
-        return lax.all_gather(logits, TENSOR, axis=1, tiled=True)[:, : self.size]
+        return join_shares(logits, self.size, axis=1)

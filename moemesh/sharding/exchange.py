@@ -24,9 +24,10 @@ def own_share(x: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * (len(x) // tp), len(x) // tp)
 
 
-def join_shares(share: Array, tokens: int) -> Array:
-    """The inverse of `own_share`."""
-    return lax.all_gather(share, TENSOR, tiled=True)[:tokens]
+def join_shares(share: Array, length: int, axis: int = 0) -> Array:
+    """The inverse of `own_share`, along any axis."""
+    whole = share if lax.axis_size(TENSOR) == 1 else lax.all_gather(share, TENSOR, axis=axis, tiled=True)
+    return lax.slice_in_dim(whole, 0, length, axis=axis)
 
 
 def choose_replicas(experts: Array, slots: Array, first: Array, count: Array) -> Array:

@@ -17,16 +17,17 @@ CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
 
 @pytest.mark.parametrize("layout", [EntryLayout(WIDTH, WIDTH), EntryLayout(0, 6)], ids=["separate", "latent"])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_plain_attention_and_reads_only_its_own_entries(case, layout):
+def test_matches_plain_attention_and_reads_only_its_own_entries(version_and_dtype, case, layout):
+    version, dtype = version_and_dtype
     (tokens, slots, shapes), random = CASES[case], np.random.default_rng(0)
     counts, lengths = np.array(shapes + [(0, 0)] * (slots - len(shapes)), np.int32).T
     first = np.cumsum(counts) - counts
     table = random.permutation(slots * PAGES_EACH).reshape(slots, PAGES_EACH)
-    cache = np.full((2, table.size, PAGE_SIZE, KV_HEADS, 2 * WIDTH), np.nan, np.float32)
+    cache = np.full((2, table.size, PAGE_SIZE, KV_HEADS, 2 * WIDTH), np.nan, dtype)
     queries = random.standard_normal((tokens, KV_HEADS, HEADS, WIDTH), np.float32)
     want = []
     for start, count, length, pages in zip(first, counts, lengths, table, strict=True):
-        entries = random.standard_normal((length, KV_HEADS, 2 * WIDTH), np.float32)
+        entries = random.standard_normal((length, KV_HEADS, 2 * WIDTH)).astype(dtype).astype(float)
         cache[1, pages[np.arange(length) // PAGE_SIZE], np.arange(length) % PAGE_SIZE] = entries
         for index in range(count):
             seen = entries[: length - count + index + 1]
@@ -35,7 +36,7 @@ def test_matches_plain_attention_and_reads_only_its_own_entries(case, layout):
             want.append(np.einsum("kht,tkd->khd", odds / odds.sum(-1, keepdims=True), values))
 
     sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, table)
-    got = np.asarray(jax.jit(partial(paged_attention, layout=layout))(queries, cache, 1, sequences))
+    got = np.asarray(jax.jit(partial(paged_attention, layout=layout, version=version))(queries, cache, 1, sequences))
 
     assert np.isfinite(got).all()
     np.testing.assert_allclose(got[: len(want)], np.reshape(want, (-1, *got.shape[1:])), atol=2e-5)

@@ -8,7 +8,6 @@ import pytest
 from moemesh.kernels import native
 from moemesh.kernels.matmul import grouped_matmul
 
-VERSIONS = [("xla", "float32"), ("xla", "bfloat16"), *((name, "bfloat16") for name in native.INPUT_TYPES)]
 CASES = {
     "one row": (1, [1], 64, [64]),
     "dense, with padding": (9, [7], 96, [33, 4, 70]),
@@ -18,13 +17,6 @@ CASES = {
     "many passes": (300, [0, 170, 0, 101], 128, [67]),
     "no rows": (4, [0, 0], 32, [8]),
 }
-
-
-@pytest.fixture(params=VERSIONS, ids="-".join)
-def version_and_dtype(request):
-    if request.param[0] not in ("xla", *native.instruction_sets()):
-        pytest.skip("this processor, or this build, lacks the kernel")
-    return request.param
 
 
 @pytest.mark.parametrize("case", CASES)

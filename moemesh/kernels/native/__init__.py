@@ -8,10 +8,11 @@ from pathlib import Path
 import jax
 
 LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
-GROUPED_MATMUL = "moemesh_grouped_matmul"
+GROUPED_MATMUL, PAGED_ATTENTION = "moemesh_grouped_matmul", "moemesh_paged_attention"
+AVX512, AVX2 = "native_avx512_bf16", "native_avx2"
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
-# Each instruction set, best first, with the type in which it takes activations.
-INPUT_TYPES = {"native_avx512_bf16": "bfloat16", "native_avx2": "float32"}
+# Each instruction set, best first, with the type in which its matmul takes activations.
+INPUT_TYPES = {AVX512: "bfloat16", AVX2: "float32"}
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ def instruction_sets() -> tuple[str, ...]:
     jax.devices("cpu")
     try:
         library = ctypes.CDLL(str(LIBRARY))
-        handler = jax.ffi.pycapsule(getattr(library, GROUPED_MATMUL))
-        jax.ffi.register_ffi_target(GROUPED_MATMUL, handler, platform="cpu")
+        for name in (GROUPED_MATMUL, PAGED_ATTENTION):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         logger.warning(
-            "The native CPU kernels are unavailable, so matmuls run on XLA, more slowly. On x86-64, "
+            "The native CPU kernels are unavailable, so everything runs on XLA, more slowly. On x86-64, "
             "reinstall moemesh with a C++ compiler present. (%s)",
             error,
         )

@@ -1,5 +1,6 @@
 // AVX2 has no bfloat16 arithmetic: weights are widened to float32 as they are loaded.
-#include "tiles.h"
+#include "attention_tiles.h"
+#include "matmul_tiles.h"
 
 namespace moemesh {
 namespace {
@@ -10,6 +11,7 @@ struct Avx2 {
   using Sum = __m256;
   static constexpr int kStep = 8;
   static constexpr int kMaxRows = 3;  // 12 sums, 3 inputs and 1 weight fill the 16 registers
+  static constexpr int kAttentionVectors = 2;
 
   static Operand LoadInput(const Input* x) { return _mm256_loadu_ps(x); }
   static Operand LoadWeights(const uint16_t* w) {
@@ -28,5 +30,6 @@ struct Avx2 {
 }  // namespace
 
 void MultiplyAvx2(const Block& block) { Multiply<Avx2>(block); }
+void AttendAvx2(const QueryTile& tile, float* scratch) { Attend<Avx2>(tile, scratch); }
 
 }  // namespace moemesh

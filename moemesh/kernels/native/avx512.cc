@@ -1,5 +1,6 @@
 // AVX-512 BF16 multiplies 32 pairs of bfloat16 into 16 float32 sums in one instruction.
-#include "tiles.h"
+#include "attention_tiles.h"
+#include "matmul_tiles.h"
 
 namespace moemesh {
 namespace {
@@ -10,6 +11,7 @@ struct Avx512 {
   using Sum = __m512;
   static constexpr int kStep = 32;
   static constexpr int kMaxRows = 6;  // 24 sums, 6 inputs and 1 weight, of 32 registers
+  static constexpr int kAttentionVectors = 4;
 
   static Operand LoadInput(const Input* x) { return _mm512_loadu_si512(x); }
   static Operand LoadWeights(const uint16_t* w) { return _mm512_loadu_si512(w); }
@@ -26,5 +28,6 @@ struct Avx512 {
 }  // namespace
 
 void MultiplyAvx512(const Block& block) { Multiply<Avx512>(block); }
+void AttendAvx512(const QueryTile& tile, float* scratch) { Attend<Avx512>(tile, scratch); }
 
 }  // namespace moemesh

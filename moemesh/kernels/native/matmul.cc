@@ -84,11 +84,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_grouped_matmul, moemesh::GroupedMatmul,
                                   .RemainingArgs()
                                   .RemainingRets());
 
-extern "C" int moemesh_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-extern "C" int moemesh_has_avx512_bf16() {
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
 #pragma GCC visibility pop

@@ -1,0 +1,90 @@
+// The XLA FFI handler of paged attention; ../attention.py states what it computes.
+#include "attention.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "parallel.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace moemesh {
+namespace {
+
+using Integers = ffi::BufferR1<ffi::S32>;
+using Pages = ffi::Buffer<ffi::BF16, 5>;
+
+float* ThreadScratch(int64_t floats) {
+  thread_local std::vector<float> memory;
+  memory.resize(std::max<size_t>(memory.size(), floats + 16));
+  void* start = memory.data();
+  size_t bytes = memory.size() * sizeof(float);
+  return static_cast<float*>(std::align(64, floats * sizeof(float), start, bytes));
+}
+
+ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries, Pages cache,
+                          ffi::BufferR0<ffi::S32> layer_index, Integers first_query, Integers query_counts,
+                          Integers lengths, ffi::BufferR2<ffi::S32> page_table, ffi::ResultBufferR4<ffi::F32> results,
+                          int64_t value_start, bool avx512) {
+  const int64_t tokens = queries.dimensions()[0], layer = *layer_index.typed_data();
+  const int64_t pages = cache.dimensions()[1], table_width = page_table.dimensions()[1];
+  QueryTile tile{};
+  tile.kv_heads = queries.dimensions()[1], tile.heads = queries.dimensions()[2];
+  tile.key_width = queries.dimensions()[3], tile.value_width = results->dimensions()[3];
+  tile.page_size = cache.dimensions()[2], tile.entry_width = cache.dimensions()[4], tile.value_start = value_start;
+  if (layer < 0 || layer >= cache.dimensions()[0] || cache.dimensions()[3] != tile.kv_heads ||
+      std::max(tile.key_width, value_start + tile.value_width) > tile.entry_width) {
+    return ffi::Error::InvalidArgument("wrong shape, or layer out of range");
+  }
+
+  std::vector<QueryTile> tiles;
+  for (size_t sequence = 0; sequence < lengths.element_count(); sequence++) {
+    const int64_t first = first_query.typed_data()[sequence], count = query_counts.typed_data()[sequence];
+    const int64_t length = lengths.typed_data()[sequence], used = (length + tile.page_size - 1) / tile.page_size;
+    tile.pages = page_table.typed_data() + sequence * table_width;
+    if (first < 0 || count < 0 || first + count > tokens || count > length || used > table_width ||
+        std::any_of(tile.pages, tile.pages + used, [&](int32_t page) { return page < 0 || page >= pages; })) {
+      return ffi::Error::InvalidArgument("a sequence's queries or pages are out of range");
+    }
+    tile.first_position = length - count;
+    for (int64_t kv_head = 0; kv_head < tile.kv_heads; kv_head++) {
+      const int64_t first_head = (first * tile.kv_heads + kv_head) * tile.heads;
+      tile.queries = queries.typed_data() + first_head * tile.key_width;
+      tile.results = results->typed_data() + first_head * tile.value_width;
+      tile.entries = cache.typed_data() + (layer * pages * tile.page_size * tile.kv_heads + kv_head) * tile.entry_width;
+      for (tile.first_row = 0; tile.first_row < count * tile.heads; tile.first_row += kMaxTileRows) {
+        tile.rows = std::min(kMaxTileRows, count * tile.heads - tile.first_row);
+        tiles.push_back(tile);
+      }
+    }
+  }
+
+  std::fill_n(results->typed_data(), results->element_count(), 0.0f);
+  ParallelFor(pool, tiles.size(), [&](int64_t index) {
+    (avx512 ? AttendAvx512 : AttendAvx2)(tiles[index], ThreadScratch(ScratchSize(tile)));
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace moemesh
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_paged_attention, moemesh::PagedAttention,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<moemesh::Pages>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Arg<moemesh::Integers>()
+                                  .Arg<moemesh::Integers>()
+                                  .Arg<moemesh::Integers>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Attr<int64_t>("value_start")
+                                  .Attr<bool>("avx512"));
+
+#pragma GCC visibility pop

@@ -1,0 +1,29 @@
+// What the FFI handler (attention.cc) asks of each instruction set.
+#pragma once
+#include <cstdint>
+
+namespace moemesh {
+
+constexpr int64_t kKeyBlock = 64;
+constexpr int64_t kMaxTileRows = 64;
+
+// Some rows of one sequence against one KV head. Row r is head r % heads of the sequence's query r / heads.
+struct QueryTile {
+  const float* queries;     // of the sequence's first query, at this KV head
+  float* results;           // likewise
+  const uint16_t* entries;  // bfloat16: the first entry of the layer's page 0, at this KV head
+  const int32_t* pages;
+  int64_t first_row, rows, first_position;
+  int64_t kv_heads, heads, page_size;
+  int64_t key_width, entry_width, value_start, value_width;
+};
+
+// The floats of scratch memory that a tile needs, which must be aligned to 64 bytes.
+static inline int64_t ScratchSize(const QueryTile& tile) {
+  return (tile.key_width + tile.value_width + 8 + kKeyBlock) * kMaxTileRows + kKeyBlock * tile.entry_width + 8;
+}
+
+void AttendAvx2(const QueryTile& tile, float* scratch);
+void AttendAvx512(const QueryTile& tile, float* scratch);
+
+}  // namespace moemesh
