@@ -1,0 +1,62 @@
+"""The package as users install it, outside the checkout: `pytest -m install`. Needs uv, git and a compiler."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import copy_model, fresh_environment
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+ROOT = Path(__file__).parents[1]
+OLDEST_JAX = "0.11.2"
+
+
+def run(*command, cwd, **environment):
+    result = subprocess.run(command, cwd=cwd, env=fresh_environment(**environment), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def install(folder, *requirements):
+    run("uv", "venv", "--python", sys.executable, "venv", cwd=folder)
+    run("uv", "pip", "install", "--python", "venv", *requirements, cwd=folder)
+    return folder / "venv" / "bin"
+
+
+def build_wheel(folder, **environment):
+    run("uv", "build", "--python", sys.executable, "--out-dir", folder, cwd=ROOT, **environment)  # by way of the sdist
+    return next(folder.glob("*.whl"))
+
+
+def generate_command(programs, folder):
+    model = copy_model(folder / "model", tokenizer="byte_level")
+    return [programs / "moemesh", "generate", "Hi", "--model", model, "--max-tokens=9", "--seed=1", "--temperature=2"]
+
+
+def test_a_wheel_on_the_newest_dependencies_survives_eight_cold_starts_at_once(tmp_path):
+    programs = install(tmp_path, build_wheel(tmp_path))
+    packages = run("uv", "pip", "freeze", "--python", "venv", cwd=tmp_path)
+    assert "torch" not in packages and "nvidia" not in packages
+    command, environment = generate_command(programs, tmp_path), fresh_environment(MOEMESH_CACHE=tmp_path / "cache")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    starts = [subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes) for _ in range(8)]
+    results = {(*start.communicate(), start.returncode) for start in starts}
+    ((text, warnings, status),) = results
+    assert text.strip() and not warnings and status == 0  # a missing native library would warn
+
+
+def test_a_git_url_on_the_oldest_jax(tmp_path):
+    programs = install(tmp_path, f"git+{ROOT.as_uri()}", f"jax=={OLDEST_JAX}", "--group", f"{ROOT}/pyproject.toml:test")
+    assert run(*generate_command(programs, tmp_path), cwd=tmp_path).strip()
+    assert "native_" in run(programs / "moemesh", "bench", "--model=model", "--batch=1", "--runs=1", cwd=tmp_path)
+    chosen = ["tests/kernels", "tests/sharding", "tests/engine/test_sampling.py"]
+    run(programs / "pytest", *chosen, "-m", "not gpu_compile", cwd=ROOT)
+
+
+def test_a_build_with_no_compiler_still_generates(tmp_path):
+    wheel = build_wheel(tmp_path, CXX="/no/such/compiler")
+    assert wheel.name.endswith("none-any.whl") and not any(".so" in name for name in zipfile.ZipFile(wheel).namelist())
+    assert run(*generate_command(install(tmp_path, wheel), tmp_path), cwd=tmp_path).strip()
