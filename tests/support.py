@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, name bfloat16)
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 import moemesh
@@ -16,6 +17,14 @@ import moemesh
 FIXTURES = Path(__file__).with_name("fixtures")
 MODELS = FIXTURES / "models"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
+
+
+def published_kimi_file(name):
+    """Moonshot's and Z.ai's files are not ours to distribute. docs/development.md says where tests look for them."""
+    path = Path(os.environ.get("MOEMESH_KIMI_FILES") or Path(__file__).parents[2] / "shared" / "kimi", name)
+    if not path.exists():
+        pytest.skip(f"needs the published {name}")
+    return path
 
 
 def load_tiny(model="granitemoe", **arguments):
@@ -62,7 +71,9 @@ def copy_model(folder, model="granitemoe", tokenizer=None, **config_changes):
     if tokenizer:
         shutil.copytree(FIXTURES / "tokenizers" / tokenizer, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | config_changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if config_changes.get(k, 0) is not None})
+    )
     return folder
 
 

@@ -11,6 +11,7 @@ from tests.support import FIXTURES, run_script
 from tests.text.test_tokenizer import assert_same_as_transformers
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_EXPERT_BYTES = 24 * 32 * 3 * 512 * 1024 * 2
 
 
@@ -33,10 +34,17 @@ def test_granite_in_bfloat16_keeps_the_top_token(devices, kernels):
     assert agreement >= 0.96
 
 
-def test_granites_tokenizer_and_template():
-    assert_same_as_transformers(
-        load_tokenizer(ModelFiles.find(DEFAULT_MODEL).folder), FIXTURES / "real" / "granite.json"
-    )
+def test_smollm2_in_float32():
+    reference = np.load(FIXTURES / "real" / "smollm2.npz")
+    with moemesh.load(SMOLLM2, devices=3, tp=3, dtype="float32") as engine:
+        logits = np.take_along_axis(engine.logits(reference["token_ids"]), reference["columns"], axis=1)
+    print("largest difference:", np.abs(logits - reference["logits"]).max())
+    np.testing.assert_allclose(logits, reference["logits"], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "model"), [("granite", DEFAULT_MODEL), ("smollm2", SMOLLM2)])
+def test_tokenizers_and_templates(name, model):
+    assert_same_as_transformers(load_tokenizer(ModelFiles.find(model).folder), FIXTURES / "real" / f"{name}.json")
 
 
 def test_granites_peak_memory():

@@ -37,8 +37,8 @@ DTYPES: dict[str, np.dtype] = {
 class Tensor:
     dtype: np.dtype
     shape: tuple[int, ...]
-    path: Path
-    offset: int  # of its first byte in the file
+    path: Path = Path()
+    offset: int = 0  # of its first byte in the file
 
 
 class Checkpoint:

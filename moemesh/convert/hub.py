@@ -15,6 +15,7 @@ DESCRIPTION_FILES = (
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

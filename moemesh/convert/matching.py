@@ -2,10 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 from flax import nnx
 
 from moemesh.convert.checkpoint import DTYPES, Tensor
@@ -31,12 +30,15 @@ class Binding:
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
-        """The published shape of the weight, for one layer and one expert."""
+        """The shape of the weight before it is split, for one layer and one expert."""
         return tuple(axis.size for axis in self.weight.buffer.axes[1 if self.experts is None else 2 :])
 
     @property
     def tensor_shape(self) -> tuple[int, ...]:
-        rows, *rest = self.matrix_shape
+        if self.source.shape:
+            return self.source.shape
+        repeats = zip(self.matrix_shape, (*self.weight.origin.repeats, 1), strict=False)
+        rows, *rest = (-(-size // times) for size, times in repeats)
         shape = (rows * self.source.parts, *rest)
         return (self.experts, *shape) if self.experts and self.is_fused else shape
 
@@ -48,39 +50,47 @@ class Binding:
         return (self.name(layer, expert) for layer in self.weight.origin.layers for expert in experts)
 
 
-def bind_weights(model: Decoder, present: Container[str] = ()) -> list[Binding]:
-    """Gives each weight the first of its spellings that is `present`, or else its usual one."""
+def bind_weights(model: Decoder, tensors: Mapping[str, Tensor] | None = None) -> list[Binding]:
+    """Gives each weight the first of its spellings that fits the tensors, or else its usual one."""
+
+    def fit(option: Binding) -> int:
+        tensor = (tensors or {}).get(next(option.names()))
+        return 0 if tensor is None else 1 + (tensor.shape == option.tensor_shape)
+
     bindings = []
     for _, weight in nnx.iter_graph(model):
         if isinstance(weight, Weight):
             experts = model.moe_shape[1] if weight.buffer.axes[1].name == "slots" else None
-            options = [Binding(weight, source, experts) for source in weight.origin.sources]
-            bindings.append(next((option for option in options if next(option.names()) in present), options[0]))
+            bindings.append(max((Binding(weight, source, experts) for source in weight.origin.sources), key=fit))
     return bindings
+
+
+def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
+    """The tensors of a checkpoint for these weights, as its publisher would write them."""
+    tensors: dict[str, Tensor] = {}
+    for binding in bindings:
+        tensors |= dict.fromkeys(binding.names(), Tensor(binding.weight.origin.dtype, binding.tensor_shape))
+    return tensors
 
 
 def check_tensors(bindings: list[Binding], tensors: Mapping[str, Tensor], skipped: tuple[str, ...]) -> None:
     """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped."""
-    problems, used = {}, set()
-    for binding in bindings:
-        shape = binding.tensor_shape
-        for name in binding.names():
-            used.add(name)
-            if problem := _problem_with(tensors.get(name), shape, binding.weight.buffer.dtype):
-                problems[name] = problem
+    expected = expected_tensors(bindings)
+    problems = {name: problem for name, want in expected.items() if (problem := _problem_with(tensors.get(name), want))}
     is_skipped = re.compile("|".join(map(fnmatch.translate, skipped))).match
-    problems |= {name: "is not part of this model" for name in tensors if name not in used and not is_skipped(name)}
+    problems |= {name: "is not part of this model" for name in tensors if name not in expected and not is_skipped(name)}
     if problems:
         shown = [f"{name} {problem}" for name, problem in list(problems.items())[:PROBLEMS_SHOWN]]
         more = f"; and {len(problems) - len(shown)} more" if len(problems) > len(shown) else ""
         raise CheckpointError(f"the checkpoint does not match its config.json: {'; '.join(shown)}{more}")
 
 
-def _problem_with(tensor: Tensor | None, shape: tuple[int, ...], dtype: np.dtype) -> str | None:
+def _problem_with(tensor: Tensor | None, want: Tensor) -> str | None:
     if tensor is None:
         return "is missing"
-    if tensor.shape != shape:
-        return f"has shape {list(tensor.shape)}, not {list(shape)}"
-    if tensor.dtype != dtype and not (tensor.dtype in FLOATS and dtype in FLOATS):
-        return f"has type {tensor.dtype}, which cannot be loaded as {dtype}"
+    if tensor.shape != want.shape:
+        return f"has shape {list(tensor.shape)}, not {list(want.shape)}"
+    is_scale_as_exponent = tensor.dtype == DTYPES["F8_E8M0"] and want.dtype in FLOATS
+    if tensor.dtype != want.dtype and not ({tensor.dtype, want.dtype} <= FLOATS or is_scale_as_exponent):
+        return f"has type {tensor.dtype}, not {want.dtype}"
     return None

@@ -1,12 +1,11 @@
 """A stand-in for a checkpoint, with random weights that are the same on every mesh."""
 
 import zlib
-from pathlib import Path
+from functools import cache
 
 import numpy as np
 
-from moemesh.convert.checkpoint import Tensor
-from moemesh.convert.matching import Binding
+from moemesh.convert.matching import Binding, expected_tensors
 
 # Drawing billions of numbers would take minutes, so each tensor is a window on one cycle of them.
 CYCLE = 1_000_003  # a prime, so that rows of any width do not repeat
@@ -15,15 +14,21 @@ SPREAD = 0.02
 
 class RandomCheckpoint:
     def __init__(self, bindings: list[Binding]) -> None:
-        noise = SPREAD * np.random.default_rng(0).standard_normal(CYCLE, np.float32)
-        self.tensors: dict[str, Tensor] = {}
+        random = np.random.default_rng(0)
+        noise = SPREAD * random.standard_normal(CYCLE, np.float32)
+
+        @cache
+        def cycle(dtype: np.dtype, fill: float | None) -> np.ndarray:
+            if fill is not None:
+                return np.full(CYCLE, fill, dtype)
+            is_packed = dtype.kind in "iu"
+            return np.frombuffer(random.bytes(CYCLE * dtype.itemsize), dtype) if is_packed else noise.astype(dtype)
+
+        self.tensors = expected_tensors(bindings)
         self._cycles: dict[str, np.ndarray] = {}
         for binding in bindings:
-            dtype, fill = binding.weight.buffer.dtype, binding.weight.origin.fill
-            cycle = noise.astype(dtype) if fill is None else np.broadcast_to(np.array(fill, dtype), CYCLE)
-            names = list(binding.names())
-            self.tensors |= dict.fromkeys(names, Tensor(dtype, binding.tensor_shape, Path(), 0))
-            self._cycles |= dict.fromkeys(names, cycle)
+            origin = binding.weight.origin
+            self._cycles |= dict.fromkeys(binding.names(), cycle(origin.dtype, origin.fill))
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
         flat, at = into.reshape(-1), (zlib.crc32(name.encode()) + start) % CYCLE

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,23 +24,26 @@ class Reader(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """Consecutive rows of a tensor, of which some columns go into part of a shard."""
+    """Consecutive rows of a tensor, of which some or all go into part of a shard."""
 
     name: str
     start: int  # the first element, in the flattened tensor
-    row_width: int
-    columns: range
-    into: np.ndarray  # [rows, len(columns)]
+    shape: tuple[int, int]  # of what is read
+    taken: Any  # the index into that which gives `into`
+    into: np.ndarray
 
     def run(self, reader: Reader) -> int:
         """Returns the number of bytes read."""
-        dtype, shape = reader.tensors[self.name].dtype, (len(self.into), self.row_width)
-        if self.into.dtype == dtype and self.into.shape == shape and self.into.flags.c_contiguous:
+        dtype, is_whole = (
+            reader.tensors[self.name].dtype,
+            isinstance(self.taken[1], slice) and self.into.shape == self.shape,
+        )
+        if is_whole and self.into.dtype == dtype and self.into.flags.c_contiguous:
             reader.read(self.name, self.start, self.into)
             return self.into.nbytes
-        rows = np.empty(shape, dtype)
+        rows = np.empty(self.shape, dtype)
         reader.read(self.name, self.start, rows)
-        self.into[:] = rows[:, self.columns.start : self.columns.stop]
+        self.into[:] = rows[self.taken]
         return rows.nbytes
 
 
@@ -49,6 +52,8 @@ def plan_reads(
 ) -> Iterator[Read]:
     """The reads that fill `shard`, which is number `shard_index` along each axis. Padding is left alone."""
     spans = [axis.span(mesh, index) for axis, index in zip(binding.weight.buffer.axes, shard_index, strict=True)]
+    if shard.dtype == np.uint8:  # it may hold float8, as bits
+        shard = shard.view(binding.weight.origin.dtype)
     for entry, layer in enumerate(binding.weight.origin.layers):
         if binding.experts is None:
             yield from _matrix_reads(binding, binding.name(layer), 0, spans[1:], shard[entry])
@@ -61,12 +66,17 @@ def plan_reads(
 
 def _matrix_reads(binding: Binding, name: str, index: int, spans: list[range], into: np.ndarray) -> Iterator[Read]:
     """Reads matrix number `index` of a tensor. Only matrices have their columns split."""
-    height, width = binding.matrix_shape[0], math.prod(binding.matrix_shape[1:])
-    rows, columns = spans[0], spans[1] if len(spans) == 2 else range(width)
-    if not columns:
+    (height, *rest), (down, across) = binding.matrix_shape, binding.weight.origin.repeats
+    rows, columns = spans[0], spans[1] if len(spans) == 2 else range(math.prod(rest))
+    if not rows or not columns:
         return
-    first_row = (index * binding.source.parts + binding.source.part) * height + rows.start
+    height, width = -(-height // down), -(-math.prod(rest) // across)  # in the tensor
+    start = (index * binding.source.parts + binding.source.part) * height * width
     into = into.reshape(len(into), -1)[: len(rows), : len(columns)]
-    step = max(ELEMENTS_PER_READ // width, 1)
+    if (down, across) != (1, 1):  # only scales are repeated, and they are small
+        yield Read(name, start, (height, width), np.ix_(np.array(rows) // down, np.array(columns) // across), into)
+        return
+    step, taken = max(ELEMENTS_PER_READ // width, 1), np.s_[:, columns.start : columns.stop]
     for row in range(0, len(rows), step):
-        yield Read(name, (first_row + row) * width, width, columns, into[row : row + step])
+        part = into[row : row + step]
+        yield Read(name, start + (rows.start + row) * width, (len(part), width), taken, part)

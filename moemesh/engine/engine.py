@@ -183,6 +183,10 @@ class Engine:
     ) -> Iterator[Delta]:
         events, tokenizer = SimpleQueue[Any](), self.tokenizer
         end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self._description.eos_token_ids)
+
+        def text_stream(prompt: list[int]) -> TextStream | None:
+            return TextStream(tokenizer._reply_reader(prompt, is_chat=is_chat), options.stop) if tokenizer else None
+
         requests = [
             Generation(
                 tokens=list(prompt),
@@ -191,7 +195,7 @@ class Engine:
                 emit=events.put,
                 index=number * options.n + copy,
                 end_tokens=end_tokens,
-                text_stream=TextStream(tokenizer, options.stop, continues_text=not is_chat) if tokenizer else None,
+                text_stream=text_stream(prompt),
                 is_streamed=is_streamed,
             )
             for number, prompt in enumerate(prompts)

@@ -10,7 +10,7 @@ from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests import Request
 from moemesh.engine.sampler import Biases, Settings
 from moemesh.engine.scheduler import Chunk
-from moemesh.kernels.attention import Sequences
+from moemesh.kernels.sequences import Sequences
 from moemesh.model.batch import Batch
 
 type Step = list[list[Chunk[Request]]]  # the chunks of each data row
@@ -29,7 +29,7 @@ class Bucket:
     @property
     def words(self) -> int:
         """The length of the packed input."""
-        return 3 + 3 * self.tokens + (15 + self.pages) * self.sequences
+        return 3 + 4 * self.tokens + (15 + self.pages) * self.sequences
 
     def unpack(self, words: Any) -> tuple[Batch, Settings]:
         """Cuts int32 [words] into fields: views to fill on the host, and slices to read on the device."""
@@ -41,8 +41,17 @@ class Bucket:
             return words[start:used].view(dtype).reshape(shape)
 
         tokens, each, real = self.tokens, self.sequences, np.float32
-        sequences = Sequences(take(), take(), take(each), take(each), take(each), take(each, self.pages))
-        batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences, take(each))
+        sequences = Sequences(
+            size=take(),
+            decodes=take(),
+            first_query=take(each),
+            queries=take(each),
+            length=take(each),
+            seats=take(each),
+            page_table=take(each, self.pages),
+            owners=take(tokens),
+        )
+        batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences)
         settings = Settings(
             temperature=take(each, dtype=real),
             top_k=take(each),
@@ -103,10 +112,10 @@ def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> Non
     queries = sequences.queries[:count] = sequences.length[:count] - starts
     sequences.first_query[:count] = np.cumsum(queries) - queries
     sequences.size[...], sequences.decodes[...] = count, np.count_nonzero(queries == 1)
-    batch.seats[:count] = [chunk.sequence.seat for chunk in chunks]
+    sequences.seats[:count], sequences.seats[count:] = [chunk.sequence.seat for chunk in chunks], -1
 
     tokens = batch.size[...] = len(token_ids)
-    owner = np.repeat(np.arange(count), queries)
+    owner = sequences.owners[:tokens] = np.repeat(np.arange(count), queries)
     positions = np.arange(tokens) + (starts - sequences.first_query[:count])[owner]
     batch.token_ids[:tokens], batch.positions[:tokens] = token_ids, positions
     batch.places[:tokens] = sequences.page_table[owner, positions // page_size] * page_size + positions % page_size

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
@@ -24,11 +25,13 @@ from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object
 from moemesh.kernels.selection import select_kernels
 from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
 from moemesh.text.loading import load_tokenizer
+from moemesh.text.tokenizer import Tokenizer
 
 
 def load(
@@ -69,30 +72,22 @@ def load(
 
     files = ModelFiles.find(model, progress)
     config = Config(read_json_object(files.folder / "config.json"), str(files.folder / "config.json"))
+    free_bytes, on_cpu = runtime.free_memory(found), found[0].platform == "cpu"
     decoder = build_model(config, target)
     placed = given_placement or checkpoint_order(*decoder.moe_shape, shape.devices, redundant_experts)
     check_placement(placed, *decoder.moe_shape, shape.devices)
-    sizes = choose_sizes(decoder, limits, runtime.free_memory(found), on_cpu=found[0].platform == "cpu")
-
+    sizes = choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
     tokenizer = load_tokenizer(files.folder)
-    generation_path = files.folder / "generation_config.json"
-    generation = Config(read_json_object(generation_path, optional=True), str(generation_path))
-    default_options = checkpoint_defaults(generation.fields)
-    eos_token_ids = generation.integers("eos_token_id") or config.integers("eos_token_id")
-    eos_token_ids += tokenizer.eos_token_ids if tokenizer else ()
+    default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
 
+    checkpoint = None if random_weights else Checkpoint(files)
+    if checkpoint and decoder.target.quantization:  # only its tensors tell for sure which weights are packed
+        decoder = build_model(config, target, checkpoint.tensors)
+        sizes = choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
     mesh = shape.build(found)
-    if random_weights:
-        bindings = bind_weights(decoder)
-        load_weights(decoder, bindings, RandomCheckpoint(bindings), mesh, placed, progress)
-        expert_bytes_read = [0] * shape.devices
-    else:
-        checkpoint = Checkpoint(files)
-        bindings = bind_weights(decoder, checkpoint.tensors)
-        check_tensors(bindings, checkpoint.tensors, decoder.skipped)
-        expert_bytes_read = load_weights(decoder, bindings, checkpoint, mesh, placed, progress)
-        if drop_page_cache:
-            checkpoint.drop_from_page_cache()
+    expert_bytes_read = _fill_weights(decoder, checkpoint, mesh, placed, progress)
+    if checkpoint and drop_page_cache:
+        checkpoint.drop_from_page_cache()
 
     runtime.enable_compilation_cache()
     # Models pad their vocabulary. Ids that the tokenizer lacks are never sampled.
@@ -109,8 +104,31 @@ def load(
         ),
     )
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, sizes.max_context)
-    description = Description(os.fspath(model), prompts, default_options, frozenset(eos_token_ids), expert_bytes_read)
+    description = Description(os.fspath(model), prompts, default_options, eos_token_ids, expert_bytes_read)
     return Engine(decoder, placed, worker, description)
+
+
+def _generation_defaults(
+    files: ModelFiles, config: Config, tokenizer: Tokenizer | None
+) -> tuple[dict[str, Any], frozenset[int]]:
+    """The checkpoint's default options, and the tokens that end a completion."""
+    path = files.folder / "generation_config.json"
+    generation = Config(read_json_object(path, optional=True), str(path))
+    ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
+    return checkpoint_defaults(generation.fields), frozenset([*ends, *(tokenizer.eos_token_ids if tokenizer else ())])
+
+
+def _fill_weights(
+    decoder: Decoder, checkpoint: Checkpoint | None, mesh: Mesh, placement: Placement, progress: bool | None
+) -> list[int]:
+    """From the checkpoint, or at random. Returns the bytes of experts that were read for each device."""
+    if checkpoint is None:
+        bindings = bind_weights(decoder)
+        load_weights(decoder, bindings, RandomCheckpoint(bindings), mesh, placement, progress)
+        return [0] * mesh.size
+    bindings = bind_weights(decoder, checkpoint.tensors)
+    check_tensors(bindings, checkpoint.tensors, decoder.skipped)
+    return load_weights(decoder, bindings, checkpoint, mesh, placement, progress)
 
 
 def _read_placement(placement: Any) -> Placement | None:

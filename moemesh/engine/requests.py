@@ -10,7 +10,7 @@ from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
 from moemesh.engine.sampler import Draws
 from moemesh.engine.scheduler import Sequence
-from moemesh.text.stream import TextStream
+from moemesh.text.stream import Piece, TextStream, join
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Generation(Request):
         # Each of the n completions has its own key, whichever prompts it is batched with.
         entropy = np.random.SeedSequence(self.options.seed, spawn_key=[self.index % self.options.n])
         self.key = entropy.generate_state(2)
-        self._pieces: list[str] = []
+        self._pieces: list[Piece] = []
         self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
 
     def accept(self, draws: Draws, column: int) -> bool:
@@ -48,20 +48,24 @@ class Generation(Request):
             best = dict(list(top)[: self.options.logprobs])
             self._logprobs.append(TokenLogprob(token_id=token, logprob=float(draws.logprobs[column]), top=best))
         is_end, is_full = token in self.end_tokens, len(self.tokens) == self.max_length
-        text = stream.add(token) if stream and not is_end else ""
+        piece = stream.add(token) if stream and not is_end else Piece()
         if stream and (is_end or is_full):
-            text += stream.finish()
-        self._pieces.append(text)
+            piece = join([piece, stream.finish()])
+        self._pieces.append(piece)
         is_stopped = is_end or (stream is not None and stream.stopped)
         completion = self._completion("stop" if is_stopped else "length") if is_stopped or is_full else None
         if completion or self.is_streamed:
             logprobs = self._logprobs and self._logprobs[-1:]
-            self.emit(Delta(index=self.index, text=text, token_ids=[token], logprobs=logprobs, completion=completion))
+            self.emit(
+                Delta(index=self.index, **piece._asdict(), token_ids=[token], logprobs=logprobs, completion=completion)
+            )
         return completion is not None
 
     def _completion(self, reason: FinishReason) -> Completion:
+        whole = join(self._pieces)
         return Completion(
-            text="".join(self._pieces),
+            text=whole.text,
+            reasoning=whole.reasoning or None,
             token_ids=self.tokens[self.prompt_length :],
             finish_reason=reason,
             logprobs=self._logprobs,

@@ -22,6 +22,7 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     prompt_tokens: int
+    reasoning: str | None = None  # from `chat`, where the model's format sets it apart from the text
 
     @property
     def completion_tokens(self) -> int:
@@ -36,6 +37,7 @@ class Delta:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
+    reasoning: str = ""
     completion: Completion | None = None
 
     @property

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.engine.options import MAX_LOGPROBS
-from moemesh.kernels.attention import Sequences
+from moemesh.kernels.sequences import Sequences
 
 GREEDY_BELOW = 1e-6  # of temperature
 NO_TOKEN = -1  # drawn from logits that hold NaN

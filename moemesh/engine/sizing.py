@@ -9,14 +9,14 @@ import jax
 from moemesh import checks
 from moemesh.engine.step import memory_buffers
 from moemesh.errors import CapacityError, InputError
-from moemesh.model.batch import Capacity
+from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 
-PAGE_SIZE = 16
 CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
+SEATS_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
 
@@ -53,15 +53,16 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
         raise InputError(f"max_context={limits.max_context} is more than the model's {model.max_context} positions")
     context = limits.max_context or model.max_context
     step_tokens = limits.max_batch_tokens or (512 if on_cpu else 2048)
-    seats = min(limits.max_sequences or (64 if on_cpu else 256), step_tokens)
 
-    def cache_bytes(pages: int) -> int:
+    def cache_bytes(pages: int, seats: int) -> int:
         buffers = jax.tree.leaves(memory_buffers(model, Capacity(pages, PAGE_SIZE, seats)))
         return sum(buffer.shard_bytes(mesh) for buffer in buffers) * (mesh.devices if on_cpu else 1)
 
     weight_bytes = _weight_bytes(weight_buffers(model), mesh, on_cpu)
     room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
-    pages_that_fit = (room - weight_bytes - cache_bytes(0)) // (cache_bytes(1) - cache_bytes(0))
+    seats_that_fit = max(int(SEATS_SHARE * (room - weight_bytes)) // cache_bytes(0, 1), 1)
+    seats = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
+    pages_that_fit = (room - weight_bytes - cache_bytes(0, seats)) // cache_bytes(1, 0)
     if limits.cache_tokens:
         pages = least = _pages(limits.cache_tokens / mesh.rows)
     else:
@@ -70,9 +71,13 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
         pages = min(seats * _pages(context), min(modest, pages_that_fit // 2) if on_cpu else pages_that_fit)
     if least > pages_that_fit:
         where = "this machine has" if on_cpu else f"each of the {mesh.devices} devices has"
-        advice = "a smaller cache_tokens or max_context" if pages_that_fit > 0 else "more devices or a smaller model"
+        advice = (
+            "a smaller cache_tokens, max_context or max_sequences"
+            if room > weight_bytes
+            else "more devices or a smaller model"
+        )
         raise CapacityError(
-            f"the model needs {_gib(weight_bytes)} of memory for weights and {_gib(cache_bytes(least))} for its "
+            f"the model needs {_gib(weight_bytes)} of memory for weights and {_gib(cache_bytes(least, seats))} for its "
             f"cache, but {where} {_gib(room)} free; use {advice}"
         )
     pages = max(pages, least)

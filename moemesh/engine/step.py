@@ -56,9 +56,8 @@ class Programs:
             model, (batch, settings) = self._model(weights), bucket.unpack(words[0])
             sequences = batch.sequences
             last_query = sequences.first_query + sequences.queries - 1  # -1 for padding
-            is_sequence = jnp.arange(bucket.sequences) < sequences.size
 
-            drawn = memory.last_tokens[batch.seats]  # only decodes use it, and they come first
+            drawn = memory.last_tokens[sequences.seats]  # only decodes use it, and they come first
             drawn = jnp.pad(drawn, (0, bucket.tokens - bucket.sequences))
             batch = batch._replace(token_ids=jnp.where(batch.token_ids == ON_DEVICE, drawn, batch.token_ids))
             history = (
@@ -70,8 +69,9 @@ class Programs:
             with jax.named_scope("sample"):
                 logits = model.logits(hidden[last_query], sequences.size)[:, : self._sampled_vocab]
                 draws = sample(logits, settings, jax.tree.map(lambda x: x[0], biases), sequences, history)
-            seats = jnp.where(is_sequence, batch.seats, len(memory.last_tokens))
-            last_tokens = memory.last_tokens.at[seats].set(draws.tokens, mode="drop")
+            last_tokens = memory.last_tokens.at[sequences.seats].set(
+                draws.tokens, mode="drop", wrap_negative_indices=False
+            )
             return Memory(cache, history, last_tokens), jax.tree.map(lambda x: x[None], draws), hidden[None]
 
         bias_shape = bucket.sequences, MAX_LOGIT_BIASES

@@ -1,7 +1,7 @@
 """Causal attention over a paged cache, for a flat batch that mixes decodes and prefill chunks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,11 @@ from jax import Array, lax
 
 from moemesh.kernels import native
 from moemesh.kernels.selection import XLA
+from moemesh.kernels.sequences import Sequences
 
 DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
 QUERY_TILE = 64
 KEY_BLOCK = 64
-
-
-class Sequences(NamedTuple):
-    """The sequences of a flat batch. The decodes, which have one query each, come first."""
-
-    size: Array  # int32 []: the sequences that are not padding
-    decodes: Array  # int32 []
-    first_query: Array  # int32 [sequences]: where each one's tokens start in the batch
-    queries: Array  # int32 [sequences]
-    length: Array  # int32 [sequences]: tokens in the cache, these queries included; 0 for padding
-    page_table: Array  # int32 [sequences, pages]
 
 
 @dataclass(frozen=True)
@@ -104,24 +94,38 @@ def _attend(
     page_table: Array,  # [sequences, pages]
     layout: EntryLayout,
 ) -> Array:
-    """An online softmax over blocks of keys, which stops at the longest context present."""
+    """Stops at the longest context present."""
     page_size = cache.shape[2]
     pages = max(KEY_BLOCK // page_size, 1)
     block = pages * page_size
-    precision = lax.Precision.HIGHEST if cache.dtype == jnp.float32 else None
+
+    def fetch(index: Array) -> tuple[Array, Array]:
+        page_ids = jnp.take(page_table, index * pages + jnp.arange(pages), axis=1, mode="clip")
+        entries = cache[layer, page_ids].reshape(len(queries), block, *cache.shape[3:])
+        return entries, index * block + jnp.arange(block) <= last[:, :, None]
+
+    return online_softmax(queries, last.max() // block + 1, fetch, layout)
+
+
+def online_softmax(
+    queries: Array, blocks: Array, fetch: Callable[[Array], tuple[Array, Array]], layout: EntryLayout
+) -> Array:
+    """Attends queries [sequences, queries, kv_heads, heads, key width] to one block of entries after another.
+
+    `fetch(index)` gives a block [sequences, keys, kv_heads, entry width], and which of its keys each query
+    sees, bool [sequences, queries, keys].
+    """
 
     def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, mass, total = state  # [sequences, kv_heads, queries, heads] twice, then with the value width
-        positions = index * block + jnp.arange(block)
-        page_ids = jnp.take(page_table, index * pages + jnp.arange(pages), axis=1, mode="clip")
-        entries = cache[layer, page_ids].reshape(len(queries), block, *cache.shape[3:]).astype(jnp.float32)
+        entries, is_seen = fetch(index)
+        precision = lax.Precision.HIGHEST if entries.dtype == jnp.float32 else None
         # A page's unused end holds another request's entries. They may be NaN, which no zero weight hides.
-        is_written = positions <= last.max(1, keepdims=True)
-        entries = jnp.where(is_written[:, :, None, None], entries, 0)
+        entries = jnp.where(is_seen.any(1)[:, :, None, None], entries.astype(jnp.float32), 0)
         keys = entries[..., : queries.shape[-1]]
         values = entries[..., layout.value_start : layout.value_start + layout.value_width]
         scores = jnp.einsum("sqkhd,stkd->skqht", queries, keys, precision=precision)
-        scores = jnp.where((positions <= last[:, :, None])[:, None, :, None], scores, -jnp.inf)
+        scores = jnp.where(is_seen[:, None, :, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1))
         weights, fade = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
         added = jnp.einsum("skqht,stkd->skqhd", weights, values, precision=precision)
@@ -133,5 +137,5 @@ def _attend(
         jnp.zeros(shape),
         jnp.zeros((*shape, layout.value_width)),
     )
-    _, mass, total = lax.fori_loop(0, last.max() // block + 1, add_block, start)
+    _, mass, total = lax.fori_loop(0, blocks, add_block, start)
     return (total / jnp.maximum(mass, 1)[..., None]).swapaxes(1, 2)  # mass is 0 for padding, else at least 1

@@ -7,11 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import native
+from moemesh.kernels.packed import Packed, Stack, take_rows
+from moemesh.kernels.precision import einsum
 from moemesh.kernels.selection import XLA
+
+DECODED_AT_ONCE = 2**22  # weights
 
 
 def grouped_matmul(
-    x: Array, stacks: Sequence[Array], layer: Array | int, sizes: Array, *, version: str = XLA
+    x: Array, stacks: Sequence[Stack], layer: Array | int, sizes: Array, *, version: str = XLA
 ) -> list[Array]:
     """Multiplies each run of rows by its group's matrix, once for each stack of weights.
 
@@ -19,40 +23,55 @@ def grouped_matmul(
 
     Args:
         x: [rows, in], sorted by group. It is rounded to the weights' type.
-        stacks: each [layers, groups, out, in], or [layers, out, in] for one group.
+        stacks: each [layers, groups, out, in], or [layers, out, in] for one group; plain or packed.
         layer: which of the layers to use.
         sizes: int32 [groups], the rows in each group. Rows past their sum give zeros.
 
     Returns:
         float32 [rows, out] for each stack.
     """
-    x, layer = x.astype(stacks[0].dtype), jnp.asarray(layer, jnp.int32)
-    if version != XLA:
-        return _native(x, stacks, layer, sizes, version)
-    matrices = [stack.reshape(-1, *stack.shape[-2:]) for stack in stacks]  # [layers * groups, out, in]
+    layer = jnp.asarray(layer, jnp.int32)
+    # The native kernel takes bfloat16 weights, all in one call.
+    natively = [version != XLA and not isinstance(s, Packed) and s.dtype == jnp.bfloat16 for s in stacks]
+    ours, others = ([s for s, flag in zip(stacks, natively, strict=True) if flag == kind] for kind in (True, False))
+    from_ours = iter(_native(x, ours, layer, sizes, version) if ours else [])
     if len(sizes) == 1:
-        return [_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in matrices]
-    return _tile_loop(x, matrices, layer * len(sizes), sizes)
+        from_others = (_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in others)
+    else:
+        from_others = (y for y in (_tile_loop(x, others, layer * len(sizes), sizes) if others else []))
+    return [next(from_ours if flag else from_others) for flag in natively]
 
 
-def _native(x: Array, stacks: Sequence[Array], layer: Array, sizes: Array, version: str) -> list[Array]:
-    x = jnp.pad(x.astype(native.INPUT_TYPES[version]), ((0, 0), (0, -x.shape[1] % native.INPUT_ALIGNMENT)))
+def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
+    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % native.INPUT_ALIGNMENT)))
     results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
     return list(jax.ffi.ffi_call(native.GROUPED_MATMUL, results)(x, sizes, layer, *stacks))
 
 
-def _multiply(x: Array, matrices: Array, index: Array) -> Array:
-    matrix = lax.dynamic_index_in_dim(matrices, index, keepdims=False)
-    # HIGHEST keeps a GPU from rounding float32 operands to TF32.
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum("ri,oi->ro", x, matrix, precision=precision, preferred_element_type=jnp.float32)
+def _multiply(x: Array, stack: Stack, index: Array) -> Array:
+    """x @ matrix.T. A large packed matrix is decoded one tile at a time, and never whole."""
+    out, depth = stack.shape[-2:]
+    tile = out
+    if isinstance(stack, Packed):
+        height = stack.encoding.block[0]
+        tile = min(max(DECODED_AT_ONCE // (depth * height), 1) * height, out)
+
+    def multiply_rows(first: Array | int, rows: int) -> Array:
+        return einsum("ri,oi->ro", x, take_rows(stack, index, first, rows), stack.dtype)
+
+    if tile == out:
+        return multiply_rows(0, out)
+    whole = lax.map(lambda first: multiply_rows(first, tile), tile * jnp.arange(out // tile))  # [tiles, rows, tile]
+    rest = [multiply_rows(out - out % tile, out % tile)] if out % tile else []
+    return jnp.concatenate([whole.swapaxes(0, 1).reshape(len(x), -1), *rest], axis=1)
 
 
 def _zero_from(row: Array, y: Array) -> Array:
     return jnp.where(jnp.arange(len(y))[:, None] < row, y, 0)
 
 
-def _tile_loop(x: Array, stacks: list[Array], first_matrix: Array, sizes: Array) -> list[Array]:
+def _tile_loop(x: Array, stacks: list[Stack], first_matrix: Array, sizes: Array) -> list[Array]:
     """A loop over tiles of rows, one group to a tile, which touches only the groups that have rows.
 
     A group's last tile runs on into the next group's rows; that group's tiles then overwrite them.
@@ -72,6 +91,6 @@ def _tile_loop(x: Array, stacks: list[Array], first_matrix: Array, sizes: Array)
             for y, stack in zip(results, stacks, strict=True)
         ]
 
-    results = [jnp.zeros((len(x), stack.shape[1]), jnp.float32) for stack in stacks]
+    results = [jnp.zeros((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
     results = lax.fori_loop(0, tiles_through[-1], run_tile, results)
     return [_zero_from(sizes.sum(), y[:rows]) for y in results]

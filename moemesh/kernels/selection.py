@@ -22,6 +22,10 @@ class Kernels:
     route: str = XLA
     plan: str = XLA
     attention: str = XLA
+    # These have only their XLA versions.
+    quantized_matmul: str = XLA
+    sparse_attention: str = XLA
+    delta_rule: str = XLA
 
 
 def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kernels:

@@ -14,7 +14,15 @@ from moemesh.sharding.mesh import Axis
 
 
 class Attention(nnx.Module):
-    def __init__(self, scope: Scope, config: Config, *, qk_norm: bool = False, scale: float | None = None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        config: Config,
+        *,
+        qk_norm: bool = False,
+        output_bias: bool = True,  # whether `attention_bias` covers the output too
+        scale: float | None = None,
+    ) -> None:
         hidden = Axis("hidden", config.integer("hidden_size"))
         heads = config.integer("num_attention_heads")
         kv_heads = config.integer("num_key_value_heads", default=heads)
@@ -28,7 +36,7 @@ class Attention(nnx.Module):
         self.q_proj = Linear(scope / "q_proj", query_axis, hidden, bias=bias)
         self.k_proj = Linear(scope / "k_proj", kv_axis, hidden, bias=bias)
         self.v_proj = Linear(scope / "v_proj", kv_axis, hidden, bias=bias)
-        self.o_proj = Linear(scope / "o_proj", hidden, query_axis, bias=bias)
+        self.o_proj = Linear(scope / "o_proj", hidden, query_axis, bias=bias and output_bias)
         self.q_norm = RMSNorm(scope / "q_norm", width, epsilon) if qk_norm else nnx.data(None)
         self.k_norm = RMSNorm(scope / "k_norm", width, epsilon) if qk_norm else nnx.data(None)
         self.rope = Rope.read(config, width)

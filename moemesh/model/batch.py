@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jax import Array
 
-from moemesh.kernels.attention import Sequences
+from moemesh.kernels.sequences import Sequences
+
+PAGE_SIZE = 16  # tokens
 
 
 class Batch(NamedTuple):
@@ -16,7 +18,6 @@ class Batch(NamedTuple):
     positions: Array  # int32 [tokens]
     places: Array  # int32 [tokens]: page * page_size + offset in the cache; -1 for padding
     sequences: Sequences
-    seats: Array  # int32 [sequences]: each one's index in the arrays of per-sequence state
 
 
 class Site(NamedTuple):

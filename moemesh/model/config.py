@@ -24,8 +24,8 @@ class Config:
     def integer(self, *names: str, default: int | None = None, low: int = 1, high: int = MAX_SIZE) -> int:
         return self._read(names, default, lambda name, value: checks.integer(name, _whole(value), low, high))
 
-    def number(self, *names: str, default: float | None = None, low: float = 0) -> float:
-        return self._read(names, default, lambda name, value: checks.number(name, value, low, 1e30))
+    def number(self, *names: str, default: float | None = None, low: float = 0, high: float = 1e30) -> float:
+        return self._read(names, default, lambda name, value: checks.number(name, value, low, high))
 
     def positive(self, *names: str, default: float | None = None) -> float:
         return self._read(names, default, lambda name, value: checks.number(name, value, 0, 1e30, above=True))
@@ -43,6 +43,26 @@ class Config:
             return [checks.integer(name, n, 0) for n in (values if isinstance(values, list) else [values])]
 
         return self._read([name], [], check)
+
+    def strings(self, name: str) -> list[str]:
+        """Empty when unset."""
+
+        def check(name: str, values: Any) -> list[str]:
+            if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+                raise InputError(f"{name} must be a list of strings, not {brief(values)}")
+            return values
+
+        return self._read([name], [], check)
+
+    def per_layer(self, name: str, *, among: Collection[str]) -> list[str]:
+        if len(kinds := self.strings(name)) != len(self.layers):
+            raise self.error(f"{name} has {len(kinds)} entries for {len(self.layers)} layers")
+        return [Config({name: kind}, self.origin).choice(name, among=among) for kind in kinds]
+
+    def text_model(self) -> "Config":
+        """A multimodal config nests its text model's fields, but may leave a few of them outside."""
+        inner = {k: v for k, v in self.section("text_config").fields.items() if v is not None or not self.has(k)}
+        return Config({**self.fields, **inner}, self.origin)
 
     def section(self, *names: str) -> "Config":
         """A nested object; empty when unset."""

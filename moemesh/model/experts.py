@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.feed_forward import Activation
+from moemesh.model.matrix import Matrix
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.mesh import Axis
 
@@ -20,12 +21,15 @@ class ExpertNames:
     fused: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
 
     def sources(self, scope: Scope) -> tuple[list[Source], list[Source], list[Source]]:
-        gate, up, down = ([Source(scope.name(f"experts.{{expert}}.{name}.weight"))] for name in self.separate)
+        gate, up, down = (scope.sources(f"experts.{{expert}}.{name}.weight") for name in self.separate)
         for gate_up_name, down_name in self.fused:
-            gate.append(Source(scope.name(gate_up_name), part=0, parts=2))
-            up.append(Source(scope.name(gate_up_name), part=1, parts=2))
-            down.append(Source(scope.name(down_name)))
+            gate += scope.sources(gate_up_name, part=0, parts=2)
+            up += scope.sources(gate_up_name, part=1, parts=2)
+            down += scope.sources(down_name)
         return gate, up, down
+
+
+NUMBERED = ExpertNames(separate=("w1", "w3", "w2"))
 
 
 class Experts(nnx.Module):
@@ -35,9 +39,9 @@ class Experts(nnx.Module):
         slots = Axis("slots", scope.target.slots(count))
         outer_axis, inner_axis = Axis("hidden", outer), Axis("expert_ffn", inner)
         gate, up, down = names.sources(scope)
-        self.gate_proj = scope.weight(gate, slots, inner_axis, outer_axis)
-        self.up_proj = scope.weight(up, slots, inner_axis, outer_axis)
-        self.down_proj = scope.weight(down, slots, outer_axis, inner_axis)
+        self.gate_proj = Matrix(scope, gate, slots, inner_axis, outer_axis)
+        self.up_proj = Matrix(scope, up, slots, inner_axis, outer_axis)
+        self.down_proj = Matrix(scope, down, slots, outer_axis, inner_axis)
         self.slots_per_device = slots.shard_size(scope.target.mesh)
         self.activation = activation
         self.version = scope.target.kernels.grouped_matmul
@@ -55,9 +59,9 @@ class Experts(nnx.Module):
         sizes = jnp.zeros(self.slots_per_device, jnp.int32).at[keys].add(1, mode="drop")
         sorted_x = x[order[: rows * min(top_k, self.slots_per_device)] // top_k]
 
-        stacks = [self.gate_proj[...], self.up_proj[...]]
+        stacks = [self.gate_proj.stack, self.up_proj.stack]
         inner = self.activation(*grouped_matmul(sorted_x, stacks, layer, sizes, version=self.version))
-        (y,) = grouped_matmul(inner, [self.down_proj[...]], layer, sizes, version=self.version)
+        (y,) = grouped_matmul(inner, [self.down_proj.stack], layer, sizes, version=self.version)
 
         # Gathering in the order of top-k fixes the order of the sum, which a scatter-add would not.
         place = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, len(order)), unique_indices=True)

@@ -1,6 +1,6 @@
 """The small layers that all others are made of. Activations are float32 between matmuls."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -8,18 +8,21 @@ from jax import Array, lax
 
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.batch import Site
+from moemesh.model.matrix import Matrix
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.exchange import join_shares
 from moemesh.sharding.mesh import TENSOR, Axis
 
 
-class Linear(nnx.Module):
+class Linear(Matrix):
     """x @ weight.T + bias. If the input axis is split over devices, their products are summed."""
 
-    def __init__(self, scope: Scope, out: Axis, in_: Axis, *, bias: bool = False, also: Iterable[Source] = ()) -> None:
-        self.weight = scope.weight([Source(scope.name("weight")), *also], out, in_)
-        self.bias = scope.weight("bias", out, dtype=jnp.float32) if bias else nnx.data(None)
-        self.is_partial = in_.shards(scope.target.mesh) > 1
+    def __init__(
+        self, scope: Scope, out: Axis, in_: Axis, *, bias: bool = False, name: str = "weight", **storage: Any
+    ) -> None:
+        super().__init__(scope, scope.sources(name), out, in_, **storage)
+        self.bias = nnx.data(scope.weight("bias", out, dtype=jnp.float32) if bias else None)
+        self.is_partial, self.out = in_.shards(scope.target.mesh) > 1, out
         self.version = scope.target.kernels.grouped_matmul
 
     def __call__(self, x: Array, site: Site) -> Array:
@@ -28,30 +31,34 @@ class Linear(nnx.Module):
 
 def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
     """Applies several layers to one input [tokens, in], in a single kernel call."""
-    stacks = [linear.weight[...] for linear in linears]
+    stacks = [linear.stack for linear in linears]
     products = grouped_matmul(x, stacks, site.layer, site.batch.size[None], version=linears[0].version)
     results = []
     for linear, y in zip(linears, products, strict=True):
         y = lax.psum(y, TENSOR) if linear.is_partial else y
-        results.append(y if linear.bias is None else y + linear.bias[site.layer])
+        y = y if linear.bias is None else y + linear.bias[site.layer]
+        results.append(join_shares(y, linear.out.size, axis=1) if linear.out.name == "gathered" else y)
     return results
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
-        self.weight = scope.weight("weight", Axis("width", width), dtype=jnp.float32, fill=1.0)
+    def __init__(self, scope: Scope, width: int, epsilon: float, *, published: Any = jnp.bfloat16) -> None:
+        self.weight = scope.weight("weight", Axis("width", width), dtype=jnp.float32, published=published, fill=1.0)
         self.epsilon = epsilon
 
     def __call__(self, x: Array, site: Site) -> Array:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.weight[site.layer]
+        return rms_normalize(x, self.epsilon) * self.weight[site.layer]
+
+
+def rms_normalize(x: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
 class Vocabulary(nnx.Module):
     """A matrix [vocab, hidden], split by token: the embedding, the output head, or both."""
 
-    def __init__(self, scope: Scope, vocab: int, hidden: int, also: Iterable[Source] = ()) -> None:
-        axes = Axis("vocab", vocab), Axis("hidden", hidden)
-        self.weight = scope.weight([Source(scope.name("weight")), *also], *axes)
+    def __init__(self, scope: Scope, sources: list[Source], vocab: int, hidden: int) -> None:
+        self.weight = scope.weight(sources, Axis("vocab", vocab), Axis("hidden", hidden))
         self.size = vocab
         self.version = scope.target.kernels.grouped_matmul
 

@@ -5,57 +5,67 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.route import RouteRule, route
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.experts import ExpertNames, Experts
-from moemesh.model.feed_forward import read_activation
-from moemesh.model.layers import Linear
-from moemesh.model.weights import PlacementTable, Scope, Source
-from moemesh.sharding.exchange import choose_replicas, exchange, join_shares, own_share
+from moemesh.model.feed_forward import FeedForward, read_activation
+from moemesh.model.layers import Linear, RMSNorm
+from moemesh.model.router import Router
+from moemesh.model.weights import Scope
+from moemesh.sharding.exchange import exchange, join_shares, own_share
 from moemesh.sharding.mesh import Axis
 
-MAX_EXPERTS = 16384
 
+class Bottleneck(nnx.Module):
+    """Kimi-K3's latent MoE: the routed experts work on a narrower vector, and that is what travels."""
 
-class Router(nnx.Module):
-    """Chooses each token's experts, and a physical slot for each of them."""
+    def __init__(self, scope: Scope, config: Config) -> None:
+        hidden, self.width = config.integer("hidden_size"), config.integer("routed_expert_hidden_size")
 
-    def __init__(self, scope: Scope, config: Config, rule: RouteRule, names: tuple[str, ...] = ("gate",)) -> None:
-        count = config.integer("num_experts", "num_local_experts", high=MAX_EXPERTS)
-        if rule.top_k > count:
-            raise config.error(f"cannot choose {rule.top_k} experts per token from {count}")
-        experts, hidden = Axis("experts", count), Axis("hidden", config.integer("hidden_size"))
-        other_names = [Source(scope.name(f"{name}.weight")) for name in names[1:]]
-        self.gate = Linear(scope / names[0], experts, hidden, also=other_names)
-        axes = Axis("all_slots", scope.target.slots(count)), experts, experts
-        buffers = [scope.buffer(axis, dtype=jnp.int32) for axis in axes]
-        self.replicas = nnx.List(
-            [PlacementTable(b.abstract(scope.target.mesh), buffer=b, index=i) for i, b in enumerate(buffers)]
-        )
-        self.rule, self.experts, self.version = rule, count, scope.target.kernels.route
+        def projection(name: str, out: int, in_: int) -> Linear:
+            return Linear(scope / name, Axis("gathered", out), Axis("whole", in_), quantize=False)
 
-    def __call__(self, x: Array, site: Site) -> tuple[Array, Array]:
-        """Slots and weights [this device's share of the tokens, top_k]. Padding gets the slot -1."""
-        experts, weights = route(own_share(self.gate(x, site)), self.rule, version=self.version)
-        slots = choose_replicas(experts, *(table[site.layer] for table in self.replicas))
-        is_token = own_share(jnp.arange(len(x)) < site.batch.size)
-        return jnp.where(is_token[:, None], slots, -1), weights
+        self.down_proj = projection("routed_expert_down_proj", self.width, hidden)
+        self.up_proj = projection("routed_expert_up_proj", hidden, self.width)
+        has_norm, epsilon = config.flag("latent_moe_use_norm", default=False), config.positive("rms_norm_eps")
+        self.norm = RMSNorm(scope / "routed_expert_norm", self.width, epsilon) if has_norm else nnx.data(None)
+
+    def widen(self, y: Array, site: Site) -> Array:
+        return self.up_proj(y if self.norm is None else self.norm(y, site), site)
 
 
 class SparseMoE(nnx.Module):
     def __init__(
-        self, scope: Scope, config: Config, router: Router, *, width: int, names: ExpertNames | None = None
+        self,
+        scope: Scope,
+        config: Config,
+        router: Router,
+        *,
+        width: int,
+        names: ExpertNames | None = None,
+        shared_experts: int = 0,
+        bottleneck: Bottleneck | None = None,
     ) -> None:
-        hidden = config.integer("hidden_size")
-        self.router = router
-        self.experts = Experts(scope, names or ExpertNames(), router.experts, hidden, width, read_activation(config))
+        outer = bottleneck.width if bottleneck else config.integer("hidden_size")
+        self.router, self.bottleneck = router, nnx.data(bottleneck)
+        self.experts = Experts(scope, names or ExpertNames(), router.experts, outer, width, read_activation(config))
+        self.shared = nnx.data(
+            FeedForward(scope / "shared_experts", config, width * shared_experts) if shared_experts else None
+        )
         self.scope = scope
 
     def __call__(self, x: Array, site: Site) -> Array:
-        target = self.scope.target
         with jax.named_scope("route"):
             slots, weights = self.router(x, site)
+        if self.bottleneck is None:
+            y = self._routed(x, slots, weights, site)
+        else:
+            y = self.bottleneck.widen(self._routed(self.bottleneck.down_proj(x, site), slots, weights, site), site)
+        return y if self.shared is None else y + self.shared(x, site)
+
+    def _routed(self, x: Array, slots: Array, weights: Array, site: Site) -> Array:
+        """The weighted sum over all devices' experts, the same on every device of the tensor group."""
+        target = self.scope.target
 
         def run_experts(local_slots: Array, payloads: tuple[Array, Array]) -> Array:
             arrived, arrived_weights = payloads

@@ -17,12 +17,13 @@ SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, one for each pair of channels
+    interleaved: bool = False  # whether a pair is two neighbours, and not one from each half
     amplitude: float = 1.0
     reach: int = 0  # the longest context that the scaling provides for, where it states one
 
     @classmethod
-    def read(cls, config: Config, head_width: int) -> "Rope":
-        settings = rope_settings(config)
+    def read(cls, config: Config, head_width: int, interleaved: bool = False) -> "Rope":
+        settings = _settings(config)
         width = int(head_width * settings.positive("partial_rotary_factor", default=1.0))
         if width % 2 or not 0 < width <= head_width:
             raise config.error(f"cannot rotate {width} channels of a head of {head_width}")
@@ -31,9 +32,9 @@ class Rope:
         plain = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
         scaling = settings.choice("rope_type", "type", among=SCALINGS, default="default")
         if scaling in ("default", "dynamic"):
-            return cls(tuple(plain.tolist()))
+            return cls(tuple(plain.tolist()), interleaved)
         if scaling == "linear":
-            return cls(tuple((plain / settings.positive("factor")).tolist()))
+            return cls(tuple((plain / settings.positive("factor")).tolist()), interleaved)
 
         trained = settings.integer("original_max_position_embeddings", default=config.max_positions)
         factor = settings.positive("factor", default=config.max_positions / trained)
@@ -42,30 +43,42 @@ class Rope:
             amplitude, reach = _yarn_amplitude(settings, factor), int(trained * factor)
         else:
             stretched, amplitude, reach = _llama3_ramp(settings, plain, trained), 1.0, 0
-        return cls(tuple((plain / factor * stretched + plain * (1 - stretched)).tolist()), amplitude, reach)
+        return cls(
+            tuple((plain / factor * stretched + plain * (1 - stretched)).tolist()), interleaved, amplitude, reach
+        )
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        """Rotates the leading channels of x [tokens, heads, width], pairing the two halves of them."""
+        """Rotates the leading channels of x [tokens, heads, width]. The result has each pair in two halves."""
         pairs = len(self.frequencies)
         angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)  # [tokens, 1, pairs]
         cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        if self.interleaved:
+            first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def rope_settings(config: Config) -> Config:
+def latent_softmax_gain(config: Config) -> float:
+    """Under a scaling, latent attention also sharpens the channels that are not rotated."""
+    settings = _settings(config)
+    if settings.choice("rope_type", "type", among=SCALINGS, default="default") == "default":
+        return 1.0
+    return _yarn_gain(settings.positive("factor"), settings.number("mscale_all_dim", default=0.0)) ** 2
+
+
+def _settings(config: Config) -> Config:
     """Older configs keep some settings at the top level and the rest in `rope_scaling`."""
     outer = {name: config.fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     return config.section("rope_scaling", "rope_parameters").with_defaults(**outer)
 
 
-def yarn_gain(factor: float, weight: float = 1.0) -> float:
+def _yarn_gain(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _yarn_amplitude(settings: Config, factor: float) -> float:
     own, common = (settings.number(name, default=0.0) for name in ("mscale", "mscale_all_dim"))
-    implied = yarn_gain(factor, own) / yarn_gain(factor, common) if own and common else yarn_gain(factor)
+    implied = _yarn_gain(factor, own) / _yarn_gain(factor, common) if own and common else _yarn_gain(factor)
     return settings.positive("attention_factor", default=implied)
 
 

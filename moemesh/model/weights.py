@@ -1,8 +1,9 @@
 """How a module declares a weight: its axes, and where in a checkpoint it comes from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from moemesh.kernels.selection import Kernels
+from moemesh.model.batch import Capacity
+from moemesh.model.quantization import Quantization
 from moemesh.sharding.mesh import Axis, MeshShape, partition_spec, stored_shape
 from moemesh.sharding.placement import slots_needed
 
@@ -24,6 +27,7 @@ class Target:
     kernels: Kernels = field(default_factory=Kernels)
     redundant_experts: int = 0
     placed_slots: int | None = None  # the slots of a placement that the user gave
+    quantization: Quantization | None = None  # `build_model` reads it from the config
 
     def slots(self, experts: int) -> int:
         return self.placed_slots or slots_needed(experts, self.mesh.devices, self.redundant_experts)
@@ -61,13 +65,16 @@ class Source:
     name: str
     part: int = 0  # the weight's rows are this one of the tensor's equal `parts`
     parts: int = 1
+    shape: tuple[int, ...] | None = None  # if the tensor has its own; the weight is then its first elements
 
 
 @dataclass(frozen=True)
 class Origin:
     sources: tuple[Source, ...]  # the first that the checkpoint has is used
     layers: tuple[int, ...]  # the model's layer for each entry of the stack
-    fill: float | None = None  # the value in a model with random weights; None for random numbers
+    dtype: jnp.dtype  # in published checkpoints; any float type is accepted for another
+    fill: float | None  # the value in a model with random weights; None for random numbers
+    repeats: tuple[int, int]  # the times that each of the tensor's rows, and each column, is repeated
 
 
 class Weight(nnx.Param):
@@ -86,36 +93,52 @@ class PlacementTable(nnx.Variable):
 
 @dataclass(frozen=True)
 class Scope:
-    """A place among the checkpoint's names, and the layers that the modules built there serve."""
+    """A place among the checkpoint's names, and the layers that the modules built there serve.
+
+    `scope / "name"` goes down a level, and `scope / ("name", "other")` does so for a level with two spellings.
+    """
 
     target: Target
-    path: str = ""
+    paths: tuple[str, ...] = ("",)
     layers: tuple[int, ...] = (0,)
+    layer_names: tuple[str, ...] = ("layers.{layer}",)
 
-    def __truediv__(self, name: str) -> "Scope":
-        return replace(self, path=self.name(name))
-
-    def name(self, suffix: str) -> str:
-        return f"{self.path}.{suffix}" if self.path else suffix
+    def __truediv__(self, names: str | tuple[str, ...]) -> "Scope":
+        spellings = [names] if isinstance(names, str) else dict.fromkeys(names)
+        return replace(self, paths=tuple(f"{path}.{name}".lstrip(".") for path in self.paths for name in spellings))
 
     def in_layers(self, layers: Iterable[int]) -> "Scope":
-        return replace(self / "layers.{layer}", layers=tuple(layers))
+        return replace(self / self.layer_names, layers=tuple(layers))
+
+    def split_layers(self, layers: range, chosen: Collection[int]) -> tuple["Scope", "Scope"]:
+        """The scope of the chosen layers, and that of the others."""
+        return self.in_layers(sorted(chosen)), self.in_layers(layer for layer in layers if layer not in chosen)
+
+    def sources(self, name: str, **details: Any) -> list[Source]:
+        return [Source(path, **details) for path in (self / name).paths]
 
     def buffer(self, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
         """An array with these axes for each of the layers."""
         return Buffer((Axis("layers", len(self.layers)), *axes), jnp.dtype(dtype or self.target.dtype))
+
+    def seat_buffer(self, capacity: Capacity, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
+        """An array with these axes for each of the layers and each running sequence."""
+        return self.buffer(Axis("seats", capacity.seats * self.target.mesh.rows), *axes, dtype=dtype)
 
     def weight(
         self,
         sources: str | Iterable[Source],
         *axes: Axis,
         dtype: DTypeLike | None = None,
+        published: DTypeLike = jnp.bfloat16,
         fill: float | None = None,
+        repeats: tuple[int, int] = (1, 1),
     ) -> Weight:
-        """`sources` is a name in this scope, or several whole names that checkpoints use."""
-        spellings = (Source(self.name(sources)),) if isinstance(sources, str) else tuple(sources)
+        """`sources` may be a name in this scope. `dtype` is the type on the device; by default the model's."""
+        spellings = tuple(self.sources(sources) if isinstance(sources, str) else sources)
         buffer = self.buffer(*axes, dtype=dtype)
-        return Weight(buffer.abstract(self.target.mesh), buffer=buffer, origin=Origin(spellings, self.layers, fill))
+        origin = Origin(spellings, self.layers, jnp.dtype(published), fill, repeats)
+        return Weight(buffer.abstract(self.target.mesh), buffer=buffer, origin=origin)
 
 
 def weight_buffers(model: nnx.Module) -> list[Buffer]:

@@ -18,6 +18,7 @@ MESH_AXES: dict[str, str | tuple[str, str]] = {
     "kv_heads": TENSOR,
     "ffn": TENSOR,
     "vocab": TENSOR,
+    "gathered": TENSOR,  # outputs that the devices compute in parts and then join
     "slots": ALL_DEVICES,  # of experts
     "pages": DATA,
     "seats": DATA,
@@ -43,17 +44,16 @@ class MeshShape:
     def build(self, devices: Sequence[Any]) -> Mesh:
         return Mesh(np.array(devices).reshape(self.rows, self.tp), ALL_DEVICES)
 
-    def check_heads(self, heads: int, kv_heads: int) -> None:
+    def check_heads(self, heads: int, kv_heads: int = 1) -> None:
         """Refuses a `tp` that would split a head, or part a query head from its keys."""
 
         def works(tp: int) -> bool:
             return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
 
         if not works(self.tp):
+            sharing = f" with {kv_heads} KV heads" if kv_heads > 1 else ""
             options = ", ".join(str(tp) for tp in range(1, heads + 1) if works(tp))
-            raise InputError(
-                f"tp={self.tp} cannot split {heads} attention heads with {kv_heads} KV heads; tp could be {options}"
-            )
+            raise InputError(f"tp={self.tp} cannot split {heads} attention heads{sharing}; tp could be {options}")
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,13 @@ class Axis:
         """The length on each device. Where the axis does not divide evenly, the last shards are padded."""
         return -(-self.size // (self.unit * self.shards(mesh))) * self.unit
 
+    def in_blocks(self, block: int, mesh: MeshShape) -> "Axis":
+        """The axis with one entry for every `block` of this one's, which must divide a shard if there are several."""
+        return Axis(self.name, -(-self.size // block), -(-self.shard_size(mesh) // block))
+
     def span(self, mesh: MeshShape, shard: int) -> range:
         """The part of the published axis that a shard holds."""
-        length, shards, units = self.shard_size(mesh), self.shards(mesh), self.size // self.unit
+        length, shards, units = self.shard_size(mesh), self.shards(mesh), -(-self.size // self.unit)
         if self.name == "kv_heads" and units < shards:
             shard = shard * units // shards  # each device keeps a copy of the head that its queries use
         return range(min(shard * length, self.size), min((shard + 1) * length, self.size))

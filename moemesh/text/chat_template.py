@@ -12,22 +12,23 @@ import jinja2.sandbox
 
 from moemesh.errors import CheckpointError, InputError
 from moemesh.text.messages import check_messages, map_strings
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizer import ChatFormat, Tokenizer
 
 
-class ChatTemplate:
+class ChatTemplate(ChatFormat):
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         """`sources` has the template "default", and perhaps "tool_use" for conversations with tools."""
         self._sources, self._named_tokens = sources, named_tokens
         self._compile = cache(_compile)
 
-    def __call__(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
+    def encode(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
         protect, protect_reply = tokenizer._guard.protect, tokenizer._reply_guard.protect
         conversation = []
         for message in check_messages(messages):
-            protected = map_strings(message, protect)
+            content = "".join(message["content"])
+            protected = map_strings(message | {"content": content}, protect)
             if message["role"] == "assistant":
-                protected["content"] = protect_reply(message["content"])
+                protected["content"] = protect_reply(content)
             conversation.append(protected)
         variables = {**self._named_tokens, "documents": None, "add_generation_prompt": True}
         variables |= map_strings({**options, "tools": tools}, protect) | {"messages": conversation}

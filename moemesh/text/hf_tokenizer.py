@@ -11,7 +11,7 @@ import tokenizers
 from moemesh.errors import CheckpointError, InputError
 from moemesh.files import read_text
 from moemesh.text.markers import BREAK, ESCAPE, LITERAL_ESCAPE
-from moemesh.text.tokenizer import ChatFormat, Tokenizer
+from moemesh.text.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
@@ -22,7 +22,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_tokens: Mapping[str, str], chat_format: ChatFormat | None) -> None:
+    def __init__(self, path: Path, named_tokens: Mapping[str, str]) -> None:
         text = read_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
@@ -33,7 +33,6 @@ class HuggingFaceTokenizer(Tokenizer):
         added = self._backend.get_added_tokens_decoder()
         self._added_tokens = {token.content: token_id for token_id, token in added.items()}
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._chat_format = chat_format
         self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
         eos = self._backend.token_to_id(named_tokens.get("eos_token", ""))
         self.eos_token_ids = () if eos is None else (eos,)

@@ -7,6 +7,8 @@ from moemesh.errors import CheckpointError
 from moemesh.files import read_json_object, read_text
 from moemesh.text.chat_template import ChatTemplate
 from moemesh.text.hf_tokenizer import HuggingFaceTokenizer
+from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
+from moemesh.text.kimi_tokenizer import KimiTokenizer
 from moemesh.text.tokenizer import Tokenizer
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -14,14 +16,22 @@ TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer."""
-    if not (folder / "tokenizer.json").exists():
+    has_tiktoken = (folder / "tiktoken.model").exists()
+    if not has_tiktoken and not (folder / "tokenizer.json").exists():
         return None
     settings = read_json_object(folder / "special_tokens_map.json", optional=True)
     settings |= read_json_object(folder / "tokenizer_config.json", optional=True)
     named_tokens = _named_tokens(settings)
-    sources = _template_sources(folder, settings)
-    template = ChatTemplate(sources, named_tokens) if "default" in sources else None
-    return HuggingFaceTokenizer(folder / "tokenizer.json", named_tokens, template)
+    tokenizer: Tokenizer
+    if has_tiktoken:
+        tokenizer = KimiTokenizer(folder / "tiktoken.model", settings, named_tokens)
+    else:
+        tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", named_tokens)
+    if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
+        tokenizer._chat_format = KimiK3Chat()
+    elif "default" in (sources := _template_sources(folder, settings)):
+        tokenizer._chat_format = ChatTemplate(sources, named_tokens)
+    return tokenizer
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -13,7 +13,7 @@ MAX_DEPTH = 64
 
 
 def check_messages(messages: Any) -> list[dict[str, Any]]:
-    """Copies of the messages, with content that came in parts joined into one string."""
+    """Copies of the messages, each with its content as a list of strings."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, not {brief(messages)}")
     checked = []
@@ -23,10 +23,10 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
             raise InputError(f"{where} must be a dict with a role and content, not {brief(message)}")
         role, content = checks.choice(f"{where}'s role", message.get("role"), ROLES), message.get("content")
         if isinstance(content, list | tuple):
-            content = "".join(_text_of(part, where) for part in content)
-        elif content is None and role == "assistant":
-            content = ""
-        checked.append({**message, "content": check_text(f"{where}'s content", content)})
+            parts = [_text_of(part, where) for part in content]
+        else:
+            parts = [] if content is None and role == "assistant" else [check_text(f"{where}'s content", content)]
+        checked.append({**message, "content": parts})
     return checked
 
 

@@ -2,34 +2,44 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizer import ReplyReader
+
+
+class Piece(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
 
 
 class TextStream:
-    """The pieces that it returns join up to the whole text, wherever the tokens cut characters or stops."""
+    """The pieces that it returns join up to the whole reply, wherever the tokens cut characters or stops.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, continues_text: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopFinder(stops)
-        self._is_first = not continues_text
+    Stop strings apply to the text, and not to the reasoning.
+    """
+
+    def __init__(self, reader: ReplyReader, stops: Sequence[str] = ()) -> None:
+        self._reader, self._stops = reader, StopFinder(stops)
+        self._utf8 = {channel: codecs.getincrementaldecoder("utf-8")("replace") for channel in Piece._fields}
 
     @property
     def stopped(self) -> bool:
         return self._stops.found
 
-    def add(self, token_id: int) -> str:
-        """The text that is now certain."""
-        if self._tokenizer.is_special(token_id):
-            return ""
-        piece = self._tokenizer.token_bytes(token_id, first=self._is_first)
-        self._is_first = False
-        return self._stops.add(self._utf8.decode(piece))
+    def add(self, token_id: int) -> Piece:
+        """What is now certain."""
+        channel, added = self._reader.read(token_id)
+        characters = self._utf8[channel].decode(added)
+        return Piece(text=self._stops.add(characters)) if channel == "text" else Piece(reasoning=characters)
 
-    def finish(self) -> str:
-        """The text that was held back."""
-        return self._stops.add(self._utf8.decode(b"", final=True)) + self._stops.release()
+    def finish(self) -> Piece:
+        """What was held back."""
+        text, reasoning = (decoder.decode(b"", final=True) for decoder in self._utf8.values())
+        return Piece(self._stops.add(text) + self._stops.release(), reasoning)
+
+
+def join(pieces: Sequence[Piece]) -> Piece:
+    return Piece("".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces))
 
 
 class StopFinder:

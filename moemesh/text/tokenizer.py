@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
@@ -13,8 +13,28 @@ from moemesh.text.markers import MarkerGuard
 _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 
 
-class ChatFormat(Protocol):
-    def __call__(self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]: ...
+type Channel = Literal["text", "reasoning"]
+
+
+class ReplyReader:
+    """Says what each token adds to a reply. This one takes all but special tokens as text."""
+
+    def __init__(self, tokenizer: "Tokenizer", *, continues_text: bool = False) -> None:
+        self._tokenizer, self._is_first = tokenizer, not continues_text
+
+    def read(self, token_id: int) -> tuple[Channel, bytes]:
+        if token_id in self._tokenizer._special_ids:
+            return "text", b""
+        is_first, self._is_first = self._is_first, False
+        return "text", self._tokenizer.token_bytes(token_id, first=is_first)
+
+
+class ChatFormat(ABC):
+    @abstractmethod
+    def encode(self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]: ...
+
+    def reply_reader(self, tokenizer: "Tokenizer", prompt: list[int]) -> ReplyReader:
+        return ReplyReader(tokenizer)
 
 
 class Tokenizer(ABC):
@@ -24,7 +44,7 @@ class Tokenizer(ABC):
     eos_token_ids: tuple[int, ...]
     _added_tokens: Mapping[str, int]  # those that are matched whole, before any other
     _special_ids: frozenset[int]  # of the added tokens that have no text in a reply
-    _chat_format: ChatFormat | None
+    _chat_format: ChatFormat | None = None
 
     def encode(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
         """The tokens of a text.
@@ -47,7 +67,7 @@ class Tokenizer(ABC):
         """The prompt for the assistant's next turn. Text in the messages never becomes a control token."""
         if self._chat_format is None:
             raise InputError("this model has no chat template; give it a plain prompt (--raw) instead")
-        return self._chat_format(self, messages, tools, template_options)
+        return self._chat_format.encode(self, messages, tools, template_options)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         pieces: list[bytes] = []
@@ -57,8 +77,10 @@ class Tokenizer(ABC):
                 pieces.append(self.token_bytes(token, first=not pieces))
         return b"".join(pieces).decode(errors="replace")
 
-    def is_special(self, token_id: int) -> bool:
-        return token_id in self._special_ids
+    def _reply_reader(self, prompt: list[int], *, is_chat: bool) -> ReplyReader:
+        if is_chat and self._chat_format:
+            return self._chat_format.reply_reader(self, prompt)
+        return ReplyReader(self, continues_text=True)
 
     @abstractmethod
     def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:

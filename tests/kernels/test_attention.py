@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.attention import EntryLayout, Sequences, paged_attention, write_entries
+from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
+from moemesh.kernels.sequences import Sequences
 
 PAGE_SIZE, PAGES_EACH, KV_HEADS, HEADS, WIDTH = 16, 14, 2, 3, 8
 CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
@@ -35,7 +36,7 @@ def test_matches_plain_attention_and_reads_only_its_own_entries(version_and_dtyp
             values = seen[..., layout.value_start :][..., : layout.value_width]
             want.append(np.einsum("kht,tkd->khd", odds / odds.sum(-1, keepdims=True), values))
 
-    sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, table)
+    sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, None, table, None)
     got = np.asarray(jax.jit(partial(paged_attention, layout=layout, version=version))(queries, cache, 1, sequences))
 
     assert np.isfinite(got).all()

@@ -31,10 +31,13 @@ def test_every_mesh(model, devices, tp):
         assert_matches_reference(engine, model)
 
 
-@pytest.mark.parametrize(("devices", "tp"), [(1, 1), (8, 2)])
-def test_fused_experts_and_fewer_of_them_than_devices(devices, tp):
-    with load_tiny("qwen3_moe_fused", devices=devices, tp=tp) as engine:
-        assert_matches_reference(engine, "qwen3_moe_fused")
+@pytest.mark.parametrize("model", sorted(path.name for path in MODELS.iterdir()))
+def test_every_family_and_format(model):
+    with load_tiny(model) as engine:
+        assert_matches_reference(engine, model)
+    with load_tiny(model, devices=8, tp=2, max_batch_tokens=4, max_sequences=2) as engine:
+        assert_matches_reference(engine, model)
+        assert_decoding_equals_full_pass(engine, random_prompts([1, 45, 16, 5, 33, 2, 17, 3, 9, 4]), new_tokens=6)
 
 
 @pytest.mark.parametrize(("model", "variant"), VARIANTS)
@@ -57,7 +60,7 @@ def test_a_shuffled_placement_with_replicas_and_empty_slots():
         assert_matches_reference(engine, "qwen3_moe")
 
 
-@pytest.mark.parametrize(("model", "devices", "tp"), [("granitemoe", 1, 1), ("qwen3_moe", 4, 2)])
+@pytest.mark.parametrize(("model", "devices", "tp"), [("granitemoe", 1, 1), ("glm5_next", 2, 2)])
 def test_chunked_prefill_and_batched_decoding(model, devices, tp):
     with load_tiny(model, devices=devices, tp=tp, max_batch_tokens=16) as engine:
         assert_matches_reference(engine, model)

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moemesh.text.stream import StopFinder, TextStream
+from moemesh.text.tokenizer import ReplyReader
 
 
 def stream_pieces(tokenizer, token_ids, *stops, **settings):
-    stream = TextStream(tokenizer, stops, **settings)
-    return [*(stream.add(token) for token in token_ids), stream.finish()]
+    stream = TextStream(ReplyReader(tokenizer, **settings), stops)
+    return [*(stream.add(token).text for token in token_ids), stream.finish().text]
 
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))

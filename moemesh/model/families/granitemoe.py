@@ -5,7 +5,9 @@ from moemesh.model.attention import Attention
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.experts import ExpertNames
-from moemesh.model.moe import Router, SparseMoE
+from moemesh.model.moe import SparseMoE
+from moemesh.model.residual import Residual
+from moemesh.model.router import Router
 from moemesh.model.weights import Scope
 
 EXPERTS = ExpertNames(fused=(("input_linear.weight", "output_linear.weight"), *ExpertNames().fused))
@@ -13,15 +15,16 @@ EXPERTS = ExpertNames(fused=(("input_linear.weight", "output_linear.weight"), *E
 
 def granitemoe(root: Scope, config: Config) -> Decoder:
     config = config.with_defaults(rms_norm_eps=1e-6, max_position_embeddings=2048)
-    layers = (root / "model").in_layers(config.layers)
+    body = root / "model"
+    layers = body.in_layers(config.layers)
     moe = layers / "block_sparse_moe"
-    router = Router(moe, config, RouteRule(config.integer("num_experts_per_tok")), ("router.layer", "router"))
+    router = Router(moe / ("router.layer", "router"), config, RouteRule(config.integer("num_experts_per_tok")))
     return Decoder(
-        root,
+        body,
         config,
         [Attention(layers / "self_attn", config, scale=config.positive("attention_multiplier", default=1.0))],
         [SparseMoE(moe, config, router, width=config.integer("intermediate_size"), names=EXPERTS)],
+        residual=Residual(config.positive("residual_multiplier", default=1.0)),
         embedding_scale=config.positive("embedding_multiplier", default=1.0),
-        residual_scale=config.positive("residual_multiplier", default=1.0),
         logit_scale=1 / config.positive("logits_scaling", default=1.0),
     )

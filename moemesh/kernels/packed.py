@@ -1,0 +1,77 @@
+"""Quantised weights, kept as checkpoints pack them, and their decoding."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+type Code = Literal["fp8", "mxfp4", "int4"]
+
+# For each code: the type of the array that holds it, and the weights in one element, lowest bits first.
+STORAGE: dict[Code, tuple[Any, int]] = {
+    "fp8": (jnp.uint8, 1),  # as bits: to take a slice of a float8 array, XLA:CPU widens all of it
+    "mxfp4": (jnp.uint8, 2),
+    "int4": (jnp.int32, 8),
+}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    code: Code
+    block: tuple[int, int]  # the rows and columns that share a scale; the last block may be smaller
+    columns: int  # of the decoded matrix
+    dtype: Any  # that it is decoded to
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """Stands for an array [..., out, in]."""
+
+    codes: Array  # [..., out, in / weights in an element]
+    scales: Array  # [..., blocks down, blocks across]; for mxfp4, exponents with a bias of 127
+    encoding: Encoding = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.encoding.columns)
+
+    @property
+    def dtype(self) -> Any:
+        return self.encoding.dtype
+
+
+type Stack = Array | Packed
+
+
+def take_rows(stack: Stack, index: Array | int, first: Array | int, rows: int) -> Array:
+    """Decodes [rows, in] of matrix number `index`, counting over all leading axes. `first` starts a block."""
+
+    def take(array: Array, first: Array | int, rows: int) -> Array:
+        matrices = array.reshape(-1, *array.shape[-2:])
+        return lax.dynamic_slice(matrices, (index, first, 0), (1, rows, array.shape[-1]))[0]
+
+    if not isinstance(stack, Packed):
+        return take(stack, first, rows)
+    encoding, (height, width) = stack.encoding, stack.encoding.block
+    values = _code_values(take(stack.codes, first, rows), encoding.code)[:, : encoding.columns]
+    scales = take(stack.scales, first // height, -(-rows // height))
+    if encoding.code == "mxfp4":
+        scales = (scales.astype(jnp.int32) << 23).view(jnp.float32)
+    scales = scales.astype(jnp.float32).repeat(height, axis=0).repeat(width, axis=1)
+    return (values * scales[:rows, : encoding.columns]).astype(encoding.dtype)
+
+
+def _code_values(codes: Array, code: Code) -> Array:
+    if code == "fp8":
+        return codes.view(jnp.float8_e4m3fn).astype(jnp.float32)
+    nibbles = codes.astype(jnp.int32)[:, :, None] >> 4 * jnp.arange(STORAGE[code][1]) & 15
+    nibbles = nibbles.reshape(len(codes), -1)
+    if code == "int4":
+        return (nibbles - 8).astype(jnp.float32)
+    # E2M1: a sign, then magnitudes 0, 0.5, 1, 1.5, 2, 3, 4, 6. From 1 on, the bits are float32's, shifted.
+    level = nibbles & 7
+    magnitude = jnp.where(level < 2, 0.5 * level, ((level + 252) << 22).view(jnp.float32))
+    return jnp.where(nibbles < 8, magnitude, -magnitude)

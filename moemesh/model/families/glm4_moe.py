@@ -1,0 +1,24 @@
+"""GLM-4.5 and its kin: DeepSeek's experts, with grouped-query attention that rotates half of each head."""
+
+from moemesh.model.attention import Attention
+from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
+from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.weights import Scope
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "partial_rotary_factor": 0.5,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.0,
+    "n_shared_experts": 1,
+    "num_mtp_layers": 1,
+}
+
+
+def glm4_moe(root: Scope, config: Config) -> Decoder:
+    config, body = config.with_defaults(**DEFAULTS), root / "model"
+    scope, qk_norm = body.in_layers(config.layers) / "self_attn", config.flag("use_qk_norm", default=False)
+    attention = Attention(scope, config, qk_norm=qk_norm, output_bias=False)
+    return Decoder(body, config, [attention], dense_then_sparse(body, config))

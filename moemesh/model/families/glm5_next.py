@@ -1,0 +1,37 @@
+"""GLM-5.3-Flash: KDA layers among sparse latent attention, joined by hyper-connections."""
+
+from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
+from moemesh.model.delta_attention import DeltaAttention
+from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.indexer import Indexer
+from moemesh.model.latent_attention import LatentAttention
+from moemesh.model.residual import HyperConnections
+from moemesh.model.weights import Scope
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 2**20,
+    "first_k_dense_replace": 3,
+    "routed_scaling_factor": 2.5,
+    "n_shared_experts": 1,
+    "swiglu_limit": 10.0,
+    "linear_lower_bound": -5.0,
+    "moe_router_dtype": "float32",
+    "num_mtp_layers": 1,
+}
+LAYER_TYPES = ("linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention")
+
+
+def glm5_next(root: Scope, config: Config) -> Decoder:
+    config, body = config.with_defaults(**DEFAULTS), root / ("model.language_model", "model")
+    config.require(mhc=True, mla_use_nope=True, qk_rope_head_dim=0, index_topk_freq=1, index_topk_pattern=None)
+    if config.has("indexer_types"):  # a layer that borrows another's choice of tokens is not supported
+        config.per_layer("indexer_types", among=["full"])
+    kinds = config.per_layer("layer_types", among=LAYER_TYPES)
+    linear = [layer for layer in config.layers if kinds[layer] == "linear_attention"]
+    recurrent, sparse = (scope / "self_attn" for scope in body.split_layers(config.layers, linear))
+    indexer, epsilon = Indexer(sparse / "indexer", config), config.positive("rms_norm_eps")
+    attention = LatentAttention(sparse, config, rotary=False, epsilon=epsilon, indexer=indexer)
+    mixers = [DeltaAttention(recurrent, config), attention]
+    return Decoder(body, config, mixers, dense_then_sparse(body, config), residual=HyperConnections(body, config))

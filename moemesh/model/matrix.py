@@ -1,0 +1,68 @@
+"""A stack of weight matrices, quantised if the checkpoint has them so."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from moemesh.errors import InputError
+from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack
+from moemesh.model.weights import Scope, Source, Weight
+from moemesh.sharding.mesh import Axis
+
+_RANDOM_SCALES = {"fp8": 1.0, "mxfp4": 120, "int4": 2**-8}  # give random codes the spread of random weights
+
+
+class Matrix(nnx.Module):
+    """`axes` end with (out, in). `quantize` says whether configs mean a matrix like this when they say "all"."""
+
+    def __init__(
+        self, scope: Scope, sources: Sequence[Source], *axes: Axis, dtype: Any = None, quantize: bool = True
+    ) -> None:
+        self.scales: Weight | None
+        quantization, mesh = scope.target.quantization, scope.target.mesh
+        names = [source.name.format(layer=next(iter(scope.layers), 0), expert=0) for source in sources]
+        scale_type = quantization.scale_type(names, by_default=quantize) if quantization else None
+        if quantization is None or scale_type is None:
+            self.weight = scope.weight(sources, *axes, dtype=dtype)
+            self.scales, self.encoding = nnx.data(None), None
+            return
+
+        *outer, out, in_ = axes
+        code_type, per_element = STORAGE[quantization.code]
+        if in_.shards(mesh) > 1 and in_.shard_size(mesh) % per_element:
+            raise InputError(f"tp={mesh.tp} would split {names[0]} inside its packed words; tp=1 works")
+        published = jnp.float8_e4m3fn if quantization.code == "fp8" else code_type
+        # Where a shard ends inside a block, the scales are stored for smaller blocks, which no shard splits.
+        height, width = (
+            math.gcd(size, axis.shard_size(mesh)) if axis.shards(mesh) > 1 else size
+            for size, axis in zip(quantization.block, (out, in_), strict=True)
+        )
+        repeats = quantization.block[0] // height, quantization.block[1] // width
+        # A fused tensor's halves must not share a block either.
+        sources = [source for source in sources if source.parts == 1 or out.size % quantization.block[0] == 0]
+        codes, scales = ([replace(s, name=s.name + suffix) for s in sources] for suffix in quantization.suffixes)
+        self.weight = scope.weight(
+            codes, *outer, out, in_.in_blocks(per_element, mesh), dtype=code_type, published=published
+        )
+        self.scales = scope.weight(
+            scales,
+            *outer,
+            out.in_blocks(height, mesh),
+            in_.in_blocks(width, mesh),
+            dtype=scale_type,
+            published=scale_type,
+            fill=_RANDOM_SCALES[quantization.code],
+            repeats=repeats,
+        )
+        decoded_type = jnp.dtype(dtype or scope.target.dtype)
+        self.encoding = Encoding(quantization.code, (height, width), in_.shard_size(mesh), decoded_type)
+
+    @property
+    def stack(self) -> Stack:
+        if self.encoding is None or self.scales is None:
+            return self.weight[...]
+        return Packed(self.weight[...], self.scales[...], self.encoding)

@@ -1,0 +1,202 @@
+"""Kimi-K3's chat format, which has no template: nested elements, each piece of which is tokenised apart."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from moemesh import checks
+from moemesh.errors import InputError, brief
+from moemesh.text.messages import check_messages, map_strings
+from moemesh.text.tokenizer import Channel, ChatFormat, ReplyReader, Tokenizer, check_text
+
+OPEN, CLOSE, SEPARATOR, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+OPTIONS = ("thinking", "enable_thinking", "thinking_effort", "tool_choice", "response_format", "add_generation_prompt")
+
+# The model was trained on these exact words.
+TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
+    "supported values include `low`, `medium`, `high`, and `max`.\nNow the system is invoked with `thinking_effort={}`."
+)
+TOOL_CHOICES = {
+    "auto": None,
+    "required": "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.",
+    "none": "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.",
+}
+JSON_RESPONSE = (
+    "The system is invoked with `response_format={}`.\nYour response must be raw JSON data without markdown code "
+    "blocks (```json) or any additional formatting."
+)
+JSON_SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
+JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
+
+
+class KimiK3Chat(ChatFormat):
+    def encode(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
+        checks.known_names("template option", options, OPTIONS)
+        messages, tools, options = (map_strings(value, str) for value in (check_messages(messages), tools, options))
+        thinks = checks.flag("thinking", options.get("thinking", options.get("enable_thinking", True)))
+        out = _Writer(tokenizer)
+        if tools:
+            out.notice("tool-declare", TOOLS.format(_compact(tools)))
+        if thinks:
+            effort = checks.choice("thinking_effort", options.get("thinking_effort", "max"), ("low", "high", "max"))
+            out.notice("thinking-effort", EFFORT.format(effort))
+        _write_conversation(out, messages, thinks)
+        if notice := TOOL_CHOICES[checks.choice("tool_choice", options.get("tool_choice", "auto"), TOOL_CHOICES)]:
+            out.notice("tool-choice", notice)
+        if notice := _format_notice(options.get("response_format")):
+            out.notice("response-format", notice)
+        if options.get("add_generation_prompt", True):
+            out.tag(OPEN, "message", role="assistant")
+            out.tag(OPEN, "think" if thinks else "response")
+        return out.token_ids
+
+    def reply_reader(self, tokenizer: Tokenizer, prompt: list[int]) -> ReplyReader:
+        reader = _ElementReader(tokenizer)
+        opening = tokenizer._added_tokens[OPEN]
+        # The reply starts inside the element that the prompt opened last.
+        for token_id in prompt[len(prompt) - 1 - prompt[::-1].index(opening) :]:
+            reader.read(token_id)
+        return reader
+
+
+class _Writer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.token_ids: list[int] = []
+
+    def text(self, *pieces: str) -> None:
+        for piece in pieces:
+            self.token_ids += self._tokenizer.encode(piece, add_special_tokens=False)
+
+    def marker(self, marker: str) -> None:
+        self.token_ids.append(self._tokenizer._added_tokens[marker])
+
+    def tag(self, marker: str, tag: str, /, **attributes: Any) -> None:
+        self.marker(marker)
+        self.text(tag)
+        for key, value in attributes.items():
+            if value is not None:
+                self.text(f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"')
+        self.marker(SEPARATOR)
+
+    @contextmanager
+    def inside(self, tag: str, /, **attributes: Any) -> Iterator[None]:
+        self.tag(OPEN, tag, **attributes)
+        yield
+        self.tag(CLOSE, tag)
+        if tag == "message":
+            self.marker(END)
+
+    def element(self, tag: str, pieces: list[str], /, **attributes: Any) -> None:
+        with self.inside(tag, **attributes):
+            self.text(*pieces)
+
+    def notice(self, kind: str, body: str) -> None:
+        self.element("message", [body], role="system", type=kind)
+
+
+def _write_conversation(out: _Writer, messages: list[dict[str, Any]], thinks: bool) -> None:
+    calls: list[dict[str, Any]] = []
+    results: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool":
+            results.append(message)
+            continue
+        _write_results(out, results, calls)
+        results, calls = [], _tool_calls(message)
+        if message["role"] != "assistant":
+            role = "user" if message["role"] == "user" else "system"
+            out.element("message", message["content"], role=role, name=message.get("name"))
+            continue
+        with out.inside("message", role="assistant", name=message.get("name")):
+            if thinks:
+                reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+                out.element("think", [check_text("a message's reasoning", reasoning)])
+            out.element("response", message["content"])
+            if calls:
+                with out.inside("tools"):
+                    for index, call in enumerate(calls, 1):
+                        with out.inside("call", tool=call["name"], index=index):
+                            _write_arguments(out, call.get("arguments") or {})
+    _write_results(out, results, calls)
+
+
+def _tool_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each with its `id`, `name` and `arguments` at the top level."""
+    try:
+        calls = [{"id": call.get("id"), **call.get("function", call)} for call in message.get("tool_calls") or []]
+    except (AttributeError, TypeError):
+        raise InputError(f"tool_calls must be a list of calls, not {brief(message['tool_calls'])}") from None
+    for call in calls:
+        check_text("the name in a tool call", call.get("name"))
+    return calls
+
+
+def _write_arguments(out: _Writer, arguments: Any) -> None:
+    try:
+        parsed = map_strings(json.loads(arguments), str) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        out.element("json", [arguments if isinstance(arguments, str) else json.dumps(arguments)], type="object")
+        return
+    for key, value in parsed.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        out.element("argument", [text], key=key, type=JSON_TYPES.get(type(value), "null"))
+
+
+def _write_results(out: _Writer, results: list[dict[str, Any]], calls: list[dict[str, Any]]) -> None:
+    """Ids never reach the model: they put the results in the order of the calls, and name their tools."""
+    ids = [call["id"] for call in calls]
+    if all(result.get("tool_call_id") is not None and result["tool_call_id"] in ids for result in results):
+        placed = [(ids.index(result["tool_call_id"]), result) for result in results]
+    else:
+        placed = list(enumerate(results))
+    for index, result in sorted(placed, key=lambda pair: pair[0]):
+        name = calls[index]["name"] if index < len(calls) else result.get("name")
+        if name is None:
+            raise InputError("a tool message must follow the assistant's call to that tool, or give its name")
+        out.element("message", result["content"], role="tool", tool=name, index=index + 1)
+
+
+def _format_notice(wanted: Any) -> str | None:
+    """`wanted` is OpenAI's `response_format`."""
+    kind = wanted.get("type") if isinstance(wanted, dict) else wanted or "text"
+    if checks.choice("response_format", kind, ("text", "json_object", "json_schema")) != "json_schema":
+        return None if kind == "text" else JSON_RESPONSE.format(kind)
+    described = wanted.get("json_schema") if isinstance(wanted, dict) else None
+    if not isinstance(described, dict):
+        raise InputError("a response_format of type json_schema needs the object json_schema")
+    return JSON_RESPONSE.format(kind) + JSON_SCHEMA.format(_compact(described.get("schema", described)))
+
+
+def _compact(value: Any) -> str:
+    # The round trip turns every key into a string, so that they can be sorted.
+    return json.dumps(json.loads(json.dumps(value)), sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+
+
+class _ElementReader(ReplyReader):
+    """Drops the tags of the message, its reasoning and its response. Any other element stays as it is spelt."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer)
+        self._markers = {tokenizer._added_tokens[marker]: marker for marker in (OPEN, CLOSE, SEPARATOR)}
+        self._tag: list[int] = []  # from its opening marker on, while it is unfinished
+        self._channel: Channel = "text"
+
+    def read(self, token_id: int) -> tuple[Channel, bytes]:
+        marker = self._markers.get(token_id)
+        if not self._tag and marker is None:
+            return self._channel, super().read(token_id)[1]
+        self._tag.append(token_id)
+        if marker != SEPARATOR:
+            return self._channel, b""
+        tag, self._tag = self._tag, []
+        name = b"".join(map(self._tokenizer.token_bytes, tag[1:-1]))
+        if name not in (b"think", b"response", b"message"):
+            return self._channel, b"".join(map(self._tokenizer.token_bytes, tag))
+        self._channel = "reasoning" if (self._markers[tag[0]], name) == (OPEN, b"think") else "text"
+        return self._channel, b""

@@ -1,0 +1,57 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from moemesh.kernels import matmul
+from moemesh.kernels.packed import STORAGE, Encoding, Packed
+
+BLOCKS = {"fp8": (16, 32), "mxfp4": (1, 32), "int4": (1, 32)}
+
+
+def random_packed(code, groups, out, depth, dtype):
+    """A packed stack of two layers in which every code occurs, and its values by way of ml_dtypes."""
+    random, (height, width) = np.random.default_rng(0), BLOCKS[code]
+    grid = 2, groups, -(-out // height), -(-depth // width)
+    stored = scales = random.uniform(0.5, 2, grid).astype(np.float32) / 256
+    if code == "fp8":
+        codes = random.choice([*range(0x7F), *range(0x80, 0xFF)], (2, groups, out, depth)).astype(np.uint8)
+        values = codes.view(ml_dtypes.float8_e4m3fn)
+    else:
+        nibbles = random.integers(16, size=(2, groups, out, depth), dtype=np.uint8)
+        codes = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(STORAGE[code][0])
+        values = nibbles - 8.0 if code == "int4" else nibbles.view(ml_dtypes.float4_e2m1fn)
+    if code == "mxfp4":
+        stored = random.integers(120, 126, grid, dtype=np.uint8)
+        scales = stored.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    decoded = values.astype(np.float32) * scales.repeat(height, 2).repeat(width, 3)[..., :out, :depth]
+    return Packed(codes, stored, Encoding(code, (height, width), depth, jnp.dtype(dtype))), decoded.astype(dtype)
+
+
+@pytest.mark.parametrize("sizes", [[9], [3, 0, 6]], ids=["dense", "grouped"])
+@pytest.mark.parametrize("code", BLOCKS)
+def test_matches_numpy_beside_a_plain_stack(version_and_dtype, code, sizes, monkeypatch):
+    monkeypatch.setattr(matmul, "DECODED_AT_ONCE", 16 * 72)  # two whole tiles and a part
+    version, dtype = version_and_dtype
+    packed, decoded = random_packed(code, len(sizes), 37, 72, dtype)
+    x = np.random.default_rng(1).standard_normal((9, 72), np.float32)
+
+    results = jax.jit(partial(matmul.grouped_matmul, version=version))(x, [packed, -decoded], 1, jnp.array(sizes))
+
+    matrices = decoded[1, np.repeat(np.arange(len(sizes)), sizes)].astype(float)
+    want = np.einsum("ri,roi->ro", x.astype(dtype).astype(float), matrices)
+    np.testing.assert_allclose(results, [want, -want], atol=3e-5)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("code", BLOCKS)
+def test_not_even_one_matrix_is_decoded_whole(code, groups):
+    (height, width), (storage, per_element), size = BLOCKS[code], STORAGE[code], 8192
+    codes = jax.ShapeDtypeStruct((4, groups, size, size // per_element), storage)
+    scales = jax.ShapeDtypeStruct((4, groups, size // height, size // width), "uint8" if code == "mxfp4" else "float32")
+    stack = Packed(codes, scales, Encoding(code, (height, width), size, jnp.dtype("bfloat16")))
+    lowered = jax.jit(matmul.grouped_matmul).lower(jnp.zeros((8, size)), [stack], 1, jnp.ones(groups, int))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < size * size

@@ -1,0 +1,109 @@
+"""Kimi-K3 against the NumPy oracle, on checkpoints in the published layout."""
+
+import json
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
+from moemesh.model.config import Config
+from moemesh.model.families import build_model
+from moemesh.model.weights import Target, weight_buffers
+from moemesh.sharding.mesh import MeshShape
+from tests import k3_oracle
+from tests.support import (
+    assert_close,
+    assert_decoding_equals_full_pass,
+    load_tiny,
+    log_softmax,
+    published_kimi_file,
+    random_prompts,
+)
+
+(TOKENS,) = random_prompts([83], vocab=512)
+
+
+@pytest.fixture(scope="module")
+def k3(tmp_path_factory):
+    return k3_oracle.write_checkpoint(tmp_path_factory.mktemp("k3"), mxfp4=True)
+
+
+def test_mxfp4_on_one_device(k3):
+    with load_tiny(k3) as engine:
+        assert_close(engine.logits(TOKENS), k3_oracle.logits(k3, TOKENS))
+        assert engine.model.feed_forwards[1].experts.gate_proj.weight.dtype == jnp.uint8
+
+
+@pytest.mark.parametrize("is_k3", [True, False], ids=["kimi_k3", "kimi_linear"])
+def test_unquantised_as_moonshot_lays_it_out(tmp_path, is_k3):
+    k3_oracle.write_checkpoint(tmp_path, num_layers=4, k3=is_k3)
+    with load_tiny(tmp_path, devices=8, tp=2) as engine:
+        assert_close(engine.logits(TOKENS), k3_oracle.logits(tmp_path, TOKENS))
+
+
+def test_896_experts_on_eight_devices_that_each_read_an_eighth(tmp_path):
+    k3_oracle.write_checkpoint(tmp_path, num_experts=896, num_experts_per_token=16, num_layers=3, mxfp4=True)
+    with load_tiny(tmp_path, devices=8, tp=2) as engine:
+        assert_close(engine.logits(TOKENS), k3_oracle.logits(tmp_path, TOKENS))
+        expert = 3 * 32 * 64 * (1 / 2 + 1 / 32)  # three matrices, of codes and scales
+        assert engine.stats().expert_bytes_read == [2 * 896 * expert / 8] * 8
+
+
+def test_states_survive_chunking_preemption_and_the_reuse_of_seats(k3):
+    prompts = random_prompts([1, 40, 16, 5, 33, 2, 17, 3], vocab=512)
+    with load_tiny(k3, devices=2, tp=2, cache_tokens=112, max_batch_tokens=16, max_sequences=3) as engine:
+        assert_close(engine.logits(TOKENS), k3_oracle.logits(k3, TOKENS))
+        completions = engine.generate(prompts, max_tokens=45, ignore_eos=True, logprobs=True, temperature=1, seed=0)
+        assert engine.stats().preemptions > 0
+        assert_decoding_equals_full_pass(engine, prompts[:3], new_tokens=3)
+    oracle = k3_oracle.Oracle(k3)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        want = log_softmax(oracle(prompt + completion.token_ids))[len(prompt) - 1 : -1]
+        assert_close([step.logprob for step in completion.logprobs], want[np.arange(45), completion.token_ids])
+
+
+def test_bfloat16_stays_near_the_oracle(k3):
+    with load_tiny(k3, dtype="bfloat16") as engine:
+        error = engine.logits(TOKENS) - k3_oracle.logits(k3, TOKENS)
+    assert np.sqrt(np.mean(error**2)) < 0.19  # what Moonshot's own code gives in bfloat16
+
+
+def test_random_packed_weights(k3):
+    with load_tiny(k3, random_weights=True) as engine:
+        assert 0.05 < engine.logits(TOKENS).std() < 1
+
+
+def assert_expects_the_oracles_tensors(config):
+    tensors = expected_tensors(bind_weights(build_model(Config(config), Target())))
+    specs = k3_oracle.tensor_specs(config["text_config"])
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()} == {
+        f"language_model.{name}": (shape, np.dtype(dtype)) for name, (shape, dtype) in specs.items()
+    }
+    return tensors
+
+
+def test_expected_tensors(k3):
+    assert_expects_the_oracles_tensors(json.loads((k3 / "config.json").read_text()))
+
+
+def test_expected_tensors_of_the_published_config():
+    config = json.loads(published_kimi_file("configs/kimi-k3.json").read_text())
+    tensors = assert_expects_the_oracles_tensors(config)
+    assert len(tensors) == 497_052
+    start = time.process_time()
+    model = build_model(Config(config), Target(mesh=MeshShape(32, tp=8)), tensors)
+    check_tensors(bind_weights(model, tensors), tensors, model.skipped)
+    print("seconds to plan:", time.process_time() - start)
+
+
+@pytest.mark.parametrize(
+    ("name", "moe_shape", "gigabytes"),
+    [("kimi-k3", (92, 896), 1560), ("kimi-k2", (60, 384), 1029), ("glm-5.3-flash", (42, 288), 320)],
+)
+def test_published_configs_build_without_memory(name, moe_shape, gigabytes):
+    config = Config(json.loads(published_kimi_file(f"configs/{name}.json").read_text()))
+    assert build_model(config, Target(mesh=MeshShape(32, tp=8))).moe_shape == moe_shape
+    size = sum(buffer.shard_bytes(MeshShape()) for buffer in weight_buffers(build_model(config, Target())))
+    assert size / 1e9 == pytest.approx(gigabytes, rel=0.01)
