@@ -25,3 +25,8 @@ def brief(value: object) -> str:
         return reprlib.Repr(maxstring=80, maxother=80, maxlevel=3).repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits
         return "a huge number"
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, as the end of one of our messages."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -29,7 +29,7 @@ def private_compilation_cache(tmp_path_factory):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu_compile") and not importlib.util.find_spec("jax_cuda12_plugin"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the gpu-compile dependency group")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the gpu-compile extra")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.kernels import native
-from moemesh.kernels.selection import XLA
+from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
 
 DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
@@ -44,7 +44,12 @@ def paged_attention(
     Returns:
         float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
     """
-    if version == XLA:
+    if version in MOSAIC_VERSIONS:
+        from moemesh.kernels import attention_gpu
+
+        if attention_gpu.takes(queries, cache, layout):
+            return attention_gpu.attend_on_gpu(queries, cache, layer, sequences, layout, version)
+    if version in (XLA, *MOSAIC_VERSIONS):
         return _in_loops(queries, cache, layer, sequences, layout)
     result = jax.ShapeDtypeStruct((*queries.shape[:-1], layout.value_width), jnp.float32)
     extents = sequences.first_query, sequences.queries, sequences.length, sequences.page_table

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moemesh.kernels.selection import XLA
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens; a tile holds a decay for every pair of them and every channel
@@ -30,7 +31,9 @@ class DeltaInputs(NamedTuple):
     beta: Array  # [tokens, heads, 1]
 
 
-def delta_rule(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
+def delta_rule(
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, *, version: str = XLA
+) -> tuple[Array, Array]:
     """The outputs [tokens, heads, value], and `states` [layers, seats, heads, key, value] after this batch."""
     tokens = len(inputs.q)
     tile = min(tokens, TILE)
@@ -61,10 +64,25 @@ def delta_rule(inputs: DeltaInputs, states: Array, layer: Array | int, sequences
         state, outputs = run(sequence, jnp.where(is_new, 0, states[layer, seat]), outputs)
         return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, seat, 0, 0, 0))
 
-    carry = lax.fori_loop(0, sequences.decodes, partial(advance, run_decode), (jnp.zeros_like(padded.v), states))
+    carry = jnp.zeros_like(padded.v), states
+    if version != XLA and (on_gpu := _decodes_on_gpu(inputs, states, layer, sequences, version)):
+        carry = carry[0].at[: len(sequences.seats)].set(on_gpu[0]), on_gpu[1]
+    else:
+        carry = lax.fori_loop(0, sequences.decodes, partial(advance, run_decode), carry)
     if tokens > 1:
         carry = lax.fori_loop(sequences.decodes, sequences.size, partial(advance, run_chunk), carry)
     return carry[0][:tokens], carry[1]
+
+
+def _decodes_on_gpu(
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: str
+) -> tuple[Array, Array] | None:
+    from moemesh.kernels.delta_rule_gpu import decode_on_gpu, takes
+
+    if not takes(states):
+        return None
+    outputs, states = decode_on_gpu(inputs, states, layer, sequences, version)
+    return jnp.where(jnp.arange(len(outputs))[:, None, None] < sequences.decodes, outputs, 0), states
 
 
 def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """The grouped matmul, under every dense layer (one group) and expert layer (a group to an expert)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 from moemesh.kernels import native
 from moemesh.kernels.packed import Packed, Stack, take_rows
 from moemesh.kernels.precision import einsum
-from moemesh.kernels.selection import XLA
+from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
 DECODED_AT_ONCE = 2**22  # weights
 
@@ -31,15 +31,32 @@ def grouped_matmul(
         float32 [rows, out] for each stack.
     """
     layer = jnp.asarray(layer, jnp.int32)
-    # The native kernel takes bfloat16 weights, all in one call.
-    natively = [version != XLA and not isinstance(s, Packed) and s.dtype == jnp.bfloat16 for s in stacks]
-    ours, others = ([s for s, flag in zip(stacks, natively, strict=True) if flag == kind] for kind in (True, False))
-    from_ours = iter(_native(x, ours, layer, sizes, version) if ours else [])
+    takes, run = _fast_version(version)
+    ours, others = ([stack for stack in stacks if takes(stack) == kind] for kind in (True, False))
+    from_ours = iter(run(x, ours, layer, sizes, version) if ours else [])
+    from_others = iter(_in_xla(x, others, layer, sizes) if others else [])
+    return [next(from_ours if takes(stack) else from_others) for stack in stacks]
+
+
+def _fast_version(version: str) -> tuple[Callable[[Stack], bool], Callable[..., list[Array]]]:
+    """Which stacks a version takes, and the function that multiplies by them."""
+    if version in MOSAIC_VERSIONS:
+        from moemesh.kernels.matmul_gpu import takes
+
+        return takes, _on_gpu
+    return lambda stack: version != XLA and not isinstance(stack, Packed) and stack.dtype == jnp.bfloat16, _native
+
+
+def _on_gpu(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
+    from moemesh.kernels.matmul_gpu import matmul_on_gpu
+
+    return [_zero_from(sizes.sum(), matmul_on_gpu(x, stack, layer, sizes, version)) for stack in stacks]
+
+
+def _in_xla(x: Array, stacks: list[Stack], layer: Array, sizes: Array) -> list[Array]:
     if len(sizes) == 1:
-        from_others = (_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in others)
-    else:
-        from_others = (y for y in (_tile_loop(x, others, layer * len(sizes), sizes) if others else []))
-    return [next(from_ours if flag else from_others) for flag in natively]
+        return [_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in stacks]
+    return _tile_loop(x, stacks, layer * len(sizes), sizes)
 
 
 def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:

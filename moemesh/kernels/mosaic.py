@@ -1,26 +1,75 @@
 """What the Mosaic GPU kernels share. Only they import it, so other backends never load Pallas."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 
 LANES = 128  # the threads of a warpgroup; a vector's length must be a multiple of it
+WGMMA_ROWS = 64
+CORES = 132  # of an H100 or H200; only the size of grids is tuned by it
 
 
-def launch(body: Callable[..., None], results: Any, *, blocks: int, version: str) -> Callable[..., Any]:
-    """The kernel that runs `body(block, *input_refs, *result_refs)` once in each block."""
+def launch(
+    body: Callable[..., None], results: Any, *, blocks: int, version: str, scratch: Sequence[Any] = ()
+) -> Callable[..., Any]:
+    """The kernel that runs `body(block, *input_refs, *result_refs, *scratch_refs)` once in each block."""
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=results,
+        scratch_types=scratch,
         grid=(blocks,),
         grid_names=("block",),
+        kernel_name=body.__name__,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if version == MOSAIC_INTERPRETED else None,
     )
+
+
+def unravel(block: Array, grid: Sequence[int]) -> list[Array]:
+    """A block's index along each axis of a grid whose last axis runs fastest."""
+    return [lax.rem(lax.div(block, math.prod(grid[axis + 1 :])), size) for axis, size in enumerate(grid)]
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory laid out as `wgmma` reads it."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = plgpu.find_swizzle(shape[-1] * itemsize * 8)
+    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def pipeline[State](
+    steps: Array | int,
+    stages: int,
+    fetch: Callable[[Array, Array], None],
+    use: Callable[[Array, Array, State], State],
+    state: State,
+) -> State:
+    """Runs `use(step, stage, state)` for each step, with `fetch(step, stage)` up to `stages` steps ahead.
+
+    `use` waits for its stage's copies, and has finished with the stage when it returns.
+    """
+
+    def run(step: Array, state: State) -> State:
+        stage = lax.rem(step, stages)
+        state = use(step, stage, state)
+
+        @pl.when(step + stages < steps)
+        def refill() -> None:
+            plgpu.commit_smem()  # orders the lanes' reads before the copy that overwrites them
+            fetch(step + stages, stage)
+
+        return state
+
+    lax.fori_loop(0, jnp.minimum(steps, stages), lambda step, _: fetch(step, step), None)
+    return lax.fori_loop(0, steps, run, state)
 
 
 def pad_to_lanes(x: Array, fill: float) -> Array:
@@ -34,3 +83,33 @@ def across_lanes(vector: Array) -> Array:
 
 def lane_indices(length: int) -> Array:
     return across_lanes(lax.broadcasted_iota(jnp.int32, (length,), 0))
+
+
+def load_tile(ref: Any) -> Array:
+    """A matrix in the registers that `wgmma` uses, from memory of any layout."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def store_tile(ref: Any, tile: Array) -> None:
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, tile, optimized=False)
+    else:  # JAX 0.11 stores to any layout without being asked
+        ref[...] = tile
+
+
+def tile_indices(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def per_row(vector: Array, shape: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(vector, shape, [0])
+
+
+def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:
+    """For each block, the job that it works on and its number there, when job j takes `counts[j]` blocks.
+
+    Blocks that are left over go to the last job, with numbers from its count on.
+    """
+    ends, block = jnp.cumsum(counts), jnp.arange(blocks)
+    job = (ends[:-1] <= block[:, None]).sum(1)
+    return job, block - (ends - counts)[job]

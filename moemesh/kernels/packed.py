@@ -56,22 +56,27 @@ def take_rows(stack: Stack, index: Array | int, first: Array | int, rows: int) -
     if not isinstance(stack, Packed):
         return take(stack, first, rows)
     encoding, (height, width) = stack.encoding, stack.encoding.block
-    values = _code_values(take(stack.codes, first, rows), encoding.code)[:, : encoding.columns]
-    scales = take(stack.scales, first // height, -(-rows // height))
-    if encoding.code == "mxfp4":
-        scales = (scales.astype(jnp.int32) << 23).view(jnp.float32)
-    scales = scales.astype(jnp.float32).repeat(height, axis=0).repeat(width, axis=1)
-    return (values * scales[:rows, : encoding.columns]).astype(encoding.dtype)
+    codes = take(stack.codes, first, rows)
+    values = code_values(codes[:, :, None], encoding.code, jnp.arange(STORAGE[encoding.code][1])).reshape(rows, -1)
+    scales = scale_values(take(stack.scales, first // height, -(-rows // height)), encoding.code)
+    scales = scales.repeat(height, axis=0).repeat(width, axis=1)
+    return (values[:, : encoding.columns] * scales[:rows, : encoding.columns]).astype(encoding.dtype)
 
 
-def _code_values(codes: Array, code: Code) -> Array:
+def code_values(codes: Array, code: Code, place: Array | int) -> Array:
+    """float32: weight number `place` of each element, before its scale. This runs inside GPU kernels too."""
     if code == "fp8":
-        return codes.view(jnp.float8_e4m3fn).astype(jnp.float32)
-    nibbles = codes.astype(jnp.int32)[:, :, None] >> 4 * jnp.arange(STORAGE[code][1]) & 15
-    nibbles = nibbles.reshape(len(codes), -1)
+        return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    nibbles = codes.astype(jnp.int32) >> 4 * place & 15
     if code == "int4":
         return (nibbles - 8).astype(jnp.float32)
     # E2M1: a sign, then magnitudes 0, 0.5, 1, 1.5, 2, 3, 4, 6. From 1 on, the bits are float32's, shifted.
     level = nibbles & 7
-    magnitude = jnp.where(level < 2, 0.5 * level, ((level + 252) << 22).view(jnp.float32))
-    return jnp.where(nibbles < 8, magnitude, -magnitude)
+    magnitude = jnp.where(level < 2, level * (126 << 23), (level + 252) << 22)
+    return lax.bitcast_convert_type(magnitude | (nibbles & 8) << 28, jnp.float32)
+
+
+def scale_values(scales: Array, code: Code) -> Array:
+    if code == "mxfp4":
+        return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
+    return scales.astype(jnp.float32)

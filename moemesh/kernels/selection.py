@@ -1,6 +1,6 @@
 """Which version of each operation runs on a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from moemesh.kernels import native
 XLA = "xla"
 MOSAIC = "mosaic_gpu"
 MOSAIC_INTERPRETED = "mosaic_gpu_interpreted"  # the GPU kernel, simulated on CPU with race detection
+MOSAIC_VERSIONS = (MOSAIC, MOSAIC_INTERPRETED)
 CHOICES = ("auto", XLA, MOSAIC_INTERPRETED, *native.INPUT_TYPES)
 
 
@@ -22,23 +23,27 @@ class Kernels:
     route: str = XLA
     plan: str = XLA
     attention: str = XLA
-    # These have only their XLA versions.
     quantized_matmul: str = XLA
-    sparse_attention: str = XLA
     delta_rule: str = XLA
+    sparse_attention: str = XLA  # its only version
+
+    @classmethod
+    def mosaic(cls, version: str) -> "Kernels":
+        return cls(**{field.name: version for field in fields(cls) if field.name != "sparse_attention"})
 
 
 def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kernels:
     """The fastest kernels for a device, or with `wanted` those that one of `CHOICES` names."""
     if checks.choice("kernels", wanted, CHOICES) == XLA:
         return Kernels()
-    if wanted == MOSAIC_INTERPRETED:
-        return Kernels(route=wanted, plan=wanted)
+    dtype = jnp.dtype(dtype)
+    is_hopper = device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith("9.")
+    if wanted == MOSAIC_INTERPRETED or (wanted == "auto" and is_hopper):
+        kernels = Kernels.mosaic(MOSAIC if wanted == "auto" else wanted)
+        in_float32 = replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA)
+        return kernels if dtype == jnp.bfloat16 else in_float32
     usable = native.instruction_sets() if device.platform == "cpu" and dtype == jnp.bfloat16 else ()
-    if wanted != "auto":
-        if wanted not in usable:
-            raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
-        return Kernels(grouped_matmul=wanted, attention=wanted)
-    if device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith("9."):
-        return Kernels(route=MOSAIC, plan=MOSAIC)
-    return Kernels(grouped_matmul=usable[0], attention=usable[0]) if usable else Kernels()
+    if wanted != "auto" and wanted not in usable:
+        raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
+    version = wanted if wanted != "auto" else next(iter(usable), XLA)
+    return Kernels(grouped_matmul=version, attention=version)

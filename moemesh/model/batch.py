@@ -34,3 +34,8 @@ class Capacity:
     pages: int
     page_size: int
     seats: int  # sequences that can run at once
+    context: int  # tokens in one sequence
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.context // self.page_size)

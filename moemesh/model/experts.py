@@ -6,11 +6,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.feed_forward import Activation
-from moemesh.model.matrix import Matrix
+from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.mesh import Axis
+
+PASS_MARGIN = 2  # a pass holds this many times the pairs that even routing would bring to a device
+SMALLEST_PASS = 64
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ class Experts(nnx.Module):
         self.up_proj = Matrix(scope, up, slots, inner_axis, outer_axis)
         self.down_proj = Matrix(scope, down, slots, outer_axis, inner_axis)
         self.slots_per_device = slots.shard_size(scope.target.mesh)
-        self.activation = activation
-        self.version = scope.target.kernels.grouped_matmul
+        self.activation, self.width, self.devices = activation, outer, scope.target.mesh.devices
 
     def __call__(self, x: Array, slots: Array, weights: Array, layer: Array | int) -> Array:
         """The weighted sum of this device's experts for each row of x [rows, width].
@@ -56,17 +57,25 @@ class Experts(nnx.Module):
         rows, top_k = slots.shape
         keys = jnp.where(slots < 0, self.slots_per_device, slots).ravel()
         order = jnp.argsort(keys)  # of the pairs (row, rank), by slot, with those for other devices last
-        sizes = jnp.zeros(self.slots_per_device, jnp.int32).at[keys].add(1, mode="drop")
-        sorted_x = x[order[: rows * min(top_k, self.slots_per_device)] // top_k]
+        places = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, len(order)), unique_indices=True)
+        places = jnp.where(slots < 0, -1, places.reshape(rows, top_k))
+        ends = jnp.cumsum(jnp.zeros(self.slots_per_device, jnp.int32).at[keys].add(1, mode="drop"))
 
-        stacks = [self.gate_proj.stack, self.up_proj.stack]
-        inner = self.activation(*grouped_matmul(sorted_x, stacks, layer, sizes, version=self.version))
-        (y,) = grouped_matmul(inner, [self.down_proj.stack], layer, sizes, version=self.version)
+        # Every pair could be for this device, but few are. Sizing a pass for all would waste most of its work.
+        most = rows * min(top_k, self.slots_per_device)
+        size = min(max(PASS_MARGIN * rows * top_k // self.devices, SMALLEST_PASS), most)
 
-        # Gathering in the order of top-k fixes the order of the sum, which a scatter-add would not.
-        place = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, len(order)), unique_indices=True)
-        place = place.reshape(rows, top_k)
-        total = jnp.zeros((rows, y.shape[1]), jnp.float32)
-        for rank in range(top_k):
-            total += jnp.where(slots[:, rank, None] >= 0, weights[:, rank, None] * y[place[:, rank]], 0)
-        return total
+        def add_pass(number: Array | int, total: Array) -> Array:
+            first = number * size
+            sizes = jnp.diff(jnp.clip(ends - first, 0, size), prepend=0)
+            own_x = x[lax.dynamic_slice_in_dim(jnp.pad(order, (0, -most % size)), first, size) // top_k]
+            inner = self.activation(*multiply(own_x, [self.gate_proj, self.up_proj], layer, sizes))
+            (y,) = multiply(inner, [self.down_proj], layer, sizes)
+            # Gathering in the order of top-k fixes the order of the sum, which a scatter-add would not.
+            for place, weight in zip((places - first).T, weights.T, strict=True):
+                is_here = (place >= 0) & (place < size)
+                total += jnp.where(is_here[:, None], weight[:, None] * y[jnp.where(is_here, place, 0)], 0)
+            return total
+
+        zeros = jnp.zeros(x.shape, jnp.float32)
+        return add_pass(0, zeros) if size == most else lax.fori_loop(0, -(-ends[-1] // size), add_pass, zeros)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.batch import Site
-from moemesh.model.matrix import Matrix
+from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.exchange import join_shares
 from moemesh.sharding.mesh import TENSOR, Axis
@@ -23,7 +23,6 @@ class Linear(Matrix):
         super().__init__(scope, scope.sources(name), out, in_, **storage)
         self.bias = nnx.data(scope.weight("bias", out, dtype=jnp.float32) if bias else None)
         self.is_partial, self.out = in_.shards(scope.target.mesh) > 1, out
-        self.version = scope.target.kernels.grouped_matmul
 
     def __call__(self, x: Array, site: Site) -> Array:
         return project(x, site, self)[0]
@@ -31,8 +30,7 @@ class Linear(Matrix):
 
 def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
     """Applies several layers to one input [tokens, in], in a single kernel call."""
-    stacks = [linear.stack for linear in linears]
-    products = grouped_matmul(x, stacks, site.layer, site.batch.size[None], version=linears[0].version)
+    products = multiply(x, linears, site.layer, site.batch.size[None])
     results = []
     for linear, y in zip(linears, products, strict=True):
         y = lax.psum(y, TENSOR) if linear.is_partial else y

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from moemesh.errors import InputError
+from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack
 from moemesh.model.weights import Scope, Source, Weight
 from moemesh.sharding.mesh import Axis
@@ -24,11 +26,12 @@ class Matrix(nnx.Module):
     ) -> None:
         self.scales: Weight | None
         quantization, mesh = scope.target.quantization, scope.target.mesh
+        self.weights_each = len(scope.layers) * axes[-2].size * axes[-1].size  # for one expert, if it has them
         names = [source.name.format(layer=next(iter(scope.layers), 0), expert=0) for source in sources]
         scale_type = quantization.scale_type(names, by_default=quantize) if quantization else None
         if quantization is None or scale_type is None:
             self.weight = scope.weight(sources, *axes, dtype=dtype)
-            self.scales, self.encoding = nnx.data(None), None
+            self.scales, self.encoding, self.version = nnx.data(None), None, scope.target.kernels.grouped_matmul
             return
 
         *outer, out, in_ = axes
@@ -60,9 +63,17 @@ class Matrix(nnx.Module):
         )
         decoded_type = jnp.dtype(dtype or scope.target.dtype)
         self.encoding = Encoding(quantization.code, (height, width), in_.shard_size(mesh), decoded_type)
+        self.version = scope.target.kernels.quantized_matmul
 
     @property
     def stack(self) -> Stack:
         if self.encoding is None or self.scales is None:
             return self.weight[...]
         return Packed(self.weight[...], self.scales[...], self.encoding)
+
+
+def multiply(x: Array, matrices: Sequence[Matrix], layer: Array | int, sizes: Array) -> list[Array]:
+    """`grouped_matmul` for each of the matrices, in a single call if they run on the same kernel."""
+    if len({matrix.version for matrix in matrices}) > 1:
+        return [multiply(x, [matrix], layer, sizes)[0] for matrix in matrices]
+    return grouped_matmul(x, [matrix.stack for matrix in matrices], layer, sizes, version=matrices[0].version)

@@ -78,5 +78,6 @@ class SparseMoE(nnx.Module):
             slots_per_device=self.experts.slots_per_device,
             wire_dtype=jnp.dtype(target.dtype),
             plan_version=target.kernels.plan,
+            kind=target.exchange,
         )
         return join_shares(share, len(x))

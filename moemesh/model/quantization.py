@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -43,10 +44,15 @@ class Quantization:
         usual = {"fp8": jnp.float32, "mxfp4": jnp.uint8, "int4": jnp.bfloat16}[self.code]
         if self.tensors is None:
             return usual if by_default and not self.exempt.search(names[0].removesuffix(".weight")) else None
-        scales = next(filter(None, (self.tensors.get(name + self.suffixes[1]) for name in names)), None)
-        if scales is None:
+        if not any(name + self.suffixes[1] in self.tensors for name in names):
             return None
-        return jnp.float32 if self.code == "int4" and scales.dtype != usual else usual
+        return jnp.float32 if self.code == "int4" and self._has_other_scales else usual
+
+    @cached_property
+    def _has_other_scales(self) -> bool:
+        """Whether any that this host has opened are of a type that bfloat16 would round."""
+        opened = ((name, tensor) for name, tensor in (self.tensors or {}).items() if tensor is not None)
+        return any(name.endswith(".weight_scale") and tensor.dtype != jnp.bfloat16 for name, tensor in opened)
 
 
 def _block_fp8(settings: Config) -> Quantization:

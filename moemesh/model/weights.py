@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from moemesh.defaults import PADDED
 from moemesh.kernels.selection import Kernels
 from moemesh.model.batch import Capacity
 from moemesh.model.quantization import Quantization
@@ -27,6 +28,7 @@ class Target:
     kernels: Kernels = field(default_factory=Kernels)
     redundant_experts: int = 0
     placed_slots: int | None = None  # the slots of a placement that the user gave
+    exchange: str = PADDED
     quantization: Quantization | None = None  # `build_model` reads it from the config
 
     def slots(self, experts: int) -> int:

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moemesh.defaults import PADDED, RAGGED
 from moemesh.kernels.plan import Plan, plan_dispatch
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
+from moemesh.sharding.wire import Sizes, swap
 
 
 def own_share(x: Array) -> Array:
@@ -44,8 +46,9 @@ def exchange(
     slots_per_device: int,
     wire_dtype: jnp.dtype,
     plan_version: str,
+    kind: str = PADDED,
 ) -> Array:
-    """Sends tokens to their experts, and sums what comes back.
+    """Sends tokens to their experts, and sums what comes back. One collective each way carries everything.
 
     Args:
         slots: int32 [tokens, top_k], physical slots; -1 for padding.
@@ -53,6 +56,7 @@ def exchange(
         run_experts: takes the slots on this device [rows, top_k], with -1 for all others, and the payloads
             [rows, ...]; returns float32 [rows, width].
         wire_dtype: the type in which results travel back.
+        kind: whether whole buffers travel, or only their rows in use.
 
     Returns:
         float32 [tokens, width].
@@ -62,15 +66,16 @@ def exchange(
         return run_experts(slots, payloads)
     with jax.named_scope("plan"):
         plan = plan_dispatch(slots, devices, slots_per_device, version=plan_version)
+        sizes = Sizes(plan.counts, swap(plan.counts, None)) if kind == RAGGED else None
     with jax.named_scope("dispatch"):
-        arrived = dispatch(plan, slots % slots_per_device, payloads)
+        arrived = dispatch(plan, slots % slots_per_device, payloads, sizes)
     with jax.named_scope("experts"):
         results = run_experts(*arrived)
     with jax.named_scope("combine"):
-        return combine(plan, results.astype(wire_dtype))
+        return combine(plan, results.astype(wire_dtype), sizes and Sizes(sizes.received, sizes.sent))
 
 
-def dispatch(plan: Plan, local_slots: Array, payloads: Any) -> tuple[Array, Any]:
+def dispatch(plan: Plan, local_slots: Array, payloads: Any, sizes: Sizes | None = None) -> tuple[Array, Any]:
     """Returns the slots and payloads that arrive here, [devices * tokens, ...], ordered by sender."""
     devices, tokens = len(plan.counts), len(local_slots)
     token = jnp.broadcast_to(jnp.arange(tokens)[:, None], plan.row.shape)
@@ -78,19 +83,16 @@ def dispatch(plan: Plan, local_slots: Array, payloads: Any) -> tuple[Array, Any]
     source = jnp.zeros((devices, tokens), jnp.int32).at[plan.device, row].set(token, mode="drop")
     is_used = jnp.arange(tokens) < plan.counts[:, None]  # [devices, tokens]
     is_for_device = plan.device[source] == jnp.arange(devices)[:, None, None]  # [devices, tokens, top_k]
-    slots = jnp.where(is_used[:, :, None] & is_for_device, local_slots[source], -1)
-    buffers = slots, jax.tree.map(lambda payload: payload[source], payloads)
-    return jax.tree.map(lambda buffer: _swap(buffer).reshape(-1, *buffer.shape[2:]), buffers)
+    # Counted from 1 on the way, because a row that is not sent arrives as zeros.
+    slots = jnp.where(is_used[:, :, None] & is_for_device, local_slots[source] + 1, 0).reshape(devices * tokens, -1)
+    slots, payloads = swap((slots, jax.tree.map(lambda payload: payload[source.ravel()], payloads)), sizes)
+    return slots - 1, payloads
 
 
-def combine(plan: Plan, results: Array) -> Array:
+def combine(plan: Plan, results: Array, sizes: Sizes | None = None) -> Array:
     """Returns results [devices * tokens, width] to their senders, who sum them in the order of top-k."""
-    returned = _swap(results.reshape(len(plan.counts), -1, results.shape[-1]))  # [devices, tokens, width]
+    returned = swap(results, sizes).reshape(len(plan.counts), -1, results.shape[-1])  # [devices, tokens, width]
     total = jnp.zeros(returned.shape[1:], jnp.float32)
     for device, row in zip(plan.device.T, plan.row.T, strict=True):
         total += jnp.where(row[:, None] >= 0, returned[device, row], 0)
     return total
-
-
-def _swap(buffers: Array) -> Array:
-    return lax.all_to_all(buffers, ALL_DEVICES, 0, 0, tiled=True)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moemesh.errors import InputError
 
@@ -81,6 +82,13 @@ class Axis:
         if self.name == "kv_heads" and units < shards:
             shard = shard * units // shards  # each device keeps a copy of the head that its queries use
         return range(min(shard * length, self.size), min((shard + 1) * length, self.size))
+
+
+def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Places an array that every process has. `jax.device_put` would first compare their copies, which waits."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def partition_spec(axes: Sequence[Axis]) -> PartitionSpec:

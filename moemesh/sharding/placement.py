@@ -1,7 +1,6 @@
 """The placement: which expert each physical slot holds. The loader and the router both read it."""
 
 import itertools
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
-from moemesh.files import read_json_object
+from moemesh.files import read_json_object, write_json
 
 EMPTY = -1
 FORMAT, VERSION = "moemesh.placement", 1
@@ -59,15 +58,7 @@ class Placement:
             raise InputError(f"{path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        content = {"format": FORMAT, "version": VERSION, "physical_to_logical": self._table.tolist()}
-        target = Path(path).expanduser().resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_text(json.dumps(content) + "\n")
-            draft.replace(target)  # an interrupted write leaves the old file whole
-        except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise InputError(f"cannot write the placement to {path}: {error.strerror}") from None
+        write_json(path, {"format": FORMAT, "version": VERSION, "physical_to_logical": self._table.tolist()})
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Placement) and np.array_equal(self._table, other._table)

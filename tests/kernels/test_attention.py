@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
+from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.kernels.sequences import Sequences
+from moemesh.kernels.trials import ATTENTION_TOLERANCE
+from tests.support import needs_wgmma_interpreter
 
 PAGE_SIZE, PAGES_EACH, KV_HEADS, HEADS, WIDTH = 16, 14, 2, 3, 8
 CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
@@ -19,28 +22,45 @@ CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
 @pytest.mark.parametrize("layout", [EntryLayout(WIDTH, WIDTH), EntryLayout(0, 6)], ids=["separate", "latent"])
 @pytest.mark.parametrize("case", CASES)
 def test_matches_plain_attention_and_reads_only_its_own_entries(version_and_dtype, case, layout):
-    version, dtype = version_and_dtype
+    got, want = attend(*version_and_dtype, case, layout, WIDTH)
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize(
+    ("case", "layout"), [("decodes and chunks", EntryLayout(64, 64)), ("one decode", EntryLayout(0, 64))]
+)
+def test_the_same_on_the_interpreted_gpu(case, layout):
+    got, want = attend(MOSAIC_INTERPRETED, "bfloat16", case, layout, 64)
+    np.testing.assert_allclose(got, want, atol=ATTENTION_TOLERANCE * np.abs(want).max())
+
+
+def attend(version, dtype, case, layout, width):
+    """The kernel's result, and that of plain attention."""
     (tokens, slots, shapes), random = CASES[case], np.random.default_rng(0)
     counts, lengths = np.array(shapes + [(0, 0)] * (slots - len(shapes)), np.int32).T
     first = np.cumsum(counts) - counts
     table = random.permutation(slots * PAGES_EACH).reshape(slots, PAGES_EACH)
-    cache = np.full((2, table.size, PAGE_SIZE, KV_HEADS, 2 * WIDTH), np.nan, dtype)
-    queries = random.standard_normal((tokens, KV_HEADS, HEADS, WIDTH), np.float32)
+    cache = np.full((2, table.size, PAGE_SIZE, KV_HEADS, 2 * width), np.nan, dtype)
+    queries = random.standard_normal((tokens, KV_HEADS, HEADS, width)).astype("bfloat16").astype(np.float32) / (
+        width // 8
+    )
     want = []
     for start, count, length, pages in zip(first, counts, lengths, table, strict=True):
-        entries = random.standard_normal((length, KV_HEADS, 2 * WIDTH)).astype(dtype).astype(float)
+        entries = random.standard_normal((length, KV_HEADS, 2 * width)).astype(dtype).astype(float)
         cache[1, pages[np.arange(length) // PAGE_SIZE], np.arange(length) % PAGE_SIZE] = entries
         for index in range(count):
             seen = entries[: length - count + index + 1]
-            odds = np.exp(np.einsum("khd,tkd->kht", queries[start + index], seen[..., :WIDTH], dtype=float))
+            odds = np.exp(np.einsum("khd,tkd->kht", queries[start + index], seen[..., :width], dtype=float))
             values = seen[..., layout.value_start :][..., : layout.value_width]
             want.append(np.einsum("kht,tkd->khd", odds / odds.sum(-1, keepdims=True), values))
 
-    sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, None, table, None)
+    owners = np.pad(np.repeat(np.arange(slots), counts), (0, tokens - counts.sum()))
+    sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, None, table, owners)
     got = np.asarray(jax.jit(partial(paged_attention, layout=layout, version=version))(queries, cache, 1, sequences))
 
     assert np.isfinite(got).all()
-    np.testing.assert_allclose(got[: len(want)], np.reshape(want, (-1, *got.shape[1:])), atol=2e-5)
+    return got[: len(want)], np.reshape(want, (-1, *got.shape[1:]))
 
 
 def test_padding_writes_nothing():

@@ -1,24 +1,27 @@
 """The Hopper path, lowered and compiled. The kernels' own suites interpret them."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from moemesh.engine.gpus import absent_gpus
 from moemesh.engine.inputs import Bucket
 from moemesh.engine.step import Programs
+from moemesh.kernels import trials
+from moemesh.kernels.attention import EntryLayout
 from moemesh.kernels.plan import plan_dispatch
 from moemesh.kernels.route import route
-from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, select_kernels
+from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA, select_kernels
 from moemesh.model.batch import Capacity
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
-from tests.h100 import absent_h100s
 from tests.kernels.test_route import CASES
-from tests.support import assert_close, expected, load_tiny
+from tests.support import assert_close, expected, load_tiny, needs_wgmma_interpreter
 
 WIDE_MODEL = {
     "model_type": "qwen3_moe",
@@ -32,6 +35,34 @@ WIDE_MODEL = {
     "num_experts": 896,
     "num_experts_per_tok": 16,
 }
+
+
+GQA, MLA = (128, EntryLayout(128, 128)), (576, EntryLayout(0, 512))
+DECODE, PREFILL, CONTEXTS, CHUNK = [2, 0, 9], [150, 130], [(1, 700), (1, 3)], [(1, 40), (23, 100)]
+# One device's matrices and heads; Kimi's with tp=8.
+REAL_SHAPES = {
+    "qwen3 experts, decode": partial(trials.matmul_trial, None, "", DECODE, 768, 2048),
+    "qwen3 experts, prefill": partial(trials.matmul_trial, None, "", PREFILL, 2048, 768),
+    "k2 experts, decode": partial(trials.matmul_trial, "fp8", "", DECODE, 2048, 7168),
+    "k2 experts, prefill": partial(trials.matmul_trial, "fp8", "", PREFILL, 7168, 2048),
+    "k2.5 experts, decode": partial(trials.matmul_trial, "int4", "", DECODE, 2048, 7168),
+    "k2.5 experts, prefill": partial(trials.matmul_trial, "int4", "", PREFILL, 7168, 2048),
+    "k3 experts, decode": partial(trials.matmul_trial, "mxfp4", "", DECODE, 3072, 3584),
+    "k3 experts, prefill": partial(trials.matmul_trial, "mxfp4", "", PREFILL, 3584, 3072),
+    "qwen3 attention, decode": partial(trials.attention_trial, "", CONTEXTS, 4, 8, *GQA),
+    "qwen3 attention, prefill": partial(trials.attention_trial, "", CHUNK, 4, 8, *GQA),
+    "k2 attention, decode": partial(trials.attention_trial, "", CONTEXTS, 1, 8, *MLA),
+    "k3 attention, prefill": partial(trials.attention_trial, "", CHUNK, 1, 12, *MLA),
+    "k3 delta rule": partial(trials.delta_trial, 2, 12),
+}
+
+
+def compile_for_h100(function, *arguments):
+    (device,) = absent_gpus(1)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    with jax.default_device(device):
+        return jax.jit(function).lower(*shapes).compile()
 
 
 def route_and_plan(case):
@@ -61,23 +92,57 @@ def test_kernels_lower(case):
 @pytest.mark.gpu_compile
 @pytest.mark.parametrize("case", ["kimi-k3", "deepseek"])
 def test_kernels_compile_without_spills(case, spilled_bytes):
-    (function, arguments), (device,) = route_and_plan(case), absent_h100s(1)
-    with jax.default_device(device):
-        sharding = jax.sharding.SingleDeviceSharding(device)
-        function.lower(*(argument.update(sharding=sharding) for argument in arguments)).compile()
+    function, arguments = route_and_plan(case)
+    compile_for_h100(function, *arguments)
     assert spilled_bytes() == [0, 0]
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize("case", REAL_SHAPES)
+def test_real_shapes_interpret_as_xla_computes(case, no_races):
+    make = REAL_SHAPES[case]
+    # A block takes 64 or 128 rows of a matrix, whatever their number, and the interpreter is slow.
+    trial = make.func(*make.args[:3], 128, make.args[4]) if make.func is trials.matmul_trial else make()
+    assert "mosaic" in str(jax.make_jaxpr(partial(trial.function, version=MOSAIC))(*trial.arguments)).lower()
+    assert trial.error(MOSAIC_INTERPRETED) <= trial.tolerance
+    no_races()
 
 
 @pytest.mark.gpu_compile
-@pytest.mark.parametrize("tokens", [16, 512])
-def test_the_step_compiles_for_eight_h100s(tokens, spilled_bytes):
-    devices, shape = absent_h100s(8), MeshShape(8, tp=2)
-    model = build_model(Config(WIDE_MODEL), Target(jnp.bfloat16, shape, select_kernels(devices[0], jnp.bfloat16)))
-    programs = Programs(model, shape.build(devices), Capacity(16384, 16, 16), model.vocab_size)
+@pytest.mark.parametrize("case", REAL_SHAPES)
+def test_real_shapes_compile_without_spills(case, spilled_bytes):
+    trial = REAL_SHAPES[case]()
+    compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
+    assert spilled_bytes() == [0]
 
-    compiled = programs.lower_step(Bucket(tokens, 16, 512)).compile()
 
-    assert spilled_bytes() == [0, 0]
-    assert re.search(r" all-to-all(-start)?\(", compiled.as_text())
+def test_shapes_that_a_kernel_does_not_take_run_on_xla():
+    for trial in (
+        trials.matmul_trial(None, "", DECODE, 40, 24),
+        trials.attention_trial("", CHUNK, 2, 2, 8, EntryLayout(8, 8)),
+        trials.delta_trial(2, 1, width=8),
+    ):
+        assert trial.error(MOSAIC) == 0
+
+
+@pytest.mark.parametrize(("capability", "version"), [("9.0", MOSAIC), ("8.0", XLA), ("10.0", XLA)])
+def test_only_hopper_gets_the_kernels(capability, version):
+    device = type("Gpu", (), {"platform": "gpu", "compute_capability": capability})
+    assert select_kernels(device, jnp.bfloat16).grouped_matmul == version
+
+
+@pytest.mark.gpu_compile
+@pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), (512, "padded")])
+def test_the_step_compiles_for_eight_h100s(tokens, exchange, spilled_bytes):
+    devices, shape = absent_gpus(8), MeshShape(8, tp=2)
+    target = Target(jnp.bfloat16, shape, select_kernels(devices[0], jnp.bfloat16), exchange=exchange)
+    model = build_model(Config(WIDE_MODEL), target)
+    programs = Programs(model, shape.build(devices), Capacity(16384, 16, 16, 8192), model.vocab_size)
+
+    compiled = programs.compile(programs.lower_forward(Bucket(tokens, 16)))
+
+    assert len(spilled_bytes()) >= 4 and not any(spilled_bytes())
+    collective = "ragged-all-to-all" if exchange == "ragged" else "all-to-all"
+    assert len(re.findall(rf" {collective}(?:-start)?\(", compiled.as_text())) == 2
     # One stack of experts is 4 GB on each device and the cache 3 GB, so neither is copied.
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 2**30

@@ -7,6 +7,8 @@ import pytest
 
 from moemesh.kernels import native
 from moemesh.kernels.matmul import grouped_matmul
+from moemesh.kernels.selection import MOSAIC_INTERPRETED
+from tests.support import needs_wgmma_interpreter
 
 CASES = {
     "one row": (1, [1], 64, [64]),
@@ -17,11 +19,26 @@ CASES = {
     "many passes": (300, [0, 170, 0, 101], 128, [67]),
     "no rows": (4, [0, 0], 32, [8]),
 }
+GPU_CASES = {
+    "dense": (9, [7], 128, [64, 128]),
+    "groups that share a tile": (30, [3, 0, 13, 1, 9], 128, [64]),
+    "tall tiles": (300, [0, 170, 101], 128, [128]),
+    "no rows": (4, [0, 0], 64, [64]),
+}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_matches_numpy(version_and_dtype, case):
-    (version, dtype), (rows, sizes, depth, widths) = version_and_dtype, CASES[case]
+    assert_matches_numpy(*version_and_dtype, *CASES[case])
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize("case", GPU_CASES)
+def test_matches_numpy_on_the_interpreted_gpu(case):
+    assert_matches_numpy(MOSAIC_INTERPRETED, "bfloat16", *GPU_CASES[case])
+
+
+def assert_matches_numpy(version, dtype, rows, sizes, depth, widths):
     random = np.random.default_rng(0)
     x = random.standard_normal((rows, depth), np.float32)
     x[sum(sizes) :] = np.nan

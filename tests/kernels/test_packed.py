@@ -6,15 +6,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from moemesh.kernels import matmul
+from moemesh.kernels import matmul, matmul_gpu
 from moemesh.kernels.packed import STORAGE, Encoding, Packed
+from moemesh.kernels.selection import MOSAIC_INTERPRETED
+from tests.support import needs_wgmma_interpreter
 
 BLOCKS = {"fp8": (16, 32), "mxfp4": (1, 32), "int4": (1, 32)}
 
 
-def random_packed(code, groups, out, depth, dtype):
+def random_packed(code, groups, out, depth, dtype, block=None):
     """A packed stack of two layers in which every code occurs, and its values by way of ml_dtypes."""
-    random, (height, width) = np.random.default_rng(0), BLOCKS[code]
+    random, (height, width) = np.random.default_rng(0), block or BLOCKS[code]
     grid = 2, groups, -(-out // height), -(-depth // width)
     stored = scales = random.uniform(0.5, 2, grid).astype(np.float32) / 256
     if code == "fp8":
@@ -35,9 +37,19 @@ def random_packed(code, groups, out, depth, dtype):
 @pytest.mark.parametrize("code", BLOCKS)
 def test_matches_numpy_beside_a_plain_stack(version_and_dtype, code, sizes, monkeypatch):
     monkeypatch.setattr(matmul, "DECODED_AT_ONCE", 16 * 72)  # two whole tiles and a part
-    version, dtype = version_and_dtype
-    packed, decoded = random_packed(code, len(sizes), 37, 72, dtype)
-    x = np.random.default_rng(1).standard_normal((9, 72), np.float32)
+    assert_matches_numpy(version_and_dtype[0], sizes, *random_packed(code, len(sizes), 37, 72, version_and_dtype[1]))
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize("code", BLOCKS)
+def test_matches_numpy_on_the_interpreted_gpu(code):
+    packed, decoded = random_packed(code, 3, 64, 512, "bfloat16", (128, 128) if code == "fp8" else None)
+    assert matmul_gpu.takes(packed)
+    assert_matches_numpy(MOSAIC_INTERPRETED, [3, 0, 6], packed, decoded)
+
+
+def assert_matches_numpy(version, sizes, packed, decoded):
+    x, dtype = np.random.default_rng(1).standard_normal((9, decoded.shape[-1]), np.float32), decoded.dtype
 
     results = jax.jit(partial(matmul.grouped_matmul, version=version))(x, [packed, -decoded], 1, jnp.array(sizes))
 

@@ -1,14 +1,18 @@
 """The two kernels that keep state in seats."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
+from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.window import recent_rows
+from tests.support import needs_wgmma_interpreter
 
-TOKENS, HEADS, KEY, VALUE = 64, 2, 8, 5
+TOKENS, HEADS = 64, 2
 # Two decodes, three chunks and padding. The first and the last start afresh, in seats that hold NaN.
 QUERIES, LENGTH, SEATS = np.array([[1, 1, 2, 37, 16, 0], [1, 9, 3, 50, 16, 0], [4, 0, 2, 5, 1, -1]], np.int32)
 FIRST = np.cumsum(QUERIES) - QUERIES
@@ -23,9 +27,12 @@ def dirty_seats(random, *shape):
 
 
 @pytest.mark.parametrize("case", ["ordinary", "steep decay", "one key repeated"])
-def test_delta_rule_matches_the_recurrence(case):
+@pytest.mark.parametrize(
+    ("version", "key", "value"), [(XLA, 8, 5), pytest.param(MOSAIC_INTERPRETED, 64, 32, marks=needs_wgmma_interpreter)]
+)
+def test_delta_rule_matches_the_recurrence(case, version, key, value):
     random = np.random.default_rng(0)
-    q, k, v = (random.standard_normal((TOKENS, HEADS, width)) for width in (KEY, KEY, VALUE))
+    q, k, v = (random.standard_normal((TOKENS, HEADS, width)) for width in (key, key, value))
     log_decay, beta = -random.exponential(0.3, k.shape), random.random((TOKENS, HEADS, 1))
     if case == "steep decay":
         log_decay[::3] *= 3000
@@ -33,9 +40,11 @@ def test_delta_rule_matches_the_recurrence(case):
         k[:], log_decay[:], beta[:] = k[0], 0, 1
     k /= np.linalg.norm(k, axis=-1, keepdims=True)
     v[QUERIES.sum() :] = np.nan
-    before = dirty_seats(random, HEADS, KEY, VALUE)
+    before = dirty_seats(random, HEADS, key, value)
 
-    outputs, after = jax.jit(delta_rule)(DeltaInputs(q, k, v, log_decay, beta), before, 1, SEQUENCES)
+    outputs, after = jax.jit(partial(delta_rule, version=version))(
+        DeltaInputs(q, k, v, log_decay, beta), before, 1, SEQUENCES
+    )
 
     want = before.astype(float)
     for first, count, length, seat in zip(FIRST[:5], QUERIES, LENGTH, SEATS, strict=False):
