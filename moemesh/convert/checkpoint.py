@@ -1,117 +1,90 @@
-"""Safetensors files, read by byte range.
+"""A checkpoint's tensors, read by byte range from safetensors files or from a converted checkpoint."""
 
-The `safetensors` package maps whole files and hides their offsets. Reading only one device's share straight
-into its buffer needs the offsets, so the header is parsed here.
-"""
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
-import math
-import os
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import ml_dtypes
 import numpy as np
 
-from moemesh.convert.hub import ModelFiles
-from moemesh.errors import CheckpointError, brief
-from moemesh.files import opened, parse_json_object, read_json_object, refuse_lfs_pointer
+from moemesh.convert.hub import INDEX_FILE, MANIFEST_FILE, ModelFiles
+from moemesh.convert.manifest import Manifest
+from moemesh.convert.safetensors import Tensor, read_header
+from moemesh.errors import CheckpointError
+from moemesh.files import check_inside, read_json_object
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-DTYPES: dict[str, np.dtype] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "BOOL": np.dtype(np.bool_),
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    path: Path = Path()
-    offset: int = 0  # of its first byte in the file
+SINGLE_FILE = "model.safetensors"
 
 
 class Checkpoint:
+    """At first it knows only its tensors' names, so that a host can open no more files than it needs."""
+
     def __init__(self, files: ModelFiles) -> None:
-        names = _weight_files(files.folder)
-        files.fetch(names)
-        if names == [SINGLE_FILE] and not (files.folder / SINGLE_FILE).exists():
-            raise CheckpointError(
-                f"{files.hub_id or files.folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; only safetensors "
-                "are read. To run from the config alone, ask for random weights"
-            )
-        self.paths = [files.folder / name for name in names]
-        self.tensors: dict[str, Tensor] = {}
-        for path in self.paths:
-            found = read_header(path)
-            if twice := found.keys() & self.tensors.keys():
-                name = min(twice)
-                raise CheckpointError(f"{name} is in both {self.tensors[name].path} and {path}")
-            self.tensors |= found
+        self.files, self.concurrency = files, files.concurrency
+        self.tensors: dict[str, Tensor | None] = {}  # None until its file is open
+        self.headers: dict[str, bytes] = {}  # of the safetensors files
+        self._homes: dict[str, str] = {}  # each tensor's file
+        self._open_files: set[str] = set()
+        self._is_converted = (files.folder / MANIFEST_FILE).exists()
+        if self._is_converted:
+            manifest = Manifest.read(files)
+            self.headers, self.tensors = manifest.headers, dict(manifest.stored_tensors())
+            self._homes = {name: tensor.file for name, tensor in self.tensors.items() if tensor and tensor.file}
+        elif (files.folder / INDEX_FILE).exists() and not (files.folder / SINGLE_FILE).exists():
+            self._homes = _read_index(files)
+            self.tensors = dict.fromkeys(self._homes)
+        else:
+            files.fetch([SINGLE_FILE])
+            if not files.exists(SINGLE_FILE):
+                raise CheckpointError(
+                    f"{files.name} has neither {SINGLE_FILE} nor {INDEX_FILE}; only safetensors "
+                    "are read. To run from the config alone, ask for random weights"
+                )
+            self._open_safetensors([SINGLE_FILE])
+
+    def open(self, names: Collection[str] | None = None) -> None:
+        """Fetches and checks the files that hold these tensors; all of them if the index lacks one."""
+        is_listed = names is not None and all(name in self._homes for name in names)
+        wanted = {self._homes[name] for name in names or ()} if is_listed else set(self._homes.values())
+        closed = sorted(wanted - self._open_files)
+        self.files.fetch(closed)
+        if self._is_converted:
+            self._open_files.update(closed)
+        else:
+            self._open_safetensors(closed)
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.tensor(name).dtype
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        assert tensor is not None, f"the file of {name} is not open"
+        return tensor
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
         """Fills a contiguous array of the tensor's type with its elements from number `start` on."""
-        tensor = self.tensors[name]
-        with opened(tensor.path) as file:
-            file.seek(tensor.offset + start * tensor.dtype.itemsize)
-            if file.readinto(into.reshape(-1).view(np.uint8)) != into.nbytes:  # type: ignore[attr-defined]
-                raise CheckpointError(f"{tensor.path} was cut short while {name} was being read")
+        tensor = self.tensor(name)
+        self.files.read(tensor.file, tensor.offset + start * tensor.dtype.itemsize, into.reshape(-1).view(np.uint8))
 
     def drop_from_page_cache(self) -> None:
-        """Frees the memory in which the system keeps the files, where it has a call for that."""
-        if hasattr(os, "posix_fadvise"):
-            for path in self.paths:
-                with opened(path) as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for file in self._open_files:
+            self.files.drop_from_page_cache(file)
+
+    def _open_safetensors(self, files: list[str]) -> None:
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            contents = list(pool.map(lambda file: read_header(self.files, file), files))
+        self._open_files.update(files)
+        for file, (header, found) in zip(files, contents, strict=True):
+            for name in found:
+                if other := self.tensors.get(name):
+                    raise CheckpointError(f"{name} is in both {self.files.label(other.file)} and {file}")
+            self.headers[file] = header
+            self.tensors |= found
+        # A file's own header overrules the index.
+        self.tensors = {name: t for name, t in self.tensors.items() if t or self._homes[name] not in self._open_files}
 
 
-def read_header(path: Path) -> dict[str, Tensor]:
-    with opened(path) as file:
-        size, start = os.fstat(file.fileno()).st_size, file.read(64)
-        refuse_lfs_pointer(path, start)
-        length = int.from_bytes(start[:8], "little")
-        if size < 8 or length > min(MAX_HEADER_BYTES, size - 8):
-            raise CheckpointError(f"{path} is truncated or is not a safetensors file; download it again")
-        file.seek(8)
-        header = parse_json_object(file.read(length), f"the header of {path}")
-    header.pop("__metadata__", None)
-    return {name: _parse_entry(name, entry, path, 8 + length, size) for name, entry in header.items()}
-
-
-def _parse_entry(name: str, entry: Any, path: Path, data_start: int, file_size: int) -> Tensor:
-    try:
-        dtype, shape, (begin, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-        is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
-        is_sound = is_sound and end - begin == math.prod(shape) * dtype.itemsize
-    except (KeyError, TypeError, ValueError):
-        is_sound = False
-    if not is_sound:
-        raise CheckpointError(f"{path} has a damaged or unsupported entry for {brief(name)}: {brief(entry)}")
-    if data_start + end > file_size:
-        raise CheckpointError(
-            f"{path} is truncated: it has {file_size} bytes, but {name} ends at {data_start + end}; download it again"
-        )
-    return Tensor(dtype, shape, path, data_start + begin)
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise CheckpointError(f"{folder / INDEX_FILE} needs a weight_map from tensor names to file names")
-    names = sorted(set(weight_map.values()))
-    for name in names:
-        if name.startswith("/") or "\0" in name or ".." in PurePosixPath(name).parts:
-            raise CheckpointError(f"{folder / INDEX_FILE} names {brief(name)}, which is outside its folder")
-    return names
+def _read_index(files: ModelFiles) -> dict[str, str]:
+    homes, label = read_json_object(files.folder / INDEX_FILE).get("weight_map"), files.label(INDEX_FILE)
+    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        raise CheckpointError(f"{label} needs a weight_map from tensor names to file names")
+    check_inside(set(homes.values()), label)
+    return homes

@@ -1,5 +1,6 @@
 """Fills a model's weights, reading for each device only what it holds."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,26 +13,37 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from moemesh.convert.matching import Binding
-from moemesh.convert.shards import Reader, plan_reads
+from moemesh.convert.shards import Reader, group_reads, plan_reads, run_reads
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer, PlacementTable
 from moemesh.progress import bar_class
-from moemesh.sharding.mesh import MeshShape
-from moemesh.sharding.placement import Placement, replica_lookup
+from moemesh.sharding.mesh import MeshShape, put
+from moemesh.sharding.placement import EMPTY, Placement, replica_lookup
 
-READ_THREADS = 8
-WINDOW_BYTES = 2**30  # reading runs ahead of the devices by this much, plus the shard in hand
+WINDOW_BYTES = 2**30  # reading runs ahead of the devices by this much, plus the shards in hand
 ALIGNMENT = 64  # at which a CPU device adopts NumPy's memory without a copy
+
+type Holders = dict[tuple[int, ...], list[Any]]  # the devices that hold each shard, by its number along each axis
 
 
 @dataclass(frozen=True)
-class _Shard:
-    """A shard in host memory while its reads run."""
+class _Job:
+    """Shards of one weight, in host memory while their reads run."""
 
     binding: Binding
-    devices: list[Any]  # all that hold this same shard
-    array: np.ndarray
+    holders: Holders
+    arrays: list[np.ndarray]
     reads: list[Future[int]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+def held_experts(mesh: Mesh, placement: Placement) -> list[set[int]]:
+    """For each MoE layer, the experts on this process's devices."""
+    table, is_own = placement.physical_to_logical, [device in mesh.local_devices for device in mesh.devices.flat]
+    return [set(row.reshape(mesh.size, -1)[is_own].ravel().tolist()) - {EMPTY} for row in table]
 
 
 def load_weights(
@@ -42,36 +54,42 @@ def load_weights(
     placement: Placement,
     progress: bool | None = None,
 ) -> list[int]:
-    """Replaces the model's abstract arrays. Returns the bytes of routed experts read for each device."""
+    """Replaces the model's abstract arrays. Returns the bytes of routed experts read here for each device."""
     shape = model.target.mesh
-    jobs = [(b, *shard) for b in bindings for shard in _distinct_shards(b.weight.buffer, mesh, shape).items()]
+    planned = [(binding, holders) for binding in bindings for holders in _jobs_of(binding.weight.buffer, mesh, shape)]
     placed: dict[int, list[jax.Array]] = defaultdict(list)
     expert_bytes = dict.fromkeys(mesh.devices.flat, 0)
-    window: deque[_Shard] = deque()
-    total = sum(binding.weight.buffer.shard_bytes(shape) for binding, _, _ in jobs)
+    window: deque[_Job] = deque()
+    total = sum(binding.weight.buffer.shard_bytes(shape) * len(holders) for binding, holders in planned)
     bar = bar_class(progress)(desc="Loading weights", total=total, unit="B", unit_scale=True)
 
-    def place_oldest() -> None:
-        shard = window.popleft()
-        bytes_read = 0
-        for read in shard.reads:
-            bytes_read += read.result()
-            bar.update(shard.array.nbytes / len(shard.reads))
-        if shard.binding.experts is not None:
-            expert_bytes[shard.devices[0]] += bytes_read
-        copies = [jax.device_put(shard.array, device) for device in shard.devices]
-        placed[id(shard.binding)] += jax.block_until_ready(copies)
+    def start(binding: Binding, holders: Holders) -> _Job:
+        arrays = [
+            _aligned_zeros(binding.weight.buffer.shard_shape(shape), binding.weight.buffer.dtype) for _ in holders
+        ]
+        reads = (
+            plan_reads(binding, index, array, shape, placement) for index, array in zip(holders, arrays, strict=True)
+        )
+        groups = group_reads(itertools.chain(*reads))
+        return _Job(binding, holders, arrays, [pool.submit(run_reads, reader, group) for group in groups])
 
-    pool = ThreadPoolExecutor(READ_THREADS)
+    def place(job: _Job) -> None:
+        bytes_read = 0
+        for read in job.reads:
+            bytes_read += read.result()
+            bar.update(job.nbytes / len(job.reads))
+        for array, devices in zip(job.arrays, job.holders.values(), strict=True):
+            expert_bytes[devices[0]] += 0 if job.binding.experts is None else bytes_read
+            placed[id(job.binding)] += jax.block_until_ready([jax.device_put(array, device) for device in devices])
+
+    pool = ThreadPoolExecutor(reader.concurrency)
     try:
-        for binding, index, devices in jobs:
-            while sum(shard.array.nbytes for shard in window) > WINDOW_BYTES:
-                place_oldest()
-            array = _aligned_zeros(binding.weight.buffer.shard_shape(shape), binding.weight.buffer.dtype)
-            reads = [pool.submit(read.run, reader) for read in plan_reads(binding, index, array, shape, placement)]
-            window.append(_Shard(binding, devices, array, reads))
+        for binding, holders in planned:
+            while sum(job.nbytes for job in window) > WINDOW_BYTES:
+                place(window.popleft())
+            window.append(start(binding, holders))
         while window:
-            place_oldest()
+            place(window.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
         bar.close()
@@ -89,18 +107,19 @@ def set_placement(model: Decoder, mesh: Mesh, placement: Placement) -> None:
     if tables:
         lookup = replica_lookup(placement, model.moe_shape[1])
         for table in tables:
-            table.set_value(jax.device_put(lookup[table.index], NamedSharding(mesh, table.buffer.spec)))
+            table.set_value(put(lookup[table.index], NamedSharding(mesh, table.buffer.spec)))
 
 
-def _distinct_shards(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> dict[tuple[int, ...], list[Any]]:
-    """The devices that hold each shard, by the shard's number along each axis."""
-    shards = defaultdict(list)
+def _jobs_of(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> list[Holders]:
+    """This process's shards. Those that differ only in their columns come from the same rows, so go together."""
+    jobs: dict[tuple[int, ...], Holders] = defaultdict(lambda: defaultdict(list))
     sizes = buffer.shard_shape(shape)
     holdings = NamedSharding(mesh, buffer.spec).addressable_devices_indices_map(buffer.abstract(shape).shape)
     for device, slices in holdings.items():
         assert slices is not None
-        shards[tuple((part.start or 0) // size for part, size in zip(slices, sizes, strict=True))].append(device)
-    return shards
+        index = tuple((part.start or 0) // size for part, size in zip(slices, sizes, strict=True))
+        jobs[index[:2]][index].append(device)
+    return list(jobs.values())
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -2,12 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from flax import nnx
 
-from moemesh.convert.checkpoint import DTYPES, Tensor
+from moemesh.convert.safetensors import DTYPES, Tensor
 from moemesh.errors import CheckpointError
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Source, Weight
@@ -45,17 +45,24 @@ class Binding:
     def name(self, layer: int, expert: int = 0) -> str:
         return self.source.name.format(layer=layer, expert=expert)
 
-    def names(self) -> Iterator[str]:
-        experts = range(1 if self.experts is None or self.is_fused else self.experts)
-        return (self.name(layer, expert) for layer in self.weight.origin.layers for expert in experts)
+    def names(self, held: Sequence[Iterable[int]] | None = None) -> Iterator[str]:
+        """Of all its tensors, or only those that hold the experts in `held`, which has a list for each layer."""
+        for entry, layer in enumerate(self.weight.origin.layers):
+            if self.experts is None or self.is_fused:
+                yield self.name(layer)
+            else:
+                yield from (
+                    self.name(layer, expert) for expert in (range(self.experts) if held is None else held[entry])
+                )
 
 
-def bind_weights(model: Decoder, tensors: Mapping[str, Tensor] | None = None) -> list[Binding]:
+def bind_weights(model: Decoder, tensors: Mapping[str, Tensor | None] | None = None) -> list[Binding]:
     """Gives each weight the first of its spellings that fits the tensors, or else its usual one."""
 
     def fit(option: Binding) -> int:
-        tensor = (tensors or {}).get(next(option.names()))
-        return 0 if tensor is None else 1 + (tensor.shape == option.tensor_shape)
+        if not tensors or (name := next(option.names())) not in tensors:
+            return 0
+        return 1 + (getattr(tensors[name], "shape", None) == option.tensor_shape)
 
     bindings = []
     for _, weight in nnx.iter_graph(model):
@@ -73,10 +80,13 @@ def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
     return tensors
 
 
-def check_tensors(bindings: list[Binding], tensors: Mapping[str, Tensor], skipped: tuple[str, ...]) -> None:
-    """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped."""
+def check_tensors(bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...]) -> None:
+    """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped.
+
+    A tensor whose file is not open is None: the host that reads it checks it.
+    """
     expected = expected_tensors(bindings)
-    problems = {name: problem for name, want in expected.items() if (problem := _problem_with(tensors.get(name), want))}
+    problems = {name: problem for name, want in expected.items() if (problem := _problem_with(tensors, name, want))}
     is_skipped = re.compile("|".join(map(fnmatch.translate, skipped))).match
     problems |= {name: "is not part of this model" for name in tensors if name not in expected and not is_skipped(name)}
     if problems:
@@ -85,9 +95,9 @@ def check_tensors(bindings: list[Binding], tensors: Mapping[str, Tensor], skippe
         raise CheckpointError(f"the checkpoint does not match its config.json: {'; '.join(shown)}{more}")
 
 
-def _problem_with(tensor: Tensor | None, want: Tensor) -> str | None:
-    if tensor is None:
-        return "is missing"
+def _problem_with(tensors: Mapping[str, Tensor | None], name: str, want: Tensor) -> str | None:
+    if (tensor := tensors.get(name)) is None:
+        return None if name in tensors else "is missing"
     if tensor.shape != want.shape:
         return f"has shape {list(tensor.shape)}, not {list(want.shape)}"
     is_scale_as_exponent = tensor.dtype == DTYPES["F8_E8M0"] and want.dtype in FLOATS

@@ -1,13 +1,13 @@
 """Which ranges of which tensors make up one device's shard of a weight."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from moemesh.convert.checkpoint import Tensor
 from moemesh.convert.matching import Binding
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import EMPTY, Placement
@@ -16,8 +16,9 @@ ELEMENTS_PER_READ = 2**23
 
 
 class Reader(Protocol):
-    @property
-    def tensors(self) -> Mapping[str, Tensor]: ...
+    concurrency: int
+
+    def dtype(self, name: str) -> np.dtype: ...
 
     def read(self, name: str, start: int, into: np.ndarray) -> None: ...
 
@@ -32,19 +33,25 @@ class Read:
     taken: Any  # the index into that which gives `into`
     into: np.ndarray
 
-    def run(self, reader: Reader) -> int:
-        """Returns the number of bytes read."""
-        dtype, is_whole = (
-            reader.tensors[self.name].dtype,
-            isinstance(self.taken[1], slice) and self.into.shape == self.shape,
-        )
-        if is_whole and self.into.dtype == dtype and self.into.flags.c_contiguous:
-            reader.read(self.name, self.start, self.into)
-            return self.into.nbytes
-        rows = np.empty(self.shape, dtype)
-        reader.read(self.name, self.start, rows)
-        self.into[:] = rows[self.taken]
-        return rows.nbytes
+
+def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
+    """Shards that take different columns of the same rows share one read of them."""
+    groups = defaultdict(list)
+    for read in reads:
+        groups[read.name, read.start, read.shape].append(read)
+    return list(groups.values())
+
+
+def run_reads(reader: Reader, group: list[Read]) -> int:
+    """Returns the number of bytes read."""
+    first, dtype = group[0], reader.dtype(group[0].name)
+    is_whole = isinstance(first.taken[1], slice) and first.into.shape == first.shape
+    is_direct = is_whole and first.into.dtype == dtype and first.into.flags.c_contiguous
+    rows = first.into if is_direct else np.empty(first.shape, dtype)
+    reader.read(first.name, first.start, rows)
+    for read in group[is_direct:]:
+        read.into[:] = rows[read.taken]
+    return rows.nbytes
 
 
 def plan_reads(

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import moemesh
 from moemesh import CapacityError, CheckpointError, InputError
-from moemesh.convert.checkpoint import read_header
+from moemesh.convert.hub import ModelFiles
+from moemesh.convert.safetensors import read_header
 from tests.support import MODELS, copy_model, load_tiny, read_tensors, write_tensors
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
@@ -121,7 +122,7 @@ def test_any_header_is_refused_or_lies_within_its_file(tmp_path, entry):
     header, path = json.dumps({"tensor": entry}).encode(), tmp_path / "file"
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
     try:
-        (tensor,) = read_header(path).values()
+        (tensor,) = read_header(ModelFiles(tmp_path), path.name)[1].values()
     except CheckpointError:
         return
     assert 8 + len(header) <= tensor.offset <= path.stat().st_size - 4 * np.prod(tensor.shape)
