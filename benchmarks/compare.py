@@ -58,6 +58,10 @@ class EngineProcess:
             raise SystemExit(f"{self.name} failed:\n{self.log.read()[-2000:]}")
         return json.loads(reply)
 
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
     def speed(self, work: Work, prompts: list[list[int]]) -> float:
         """Tokens a second. Decode time is what the further tokens add to a request for one."""
         prefill = self.generate(prompts, 1)["seconds"]
@@ -108,8 +112,7 @@ def main() -> None:
                 measure(title, work, engines, text, arguments.rounds)
             finally:
                 for engine in engines:
-                    engine.process.kill()
-                    engine.process.wait()
+                    engine.close()
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ THREADS = len(os.sched_getaffinity(0))
 SEQUENCES, CONTEXT = 16, 1024
 
 
-def moemesh_engine(model: str, kernels: str = "auto") -> Generate:
+def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
 
-    engine = moemesh.load(model, devices=1, kernels=kernels)
+    engine = moemesh.load(model, devices=1, **settings)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         completions = engine.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
@@ -30,22 +30,33 @@ def moemesh_engine(model: str, kernels: str = "auto") -> Generate:
     return generate
 
 
-def transformers_engine(model: str, experts: str) -> Generate:
+def transformers_engine(model: str, experts: str, random_weights: bool = False) -> Generate:
     import torch
     import transformers
 
     torch.set_num_threads(THREADS)
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.bfloat16, experts_implementation=experts
-    )
+    models, settings = transformers.AutoModelForCausalLM, {"dtype": torch.bfloat16, "experts_implementation": experts}
+    if random_weights:
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            network = models.from_config(transformers.AutoConfig.from_pretrained(model), **settings).eval()
+    else:
+        network = models.from_pretrained(model, **settings)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        ids = torch.tensor(prompts)
+        ids = torch.tensor(prompts, device=network.device)
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
         output = network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
         return output[:, -new_tokens:].tolist()
 
     return generate
+
+
+def random_moemesh_engine(model: str) -> Generate:
+    return moemesh_engine(model, random_weights=True, cache_tokens=64 * CONTEXT)
+
+
+def random_transformers_engine(model: str) -> Generate:
+    return transformers_engine(model, "grouped_mm", random_weights=True)
 
 
 def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
@@ -95,6 +106,8 @@ ENGINES: dict[str, Callable[[str], Generate]] = {
     "moemesh": moemesh_engine,
     "moemesh/avx2": partial(moemesh_engine, kernels="native_avx2"),
     "moemesh/xla": partial(moemesh_engine, kernels="xla"),
+    "moemesh/random": random_moemesh_engine,
+    "transformers/random": random_transformers_engine,
     "llama.cpp/flash": partial(llama_cpp_engine, flash_attention=True),
     "llama.cpp/plain": partial(llama_cpp_engine, flash_attention=False),
     "transformers/eager": partial(transformers_engine, experts="eager"),

@@ -3,10 +3,13 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import jax
 import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, name bfloat16)
 import numpy as np
 import pytest
@@ -17,6 +20,8 @@ import moemesh
 FIXTURES = Path(__file__).with_name("fixtures")
 MODELS = FIXTURES / "models"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
+
+needs_wgmma_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret it")
 
 
 def published_kimi_file(name):
@@ -102,3 +107,22 @@ def run_script(script, *arguments, **environment):
     result = run_python("-c", script, *arguments, **environment)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def two_processes(script, *arguments):
+    """Each gets the coordinator's address and its own number as its last two arguments."""
+    command = [sys.executable, "-c", script, *map(str, arguments), f"127.0.0.1:{free_port()}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": fresh_environment()}
+    processes = [subprocess.Popen([*command, number], **pipes) for number in "01"]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

@@ -8,7 +8,7 @@ import numpy as np
 
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests import Request
-from moemesh.engine.sampler import Biases, Settings
+from moemesh.engine.sampler import SETTINGS_WORDS
 from moemesh.engine.scheduler import Chunk
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.batch import Batch
@@ -16,6 +16,7 @@ from moemesh.model.batch import Batch
 type Step = list[list[Chunk[Request]]]  # the chunks of each data row
 
 ON_DEVICE = -1  # in place of a token id: the one that the last step drew, which the host has not seen yet
+_NO_SETTINGS = bytes(4 * SETTINGS_WORDS)
 
 
 @dataclass(frozen=True)
@@ -24,54 +25,33 @@ class Bucket:
 
     tokens: int
     sequences: int
-    pages: int  # of one sequence
 
     @property
     def words(self) -> int:
         """The length of the packed input."""
-        return 3 + 4 * self.tokens + (15 + self.pages) * self.sequences
+        return 3 + 4 * self.tokens + (4 + SETTINGS_WORDS) * self.sequences
 
-    def unpack(self, words: Any) -> tuple[Batch, Settings]:
-        """Cuts int32 [words] into fields: views to fill on the host, and slices to read on the device."""
+    def unpack(self, words: Any) -> tuple[Batch, Any]:
+        """Cuts int32 [words] into fields: views to fill on the host, and slices to read on the device.
+
+        Returns the batch, whose page table is kept on the devices; and the settings [sequences, SETTINGS_WORDS].
+        """
         used = 0
 
-        def take(*shape: int, dtype: type = np.int32) -> Any:
+        def take(*shape: int) -> Any:
             nonlocal used
             start, used = used, used + math.prod(shape)
-            return words[start:used].view(dtype).reshape(shape)
+            return words[start:used].reshape(shape)
 
-        tokens, each, real = self.tokens, self.sequences, np.float32
-        sequences = Sequences(
-            size=take(),
-            decodes=take(),
-            first_query=take(each),
-            queries=take(each),
-            length=take(each),
-            seats=take(each),
-            page_table=take(each, self.pages),
-            owners=take(tokens),
-        )
-        batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences)
-        settings = Settings(
-            temperature=take(each, dtype=real),
-            top_k=take(each),
-            tail=take(each, dtype=real),
-            min_p=take(each, dtype=real),
-            presence_penalty=take(each, dtype=real),
-            frequency_penalty=take(each, dtype=real),
-            extra_repetition_penalty=take(each, dtype=real),
-            prompt_length=take(each),
-            wants_logprobs=take(each),
-            key=take(each, 2, dtype=np.uint32),
-        )
-        assert used == self.words
-        return batch, settings
+        tokens, each = self.tokens, self.sequences
+        sequences = Sequences(take(), take(), take(each), take(each), take(each), take(each), take(0), take(tokens))
+        return Batch(take(), take(tokens), take(tokens), take(tokens), sequences), take(each, SETTINGS_WORDS)
 
 
-def make_buckets(step_tokens: int, seats: int, pages: int) -> list[Bucket]:
+def make_buckets(step_tokens: int, seats: int) -> list[Bucket]:
     """Padding costs little in a small step, so the small buckets are further apart."""
     sizes = [size for size in (1, 4, 16, *(2**power for power in range(6, 20))) if size < step_tokens]
-    return [Bucket(size, min(size, seats), pages) for size in (*sizes, step_tokens)]
+    return [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]
 
 
 def in_batch_order(chunks: list[Chunk[Request]]) -> list[Chunk[Request]]:
@@ -85,31 +65,33 @@ def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
     for row, chunks in zip(words, step, strict=True):
         batch, settings = bucket.unpack(row)
         _fill_batch(batch, chunks, page_size)
-        _fill_settings(settings, chunks)
+        packed = b"".join([chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in chunks])
+        settings[: len(chunks)] = np.frombuffer(packed, np.int32).reshape(-1, SETTINGS_WORDS)
     return words
 
 
-def pack_biases(step: Step, bucket: Bucket) -> Biases:
-    """Each [rows, sequences, MAX_LOGIT_BIASES]."""
-    shape = len(step), bucket.sequences, MAX_LOGIT_BIASES
-    biases: Any = Biases(np.zeros(shape, np.int32), np.zeros(shape, np.float32))  # type: ignore[arg-type]
-    for row, chunks in enumerate(step):
-        for column, chunk in enumerate(chunks):
+def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
+    """int32 [rows, sequences, 2, MAX_LOGIT_BIASES]: token ids, then the bits of their biases. None if all are 0."""
+    if not any(chunk.sequence.options.logit_bias for chunks in step for chunk in chunks):
+        return None
+    biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
+    for row, chunks in zip(biases, step, strict=True):
+        for (token_ids, values), chunk in zip(row, chunks, strict=False):
             given = chunk.sequence.options.logit_bias
-            biases.token_ids[row, column, : len(given)] = list(given)
-            biases.values[row, column, : len(given)] = list(given.values())
+            token_ids[: len(given)], values.view(np.float32)[: len(given)] = list(given), list(given.values())
     return biases
 
 
 def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
     sequences, count = batch.sequences, len(chunks)
     token_ids: list[int] = []
-    for column, chunk in enumerate(chunks):
-        token_ids += chunk.sequence.tokens[chunk.start : chunk.stop] or [ON_DEVICE]
-        sequences.page_table[column, : len(chunk.sequence.pages)] = chunk.sequence.pages
+    pages: list[int] = []  # those that each chunk touches
+    for sequence, start, stop, _ in chunks:
+        token_ids += sequence.tokens[start:stop] or [ON_DEVICE]
+        pages += sequence.pages[start // page_size : (stop - 1) // page_size + 1]
     starts = np.array([chunk.start for chunk in chunks], np.int32)
-    sequences.length[:count] = [chunk.stop for chunk in chunks]
-    queries = sequences.queries[:count] = sequences.length[:count] - starts
+    stops = sequences.length[:count] = np.array([chunk.stop for chunk in chunks], np.int32)
+    queries = sequences.queries[:count] = stops - starts
     sequences.first_query[:count] = np.cumsum(queries) - queries
     sequences.size[...], sequences.decodes[...] = count, np.count_nonzero(queries == 1)
     sequences.seats[:count], sequences.seats[count:] = [chunk.sequence.seat for chunk in chunks], -1
@@ -118,21 +100,6 @@ def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> Non
     owner = sequences.owners[:tokens] = np.repeat(np.arange(count), queries)
     positions = np.arange(tokens) + (starts - sequences.first_query[:count])[owner]
     batch.token_ids[:tokens], batch.positions[:tokens] = token_ids, positions
-    batch.places[:tokens] = sequences.page_table[owner, positions // page_size] * page_size + positions % page_size
+    opens_page = (positions % page_size == 0) | (positions == starts[owner])
+    batch.places[:tokens] = np.array(pages, np.int32)[np.cumsum(opens_page) - 1] * page_size + positions % page_size
     batch.places[tokens:] = -1
-
-
-def _fill_settings(settings: Any, chunks: list[Chunk[Request]]) -> None:
-    for column, chunk in enumerate(chunks):
-        if chunk.samples:
-            request, options = chunk.sequence, chunk.sequence.options
-            settings.temperature[column] = options.temperature
-            settings.top_k[column] = options.top_k
-            settings.tail[column] = 1 - options.top_p
-            settings.min_p[column] = options.min_p
-            settings.presence_penalty[column] = options.presence_penalty
-            settings.frequency_penalty[column] = options.frequency_penalty
-            settings.extra_repetition_penalty[column] = options.repetition_penalty - 1
-            settings.prompt_length[column] = request.prompt_length
-            settings.wants_logprobs[column] = options.logprobs is not None
-            settings.key[column] = request.key

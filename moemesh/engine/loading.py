@@ -1,19 +1,25 @@
 """`moemesh.load`: from a model's name to a running engine. Every quick check comes before any weight is read."""
 
+import hashlib
 import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
+import moemesh
 from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.hub import ModelFiles
-from moemesh.convert.loader import load_weights
+from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import bind_weights, check_tensors
 from moemesh.convert.random_checkpoint import RandomCheckpoint
-from moemesh.defaults import DEFAULT_MODEL, DTYPES
+from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
+from moemesh.engine.cluster import Cluster, Hosts, check_agreement
 from moemesh.engine.engine import Description, Engine
 from moemesh.engine.options import checkpoint_defaults
 from moemesh.engine.prompts import PromptEncoder
@@ -23,13 +29,14 @@ from moemesh.engine.sizing import Limits, choose_sizes
 from moemesh.engine.worker import Worker
 from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object
-from moemesh.kernels.selection import select_kernels
+from moemesh.kernels.selection import MOSAIC, XLA, Kernels, select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
-from moemesh.model.weights import Target
+from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
+from moemesh.sharding.wire import has_ragged_collective
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.tokenizer import Tokenizer
 
@@ -48,74 +55,119 @@ def load(
     max_sequences: int | None = None,
     random_weights: bool = False,
     drop_page_cache: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     kernels: str = "auto",
+    exchange: str = PADDED,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    detect_cluster: bool = False,
     progress: bool | None = None,
     **misspelt: Any,
 ) -> Engine:
-    """Loads a model from the Hugging Face hub or a folder. docs/api.md describes each argument."""
+    """Loads a model from the Hugging Face hub, a folder or a URL. docs/api.md describes each argument.
+
+    On many hosts it returns only in process 0. The others follow that engine until it closes, and then exit.
+    """
     checks.known_names("argument", misspelt, load.__kwdefaults__ or ())
     limits = Limits(max_context, cache_tokens, max_batch_tokens, max_sequences)
-    given_placement = _read_placement(placement)
+    given_placement, weight_type = _read_placement(placement), _read_dtype(dtype)
     checks.flag("random_weights", random_weights)
-    found = runtime.find_devices(
-        None if devices is None else checks.integer("devices", devices, 1, runtime.MAX_DEVICES)
-    )
+    checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
+    found = runtime.find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
     shape = MeshShape(len(found), checks.integer("tp", tp, 1))
-    weight_type = _read_dtype(dtype)
-    target = Target(
-        weight_type,
-        shape,
-        select_kernels(found[0], weight_type, kernels),
-        checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2),
-        given_placement.physical_to_logical.shape[1] if given_placement else None,
-    )
-
-    files = ModelFiles.find(model, progress)
-    config = Config(read_json_object(files.folder / "config.json"), str(files.folder / "config.json"))
-    free_bytes, on_cpu = runtime.free_memory(found), found[0].platform == "cpu"
-    decoder = build_model(config, target)
-    placed = given_placement or checkpoint_order(*decoder.moe_shape, shape.devices, redundant_experts)
-    check_placement(placed, *decoder.moe_shape, shape.devices)
-    sizes = choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
-    tokenizer = load_tokenizer(files.folder)
-    default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
-
-    checkpoint = None if random_weights else Checkpoint(files)
-    if checkpoint and decoder.target.quantization:  # only its tensors tell for sure which weights are packed
-        decoder = build_model(config, target, checkpoint.tensors)
-        sizes = choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
+    if checks.choice("exchange", exchange, EXCHANGES) != PADDED and not has_ragged_collective(found[0]):
+        raise InputError(f"exchange={exchange!r} needs GPUs; on {found[0].platform} use {PADDED!r}")
     mesh = shape.build(found)
-    expert_bytes_read = _fill_weights(decoder, checkpoint, mesh, placed, progress)
-    if checkpoint and drop_page_cache:
-        checkpoint.drop_from_page_cache()
-
     runtime.enable_compilation_cache()
-    # Models pad their vocabulary. Ids that the tokenizer lacks are never sampled.
-    sampled_vocab = min(decoder.vocab_size, tokenizer.vocab_size) if tokenizer else decoder.vocab_size
+
+    with Cluster.connect() as cluster:
+        files = ModelFiles.find(model, progress, storage_options)
+        config = read_config(files)
+        slots = given_placement.physical_to_logical.shape[1] if given_placement else None
+        chosen = _choose_kernels(mesh.local_devices[0], weight_type, kernels, cluster)
+        target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange)
+        decoder = build_model(config, target)
+        placed = given_placement or checkpoint_order(*decoder.moe_shape, shape.devices, redundant_experts)
+        check_placement(placed, *decoder.moe_shape, shape.devices)
+        free_bytes, on_cpu = min(cluster.gather(runtime.free_memory(mesh.local_devices))), found[0].platform == "cpu"
+        choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
+        tokenizer = load_tokenizer(files.folder)
+        default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
+
+        checkpoint = None if random_weights else Checkpoint(files)
+        if checkpoint:
+            decoder = _fit_to_checkpoint(config, decoder, checkpoint, held_experts(mesh, placed))
+        sizes = choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
+        # Models pad their vocabulary. Ids that the tokenizer lacks are never sampled.
+        sampled_vocab = min(decoder.vocab_size, tokenizer.vocab_size) if tokenizer else decoder.vocab_size
+        settings = {
+            "their release of moemesh": moemesh.__version__,
+            "the model or mesh": (config.fields, weight_buffers(decoder), sampled_vocab, shape, random_weights),
+            "the placement": placed.physical_to_logical.tobytes(),
+            "the limits or the exchange": (sizes, exchange),
+        }
+        check_agreement(cluster, {name: hashlib.sha256(repr(x).encode()).hexdigest() for name, x in settings.items()})
+
+        expert_bytes_read = np.sum(
+            cluster.gather(_fill_weights(decoder, checkpoint, mesh, placed, progress)), 0
+        ).tolist()
+        if checkpoint and drop_page_cache:
+            checkpoint.drop_from_page_cache()
+        runner = Runner(decoder, mesh, sizes, sampled_vocab, cluster, progress)
+        if cluster.process:
+            runner.follow()
+    if cluster.process:
+        raise SystemExit(0)
+
     capacity = sizes.capacity
-    worker = Worker(
-        Runner(decoder, mesh, sizes, sampled_vocab, progress),
-        Scheduler(
-            rows=shape.rows,
-            pages=capacity.pages,
-            page_size=capacity.page_size,
-            seats=capacity.seats,
-            step_tokens=sizes.step_tokens,
-        ),
+    scheduler: Scheduler[Any] = Scheduler(
+        rows=shape.rows,
+        pages=capacity.pages,
+        page_size=capacity.page_size,
+        seats=capacity.seats,
+        step_tokens=sizes.step_tokens,
     )
-    prompts = PromptEncoder(tokenizer, decoder.vocab_size, sizes.max_context)
-    description = Description(os.fspath(model), prompts, default_options, eos_token_ids, expert_bytes_read)
+    worker = Worker(runner, scheduler)
+    cluster.on_loss = worker.abort
+    prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
+    description = Description(files.name, prompts, default_options, eos_token_ids, expert_bytes_read)
     return Engine(decoder, placed, worker, description)
+
+
+def read_config(files: ModelFiles) -> Config:
+    return Config(read_json_object(files.folder / "config.json"), files.label("config.json"))
+
+
+def _choose_kernels(device: Any, dtype: jnp.dtype, wanted: str, cluster: Cluster) -> Kernels:
+    """GPU kernels must first match their XLA versions, on every host."""
+    kernels = select_kernels(device, dtype, wanted)
+    failed = []
+    if MOSAIC in asdict(kernels).values():
+        from moemesh.kernels.trials import failing_kernels
+
+        failed = failing_kernels(kernels, device)
+    return replace(kernels, **{name: XLA for names in cluster.gather(failed) for name in names})
 
 
 def _generation_defaults(
     files: ModelFiles, config: Config, tokenizer: Tokenizer | None
 ) -> tuple[dict[str, Any], frozenset[int]]:
     """The checkpoint's default options, and the tokens that end a completion."""
-    path = files.folder / "generation_config.json"
-    generation = Config(read_json_object(path, optional=True), str(path))
+    name = "generation_config.json"
+    generation = Config(read_json_object(files.folder / name, optional=True), files.label(name))
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
     return checkpoint_defaults(generation.fields), frozenset([*ends, *(tokenizer.eos_token_ids if tokenizer else ())])
+
+
+def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:
+    """Opens the files that this process needs. Only the checkpoint tells for sure which weights are packed."""
+
+    def rebuild() -> Decoder:
+        return build_model(config, decoder.target, checkpoint.tensors) if decoder.target.quantization else decoder
+
+    checkpoint.open([name for binding in bind_weights(rebuild(), checkpoint.tensors) for name in binding.names(held)])
+    return rebuild()
 
 
 def _fill_weights(

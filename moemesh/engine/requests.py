@@ -8,7 +8,7 @@ import numpy as np
 
 from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
-from moemesh.engine.sampler import Draws
+from moemesh.engine.sampler import Draws, pack_settings
 from moemesh.engine.scheduler import Sequence
 from moemesh.text.stream import Piece, TextStream, join
 
@@ -20,7 +20,7 @@ class Request(Sequence):
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.key: np.ndarray = np.zeros(2, np.uint32)
+        self.settings = b""  # for the sampler
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Generation(Request):
         super().__post_init__()
         # Each of the n completions has its own key, whichever prompts it is batched with.
         entropy = np.random.SeedSequence(self.options.seed, spawn_key=[self.index % self.options.n])
-        self.key = entropy.generate_state(2)
+        self.settings = pack_settings(self.options, self.prompt_length, entropy.generate_state(2))
         self._pieces: list[Piece] = []
         self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
 

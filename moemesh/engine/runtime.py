@@ -8,28 +8,31 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 from jax.experimental.compilation_cache import compilation_cache
 
+from moemesh import checks
 from moemesh.errors import InputError
 
 MAX_DEVICES = 4096
 MAX_VIRTUAL_DEVICES = 256
 COMPILATION_CACHE_BYTES = 2 * 2**30
-GPU_MEMORY_FRACTION = "0.92"  # JAX's own default leaves a quarter of each GPU unused
+GPU_MEMORY_FRACTION = 0.92  # JAX's own default leaves a quarter of each GPU unused
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 CGROUP = Path("/sys/fs/cgroup")
 
 logger = logging.getLogger(__name__)
 
 
-def find_devices(count: int | None) -> list[Any]:
-    """The first `count` devices, or all. On CPU they are made on demand, if JAX has not started yet."""
+def find_devices(count: int | None, processes: int = 1) -> list[Any]:
+    """The first `count` devices, as many of each process, or all. On CPU they are made if JAX has not started yet."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_MEMORY_FRACTION)
-    if count and _virtual_devices_configured() < count <= MAX_VIRTUAL_DEVICES:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
+    if count is not None and checks.integer("devices", count, 1, MAX_DEVICES) % processes:
+        raise InputError(f"devices={count} counts those of all {processes} processes, so it must be a multiple of that")
+    each = count and count // processes
+    if each and _virtual_devices_configured() < each <= MAX_VIRTUAL_DEVICES:
         with suppress(RuntimeError):  # JAX has started
-            jax.config.update("jax_num_cpu_devices", count)
+            jax.config.update("jax_num_cpu_devices", each)
     try:
         devices = jax.devices()
     except (RuntimeError, AssertionError) as error:
@@ -37,13 +40,14 @@ def find_devices(count: int | None) -> list[Any]:
     on_cpu = devices[0].platform == "cpu"
     if on_cpu and jax.config.jax_platforms != "cpu" and (advice := gpu_advice()):
         logger.warning("Running on CPU. %s", advice)
-    if count and count > len(devices):
+    found = [device for process in range(processes) for device in jax.local_devices(process)[:each]]
+    if count and count > len(found):
         advice = (
             f"; up to {MAX_VIRTUAL_DEVICES} virtual CPU devices can be made, but only before JAX starts: ask for "
             "them in the first load(), or set JAX_NUM_CPU_DEVICES"
         )
-        raise InputError(f"devices={count}, but JAX has {len(devices)}{advice if on_cpu else ''}")
-    return devices[:count]
+        raise InputError(f"devices={count}, but JAX has {len(found)}{advice if on_cpu else ''}")
+    return found
 
 
 def gpu_advice() -> str | None:
@@ -60,6 +64,8 @@ def free_memory(devices: list[Any]) -> int:
     """Bytes free on the fullest GPU, or for CPU devices on the host."""
     if devices[0].platform != "cpu":
         return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+    import psutil  # not at the top: the self-test runs without it
+
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, which reads "max" when there is none
         free = min(free, int((CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss)

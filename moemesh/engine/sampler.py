@@ -1,13 +1,15 @@
 """Sampling on the device. One program serves every option, and skips the stages that no sequence asks for."""
 
+import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from moemesh.engine.options import MAX_LOGPROBS
-from moemesh.kernels.sequences import Sequences
+from moemesh.engine.options import MAX_LOGPROBS, Options
 
 GREEDY_BELOW = 1e-6  # of temperature
 NO_TOKEN = -1  # drawn from logits that hold NaN
@@ -30,9 +32,28 @@ class Settings(NamedTuple):
     key: Array  # uint32 [sequences, 2]
 
 
-class Biases(NamedTuple):
-    token_ids: Array  # int32 [sequences, MAX_LOGIT_BIASES]
-    values: Array  # float32, 0 where unused
+_SETTINGS_TYPES = "fifffffiiII"  # as `struct` spells them
+SETTINGS_WORDS = len(_SETTINGS_TYPES)
+
+
+def pack_settings(options: Options, prompt_length: int, key: Iterable[int]) -> bytes:
+    filters = options.temperature, options.top_k, 1 - options.top_p, options.min_p
+    penalties = options.presence_penalty, options.frequency_penalty, options.repetition_penalty - 1
+    return struct.pack(_SETTINGS_TYPES, *filters, *penalties, prompt_length, options.logprobs is not None, *key)
+
+
+def _unpack_settings(words: Array) -> Settings:
+    *fields, high, low = (column.view(np.dtype(kind)) for column, kind in zip(words.T, _SETTINGS_TYPES, strict=True))
+    return Settings._make([*fields, jnp.stack([high, low], axis=1)])
+
+
+class Choice(NamedTuple):
+    """What a forward pass hands to the sampler."""
+
+    logits: Array  # float32 [sequences, vocab]
+    settings: Array  # int32 [sequences, SETTINGS_WORDS]
+    length: Array  # int32 [sequences]
+    seats: Array  # int32 [sequences]
 
 
 class Draws(NamedTuple):
@@ -42,12 +63,16 @@ class Draws(NamedTuple):
     top_logprobs: Array
 
 
-def sample(logits: Array, settings: Settings, biases: Biases, sequences: Sequences, history: Array) -> Draws:
-    """Draws a token from each row of logits [sequences, vocab].
+def sample(choice: Choice, biases: Array, banned: Array, page_table: Array, history: Array) -> Draws:
+    """Draws a token from each row of logits.
 
-    `history` is int32 [pages, page_size], the token at each place in the cache.
+    Args:
+        biases: int32 [sequences, 2, biases], token ids and the bits of the float32 to add to their logits.
+        banned: uint32 [sequences, vocab / 32], a bit for each token, lowest first.
+        page_table: int32 [seats, pages].
+        history: int32 [pages, page_size], the token at each place in the cache.
     """
-    rows = jnp.arange(len(logits))
+    logits, settings, rows = choice.logits, _unpack_settings(choice.settings), jnp.arange(len(choice.logits))
     penalties = jnp.stack([settings.presence_penalty, settings.frequency_penalty, settings.extra_repetition_penalty])
     is_greedy = settings.temperature < GREEDY_BELOW
 
@@ -55,18 +80,20 @@ def sample(logits: Array, settings: Settings, biases: Biases, sequences: Sequenc
         best = _argmax(adjusted)
 
         def draw() -> Array:
-            drawn = _draw(_filter(adjusted, settings), settings.key, sequences.length)
+            drawn = _draw(_filter(adjusted, settings), settings.key, choice.length)
             return jnp.where(is_greedy | (best == NO_TOKEN), best, drawn)
 
         return lax.cond(is_greedy.all(), lambda: best, draw)
 
     def draw_from_adjusted() -> Array:
-        biased = logits.at[rows[:, None], biases.token_ids].add(biases.values, mode="drop")
-        return draw_from(
-            lax.cond(penalties.any(), lambda: _penalize(biased, settings, sequences, history), lambda: biased)
+        biased = logits.at[rows[:, None], biases[:, 0]].add(biases[:, 1].view(jnp.float32), mode="drop")
+        adjusted = lax.cond(
+            penalties.any(), lambda: _penalize(biased, settings, choice, page_table, history), lambda: biased
         )
+        bits = banned[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        return draw_from(jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, -jnp.inf, adjusted))
 
-    is_plain = is_greedy.all() & ~penalties.any() & ~biases.values.any()
+    is_plain = is_greedy.all() & ~penalties.any() & ~biases[:, 1].any() & ~banned.any()
     tokens = lax.cond(is_plain, lambda: _argmax(logits), draw_from_adjusted)
 
     def with_logprobs() -> Draws:
@@ -86,18 +113,18 @@ def _argmax(x: Array) -> Array:
     return jnp.where(best == width, NO_TOKEN, best)
 
 
-def _penalize(logits: Array, settings: Settings, sequences: Sequences, history: Array) -> Array:
+def _penalize(logits: Array, settings: Settings, choice: Choice, page_table: Array, history: Array) -> Array:
     """The repetition penalty covers the prompt too; the other two cover only generated tokens."""
     rows, block = jnp.arange(len(logits))[:, None], _HISTORY_PAGES * history.shape[1]
 
     def count_block(index: Array, counts: Array) -> Array:
         columns = index * _HISTORY_PAGES + jnp.arange(_HISTORY_PAGES)
-        tokens = history[jnp.take(sequences.page_table, columns, axis=1, mode="clip")].reshape(len(logits), block)
+        tokens = history[page_table.at[choice.seats[:, None], columns].get(mode="clip")].reshape(len(logits), block)
         positions = index * block + jnp.arange(block)
         is_generated = (positions >= settings.prompt_length[:, None]).astype(jnp.int32)
-        return counts.at[is_generated, rows, tokens].add(positions < sequences.length[:, None], mode="drop")
+        return counts.at[is_generated, rows, tokens].add(positions < choice.length[:, None], mode="drop")
 
-    blocks = -(-sequences.length.max() // block)
+    blocks = -(-choice.length.max() // block)
     in_prompt, generated = lax.fori_loop(0, blocks, count_block, jnp.zeros((2, *logits.shape), jnp.int32))
     repetition = jnp.where(in_prompt + generated > 0, 1 + settings.extra_repetition_penalty[:, None], 1)
     logits = jnp.where(logits > 0, logits / repetition, logits * repetition)

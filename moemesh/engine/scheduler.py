@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(eq=False)
@@ -23,8 +24,7 @@ class Sequence:
         return 0 if self.in_flight and self.length == self.max_length else self.length - self.cached
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk[S: Sequence]:
+class Chunk[S: Sequence](NamedTuple):
     """The tokens of one sequence in one step."""
 
     sequence: S

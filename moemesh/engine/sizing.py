@@ -1,7 +1,6 @@
 """Does the model fit, and how large are its cache and its steps? Arithmetic only: nothing is allocated."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
@@ -11,8 +10,7 @@ from moemesh.engine.step import memory_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
-from moemesh.model.weights import Buffer, weight_buffers
-from moemesh.sharding.mesh import MeshShape
+from moemesh.model.weights import weight_buffers
 
 CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
@@ -38,12 +36,7 @@ class Limits:
 @dataclass(frozen=True)
 class Sizes:
     capacity: Capacity
-    max_context: int
     step_tokens: int  # in each data row
-
-    @property
-    def pages_per_sequence(self) -> int:
-        return -(-self.max_context // self.capacity.page_size)
 
 
 def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool) -> Sizes:
@@ -54,15 +47,14 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     context = limits.max_context or model.max_context
     step_tokens = limits.max_batch_tokens or (512 if on_cpu else 2048)
 
-    def cache_bytes(pages: int, seats: int) -> int:
-        buffers = jax.tree.leaves(memory_buffers(model, Capacity(pages, PAGE_SIZE, seats)))
-        return sum(buffer.shard_bytes(mesh) for buffer in buffers) * (mesh.devices if on_cpu else 1)
+    def cache_of(pages: int, seats: int) -> int:
+        return cache_bytes(model, Capacity(pages, PAGE_SIZE, seats, context)) * (mesh.devices if on_cpu else 1)
 
-    weight_bytes = _weight_bytes(weight_buffers(model), mesh, on_cpu)
+    weights = weight_bytes(model, on_cpu=on_cpu)
     room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
-    seats_that_fit = max(int(SEATS_SHARE * (room - weight_bytes)) // cache_bytes(0, 1), 1)
+    seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
     seats = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
-    pages_that_fit = (room - weight_bytes - cache_bytes(0, seats)) // cache_bytes(1, 0)
+    pages_that_fit = (room - weights - cache_of(0, seats)) // cache_of(1, 0)
     if limits.cache_tokens:
         pages = least = _pages(limits.cache_tokens / mesh.rows)
     else:
@@ -73,11 +65,11 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
         where = "this machine has" if on_cpu else f"each of the {mesh.devices} devices has"
         advice = (
             "a smaller cache_tokens, max_context or max_sequences"
-            if room > weight_bytes
+            if room > weights
             else "more devices or a smaller model"
         )
         raise CapacityError(
-            f"the model needs {_gib(weight_bytes)} of memory for weights and {_gib(cache_bytes(least, seats))} for its "
+            f"the model needs {_gib(weights)} of memory for weights and {_gib(cache_of(least, seats))} for its "
             f"cache, but {where} {_gib(room)} free; use {advice}"
         )
     pages = max(pages, least)
@@ -86,13 +78,20 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             f"cache_tokens={limits.cache_tokens} cannot hold max_context={limits.max_context} in each of "
             f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
         )
-    return Sizes(Capacity(pages, PAGE_SIZE, seats), min(context, pages * PAGE_SIZE), step_tokens)
+    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens)
 
 
-def _weight_bytes(buffers: Iterable[Buffer], mesh: MeshShape, on_cpu: bool) -> int:
-    if on_cpu:  # devices that hold the same shard share its memory
+def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
+    """On one GPU, or on all CPU devices together: those that hold the same shard share its memory."""
+    mesh, buffers = model.target.mesh, weight_buffers(model)
+    if on_cpu:
         return sum(math.prod(buffer.abstract(mesh).shape) * buffer.dtype.itemsize for buffer in buffers)
     return sum(buffer.shard_bytes(mesh) for buffer in buffers)
+
+
+def cache_bytes(model: Decoder, capacity: Capacity) -> int:
+    """On one device."""
+    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(memory_buffers(model, capacity)))
 
 
 def _pages(tokens: float) -> int:

@@ -1,4 +1,8 @@
-"""The programs that run on the mesh: the step, and the output head on its own."""
+"""The programs that run on the mesh.
+
+A step is a forward pass and then the sampler. They are two programs so that the host can work out which tokens
+a grammar allows while the forward pass runs.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,33 +15,41 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh.engine.inputs import ON_DEVICE, Bucket
 from moemesh.engine.options import MAX_LOGIT_BIASES
-from moemesh.engine.sampler import Biases, Draws, sample
+from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, sample
 from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import DATA, Axis
 
 HEAD_ROWS = 64
+# Lets XLA run the shared expert while tokens travel.
+GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 
 class Memory(NamedTuple):
     """What stays on the devices from one step to the next. Each step updates it in place."""
 
     cache: Any
+    page_table: Any  # int32 [seats, pages of a sequence]; a step tells the devices only of the pages that it writes
     history: Any  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
     last_tokens: Any  # int32 [seats]: each sequence's latest draw
 
 
 def memory_buffers(model: Decoder, capacity: Capacity) -> Memory:
     rows, int32 = model.target.mesh.rows, jnp.dtype(jnp.int32)
-    history = Buffer((Axis("pages", rows * capacity.pages), Axis("page_size", capacity.page_size)), int32)
-    return Memory(model.cache_buffers(capacity), history, Buffer((Axis("seats", rows * capacity.seats),), int32))
+    seats, pages = Axis("seats", rows * capacity.seats), Axis("pages", rows * capacity.pages)
+    return Memory(
+        model.cache_buffers(capacity),
+        Buffer((seats, Axis("own_pages", capacity.pages_per_sequence)), int32),
+        Buffer((pages, Axis("page_size", capacity.page_size)), int32),
+        Buffer((seats,), int32),
+    )
 
 
 class Programs:
     """Lowers the programs from shapes alone, so the model may be abstract and the devices absent.
 
-    A program's first argument is `weights(model)`.
+    Inputs and results have a leading axis of data rows.
     """
 
     def __init__(self, model: Decoder, mesh: Mesh, capacity: Capacity, sampled_vocab: int) -> None:
@@ -45,39 +57,56 @@ class Programs:
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self._weights = [self._abstract(variable.buffer) for variable in _variables(state)]
-        self._hidden_size = model.hidden_size
+        self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
         self.memory = jax.tree.map(self._abstract, memory_buffers(model, capacity))
         self.by_row = NamedSharding(mesh, P(DATA))
+        # Process 0 reads all rows' results, so across hosts each device gets a copy.
+        self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
 
-    def lower_step(self, bucket: Bucket) -> jax.stages.Lowered:
-        """(weights, memory, words, biases) -> (memory, draws, hidden states), all but two by data row."""
+    def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
+        """(weights, memory, words) -> (memory, a `Choice`, hidden states)"""
 
-        def step(weights: list[Array], memory: Memory, words: Array, biases: Biases) -> tuple[Memory, Draws, Array]:
+        def forward(weights: list[Array], memory: Memory, words: Array) -> tuple[Memory, Choice, Array]:
             model, (batch, settings) = self._model(weights), bucket.unpack(words[0])
             sequences = batch.sequences
-            last_query = sequences.first_query + sequences.queries - 1  # -1 for padding
-
             drawn = memory.last_tokens[sequences.seats]  # only decodes use it, and they come first
             drawn = jnp.pad(drawn, (0, bucket.tokens - bucket.sequences))
-            batch = batch._replace(token_ids=jnp.where(batch.token_ids == ON_DEVICE, drawn, batch.token_ids))
-            history = (
-                memory.history.ravel().at[batch.places].set(batch.token_ids, mode="drop", wrap_negative_indices=False)
+            token_ids = jnp.where(batch.token_ids == ON_DEVICE, drawn, batch.token_ids)
+            history = _set(memory.history.ravel(), batch.places, token_ids).reshape(memory.history.shape)
+            own_page = jnp.where(batch.places < 0, -1, batch.positions // self._page_size)
+            page_table = _set(
+                memory.page_table, (sequences.seats[sequences.owners], own_page), batch.places // self._page_size
             )
-            history = history.reshape(memory.history.shape)
 
-            hidden, cache = model(batch, memory.cache)
-            with jax.named_scope("sample"):
+            sequences = sequences._replace(page_table=page_table[sequences.seats])
+            hidden, cache = model(batch._replace(token_ids=token_ids, sequences=sequences), memory.cache)
+            with jax.named_scope("head"):
+                last_query = sequences.first_query + sequences.queries - 1  # -1 for padding
                 logits = model.logits(hidden[last_query], sequences.size)[:, : self._sampled_vocab]
-                draws = sample(logits, settings, jax.tree.map(lambda x: x[0], biases), sequences, history)
-            last_tokens = memory.last_tokens.at[sequences.seats].set(
-                draws.tokens, mode="drop", wrap_negative_indices=False
-            )
-            return Memory(cache, history, last_tokens), jax.tree.map(lambda x: x[None], draws), hidden[None]
+            choice = Choice(logits, settings, sequences.length, sequences.seats)
+            return Memory(cache, page_table, history, memory.last_tokens), _as_row(choice), hidden[None]
 
-        bias_shape = bucket.sequences, MAX_LOGIT_BIASES
-        biases = Biases(self._rows_of(bias_shape, jnp.int32), self._rows_of(bias_shape, jnp.float32))
-        arguments = self._weights, self.memory, self._rows_of((bucket.words,), jnp.int32), biases
-        return self._lower(step, arguments, (_specs(self.memory), P(DATA), P(DATA)), donate=(1,))
+        arguments = self._weights, self.memory, self._rows_of((bucket.words,))
+        return self._lower(forward, arguments, (_shardings(self.memory), self.by_row, self.by_row), donate=(1,))
+
+    def lower_sampler(self, sequences: int) -> jax.stages.Lowered:
+        """(last tokens, page table, history, a `Choice`, biases, banned tokens) -> (last tokens, draws)"""
+
+        def sampler(last_tokens: Array, page_table: Array, history: Array, *inputs: Any) -> tuple[Array, Draws]:
+            choice, biases, banned = jax.tree.map(lambda x: x[0], inputs)
+            draws = sample(choice, biases, banned, page_table, history)
+            return _set(last_tokens, choice.seats, draws.tokens), _as_row(draws)
+
+        logits, each = self._rows_of((sequences, self._sampled_vocab), jnp.float32), self._rows_of((sequences,))
+        choice = Choice(logits, self._rows_of((sequences, SETTINGS_WORDS)), each, each)
+        memory = self.memory.last_tokens, self.memory.page_table, self.memory.history
+        arguments = *memory, choice, *self.sampler_extras(sequences)
+        return self._lower(sampler, arguments, (self.by_row, self._for_host), donate=(0,))
+
+    def sampler_extras(self, sequences: int) -> tuple[Any, Any]:
+        """The shapes of the biases and the banned tokens."""
+        banned = self._rows_of((sequences, -(-self._sampled_vocab // 32)), jnp.uint32)
+        return self._rows_of((sequences, 2, MAX_LOGIT_BIASES)), banned
 
     def lower_head(self) -> jax.stages.Lowered:
         """(weights, hidden states [rows, HEAD_ROWS, hidden]) -> logits [rows, HEAD_ROWS, vocab]"""
@@ -85,27 +114,35 @@ class Programs:
         def head(weights: list[Array], hidden: Array) -> Array:
             return self._model(weights).logits(hidden[0], jnp.int32(HEAD_ROWS))[None]
 
-        return self._lower(head, (self._weights, self._rows_of((HEAD_ROWS, self._hidden_size), jnp.float32)), P(DATA))
+        hidden = self._rows_of((HEAD_ROWS, self._hidden_size), jnp.float32)
+        return self._lower(head, (self._weights, hidden), self._for_host)
+
+    def lower_gather(self, bucket: Bucket) -> jax.stages.Lowered:
+        """Brings a forward pass's hidden states to process 0."""
+        hidden = self._rows_of((bucket.tokens, self._hidden_size), jnp.float32)
+        return self._lower(lambda x: x, (hidden,), self._for_host)
 
     def lower_blank_memory(self) -> jax.stages.Lowered:
         def blank_memory() -> Memory:
             return jax.tree.map(lambda x: jnp.zeros(x.sharding.shard_shape(x.shape), x.dtype), self.memory)
 
-        return self._lower(blank_memory, (), _specs(self.memory))
+        return self._lower(blank_memory, (), _shardings(self.memory))
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        return lowered.compile(GPU_OPTIONS if self._mesh.devices.flat[0].platform == "gpu" else None)
 
     def _lower(self, function: Any, arguments: tuple, results: Any, donate: tuple[int, ...] = ()) -> jax.stages.Lowered:
-        sharded = jax.shard_map(
-            function, mesh=self._mesh, in_specs=_specs(arguments), out_specs=results, check_vma=False
-        )
-        shardings = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), results)
+        inputs = jax.tree.map(lambda array: array.sharding.spec, arguments)
+        outputs = jax.tree.map(lambda sharding: P(DATA) if sharding is self._for_host else sharding.spec, results)
+        sharded = jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         # GPU kernels read the architecture from the default device. The other settings are the caller's to
         # change for their own code, and must not change ours.
         with (
-            jax.default_device(self._mesh.devices.flat[0]),
+            jax.default_device(next(iter(self._mesh.local_devices), self._mesh.devices.flat[0])),
             jax.enable_x64(False),
             jax.numpy_rank_promotion("allow"),
         ):
-            return jax.jit(sharded, out_shardings=shardings, donate_argnums=donate).lower(*arguments)
+            return jax.jit(sharded, out_shardings=results, donate_argnums=donate).lower(*arguments)
 
     def _model(self, weights: list[Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
@@ -113,7 +150,7 @@ class Programs:
     def _abstract(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
         return buffer.abstract(self._shape).update(sharding=NamedSharding(self._mesh, buffer.spec))
 
-    def _rows_of(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def _rows_of(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct((self._shape.rows, *shape), dtype, sharding=self.by_row)
 
 
@@ -126,5 +163,14 @@ def _variables(state: Any) -> list[Any]:
     return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
-def _specs(abstract: Any) -> Any:
-    return jax.tree.map(lambda array: array.sharding.spec, abstract)
+def _shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, abstract)
+
+
+def _as_row(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[None], tree)
+
+
+def _set(array: Array, index: Any, values: Array) -> Array:
+    """Skips the indices of -1, which padding has."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)

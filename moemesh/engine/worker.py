@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
 from moemesh.engine.requests import Generation, Reading, Request
 from moemesh.engine.runner import Launched, Runner
@@ -25,6 +26,8 @@ class Worker:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posting = threading.RLock()  # nothing may follow the None that stops the thread
         self._is_closed = False
+        self.failure: str | None = None  # why the engine cannot go on
+        self._listeners: dict[Request, Callable[[Any], None]] = {}  # of all requests, wherever they are
         self._in_flight: Launched | None = None
         self._thread = threading.Thread(target=self._run, name="moemesh-engine", daemon=True)
         self._thread.start()
@@ -37,6 +40,7 @@ class Worker:
                 self.scheduler.add(request)
                 self.prompt_tokens += request.prompt_length
 
+        self._listeners.update({request: request.emit for request in requests})
         self._post(add)
 
     def cancel(self, requests: Iterable[Request]) -> None:
@@ -44,6 +48,8 @@ class Worker:
             for request in requests:
                 self.scheduler.remove(request)
 
+        for request in requests:
+            self._listeners.pop(request, None)
         self._inbox.put(remove)
 
     def call[T](self, function: Callable[[], T]) -> T:
@@ -63,13 +69,19 @@ class Worker:
         with self._posting:
             self._is_closed = True
             self._inbox.put(None)
-        if threading.current_thread() is not self._thread:  # the garbage collector can call from there
+        if threading.current_thread() is not self._thread and not self.failure:  # the collector can call from there
             self._thread.join()
+
+    def abort(self, reason: str) -> None:
+        """Fails every request from another thread, for when this one may be waiting on the devices for ever."""
+        self.failure = f"the engine has stopped, because {reason}"
+        for emit in list(self._listeners.values()):
+            emit(MoemeshError(self.failure))
 
     def _post(self, message: Callable[[], None]) -> None:
         with self._posting:
-            if self._is_closed:
-                raise MoemeshError("the engine is closed; load the model again")
+            if self._is_closed or self.failure:
+                raise MoemeshError(self.failure or "the engine is closed; load the model again")
             self._inbox.put(message)
 
     def _run(self) -> None:
@@ -79,7 +91,7 @@ class Worker:
                 self._advance()
             except Exception as error:
                 self._fail_all(f"the engine's step failed: {error}", error)
-                self.runner.forget_memory()
+                self.runner.recover(error)
             self.busy_seconds += time.perf_counter() - self.runner.compile_seconds - start
         self._fail_all("the engine was closed before the request finished")
         self.runner.finish()
@@ -100,6 +112,8 @@ class Worker:
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if any(step) else None
         if previous is not None:
             self._deliver(previous)
+        if self._in_flight is not None:
+            self.runner.sample(self._in_flight)
 
     def _deliver(self, launched: Launched) -> None:
         self.steps += 1

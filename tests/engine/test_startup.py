@@ -26,7 +26,7 @@ def test_nothing_compiles_after_warm_up():
     jax.monitoring.register_event_duration_secs_listener(listen)
     with load_tiny(devices=2, max_batch_tokens=64) as engine:
         engine.warm_up()
-        assert len(compiled) == engine.stats().compilations == 6  # 4 steps, the head and the blank cache
+        assert len(compiled) == engine.stats().compilations == 9  # 4 steps, 3 samplers, the head, the blank cache
         for lengths in ([1], [3, 2], [200], [5] * 30, [40, 1, 90]):
             prompts = random_prompts(lengths)
             engine.generate(prompts, max_tokens=3)
@@ -34,7 +34,7 @@ def test_nothing_compiles_after_warm_up():
                 prompts, max_tokens=3, top_p=0.5, top_k=9, logprobs=2, logit_bias={1: 1}, presence_penalty=1
             )
             engine.logits(prompts[0])
-        assert len(compiled) == engine.stats().compilations == 6
+        assert len(compiled) == engine.stats().compilations == 9
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
@@ -48,7 +48,7 @@ engine.warm_up()
 print(json.dumps([engine.stats().compilations, events["cache_hits"], engine.generate([5], max_tokens=4).token_ids]))
 """
     first, second = (run_script(script, GRANITE, MOEMESH_CACHE=str(tmp_path)) for _ in range(2))
-    assert (first[:2], second[:2]) == ([4, 0], [4, 4]) and first[2] == second[2]
+    assert (first[:2], second[:2]) == ([6, 0], [6, 6]) and first[2] == second[2]
 
 
 def test_importing_starts_no_backend():

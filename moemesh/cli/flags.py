@@ -1,0 +1,64 @@
+"""The flags that stand for keyword arguments, and what the commands do with them alike."""
+
+import argparse
+import sys
+from typing import Any
+
+import moemesh
+from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, GPU_NAMES
+
+# Each flag is the keyword of the same name, with its argparse settings.
+LOAD_FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"help": f"a hub id, a folder or a URL (default: {DEFAULT_MODEL})"},
+    "devices": {"type": int, "help": "use the first N devices; on CPU they are virtual (default: all)"},
+    "tp": {"type": int, "help": "devices that split attention and dense layers (default: 1)"},
+    "dtype": {"choices": DTYPES, "help": "default: bfloat16"},
+    "redundant_experts": {"type": int, "help": "spare slots in each layer, for replicas"},
+    "placement": {"metavar": "FILE", "help": "a saved placement"},
+    "max_context": {"type": int, "help": "most tokens in a prompt and its reply together"},
+    "cache_tokens": {"type": int, "help": "size of the KV cache"},
+    "max_batch_tokens": {"type": int, "help": "most tokens in one step of one data row"},
+    "max_sequences": {"type": int, "help": "most sequences running in one data row"},
+    "random_weights": {"action": "store_true", "help": "build from config.json alone"},
+    "drop_page_cache": {"action": "store_true", "help": "drop the files from the page cache after loading"},
+    "kernels": {"help": "auto (default), xla, or another of the choices in docs/api.md"},
+    "exchange": {"choices": EXCHANGES, "help": "ragged sends only the rows in use, and needs GPUs (default: padded)"},
+    "coordinator": {"metavar": "HOST:PORT", "help": "on many hosts, the address of process 0"},
+    "num_processes": {"type": int},
+    "process_id": {"type": int},
+    "detect_cluster": {"action": "store_true", "help": "take those three from Slurm, Open MPI or Kubernetes"},
+}
+SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "most new tokens"},
+    "temperature": {"type": float, "help": "0 is greedy"},
+    "top_p": {"type": float},
+    "top_k": {"type": int},
+    "min_p": {"type": float},
+    "seed": {"type": int},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "a stop string; may be repeated"},
+    "ignore_eos": {"action": "store_true"},
+    "presence_penalty": {"type": float},
+    "frequency_penalty": {"type": float},
+    "repetition_penalty": {"type": float},
+}
+PLAN_FLAGS: dict[str, dict[str, Any]] = {
+    "gpu": {"choices": GPU_NAMES, "help": "default: h100"},
+    "devices": {"type": int, "help": "default: the fewest that fit"},
+    "tp": {"type": int, "help": "default: the best of 1, 2, 4 and 8"},
+    "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
+    "context": {"type": int, "help": "tokens in each of them (default: 8192)"},
+    **{name: LOAD_FLAGS[name] for name in ("dtype", "redundant_experts", "exchange")},
+    "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and give XLA's figures"},
+}
+
+
+def given(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name in flags if (value := getattr(arguments, name)) is not None}
+
+
+def load_engine(arguments: argparse.Namespace) -> "moemesh.Engine":
+    return moemesh.load(**given(arguments, LOAD_FLAGS))
+
+
+def report(error: moemesh.MoemeshError) -> None:
+    print("moemesh: error:", *str(error).split(), file=sys.stderr)

@@ -1,0 +1,91 @@
+"""Jobs of two processes, over gloo on loopback."""
+
+import json
+
+import pytest
+from safetensors.numpy import save_file
+
+from moemesh import InputError
+from tests.support import (
+    MODELS,
+    assert_close,
+    copy_model,
+    expected,
+    load_tiny,
+    random_prompts,
+    read_tensors,
+    two_processes,
+)
+
+LOAD = """
+import json, sys, moemesh
+from moemesh.convert.hub import ModelFiles
+opened, read = set(), ModelFiles.read
+ModelFiles.read = lambda self, name, *rest: (opened.add(name), read(self, name, *rest))
+model, *hosts = sys.argv[1:]
+try:
+    engine = moemesh.load(
+        model, devices=4, tp=2, dtype="float32", cache_tokens=2048, max_sequences=8, max_batch_tokens=16,
+        coordinator=hosts[0], num_processes=2, process_id=int(hosts[1]),
+    )
+finally:
+    print(json.dumps(sorted(opened)), flush=True)
+"""
+OPTIONS = {"max_tokens": 9, "temperature": 1, "seed": 0, "logit_bias": {3: 2}, "ignore_eos": True}
+
+
+def test_two_processes_give_the_tokens_of_one_and_each_opens_its_own_experts(tmp_path):
+    folder, homes = copy_model(tmp_path, "qwen3_moe"), {}
+    tensors = read_tensors(folder)
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    for name in tensors:
+        expert = name.partition(".experts.")[2].partition(".")[0]
+        homes[name] = f"experts-{int(expert) // 4}.safetensors" if expert else "common.safetensors"
+    for file in set(homes.values()):
+        save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    prompts, reference = random_prompts([1, 30, 7, 19]), expected("qwen3_moe")
+    script = f"""{LOAD}
+tokens = [completion.token_ids for completion in engine.generate({prompts}, **{OPTIONS})]
+logits = engine.logits({reference["token_ids"].tolist()}).tolist()
+print(json.dumps([tokens, logits, engine.stats().expert_bytes_read]))
+"""
+    with two_processes(script, folder) as processes:
+        (first, log), (second, _) = (process.communicate(timeout=400) for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], log
+
+    opened, (tokens, logits, bytes_read) = map(json.loads, first.splitlines()[-2:])
+    assert opened == ["common.safetensors", "experts-0.safetensors"]
+    assert json.loads(second.splitlines()[-1]) == ["common.safetensors", "experts-1.safetensors"]
+    assert bytes_read == [sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name) // 4] * 4
+    assert_close(logits, reference["logits"])
+    with load_tiny(folder) as engine:
+        assert tokens == [completion.token_ids for completion in engine.generate(prompts, **OPTIONS)]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_process_that_dies_ends_the_other_with_an_error(victim):
+    script = f"""{LOAD}
+while True:
+    engine.generate([5], max_tokens=50, ignore_eos=True)
+    print("running", flush=True)
+"""
+    with two_processes(script, MODELS / "granitemoe") as processes:
+        assert "running\n" in iter(processes[0].stdout.readline, "")
+        processes[victim].kill()
+        _, log = processes[1 - victim].communicate(timeout=60)
+    assert processes[1 - victim].returncode and "the job is ending" in log
+
+
+@pytest.mark.parametrize(
+    ("hosts", "cause"),
+    [
+        ({"coordinator": "127.0.0.1:1"}, "go together"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "HOST:PORT"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "process_id"),
+    ],
+)
+def test_a_job_that_is_described_wrongly(hosts, cause):
+    with pytest.raises(InputError, match=cause):
+        load_tiny(**hosts)

@@ -1,0 +1,13 @@
+"""The benchmarks run, at their smallest. Nothing here judges a time."""
+
+from pathlib import Path
+
+from tests.support import run_python
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def test_the_gpu_benchmark_runs_scaled_down():
+    result = run_python(BENCHMARKS / "gpu.py", "--small", "--batch", "4", "--rounds", "1")
+    assert result.returncode == 0, result.stderr
+    assert "of the bandwidth limit" in result.stdout
