@@ -126,3 +126,9 @@ def two_processes(script, *arguments):
         for process in processes:
             process.kill()
             process.wait()
+
+
+def experts_held(table, devices):
+    """How many different experts each device holds, summed over the layers of a placement's table."""
+    by_device = table.reshape(len(table), devices, -1).swapaxes(0, 1)
+    return np.array([sum(len(set(slots) - {-1}) for slots in layers) for layers in by_device])

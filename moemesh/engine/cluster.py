@@ -59,6 +59,9 @@ class Hosts:
         """Waits for all the processes, and returns their number. The caller may have joined them already."""
         if (self.coordinator or self.detect_cluster) and not jax.distributed.is_initialized():
             self._initialize()
+        if global_state.num_processes > 1:
+            # Collectives are matched by their program's fingerprint, which would cover the caller's stack.
+            jax.config.update("jax_traceback_in_locations_limit", 0)
         return global_state.num_processes
 
     def _initialize(self) -> None:

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 import numpy as np
@@ -209,10 +210,16 @@ class Engine:
             self._worker.submit(requests)
             unfinished = len(requests)
             while unfinished:
-                event = events.get()
+                event = _next_event(events)
                 if isinstance(event, Exception):
                     raise event
                 unfinished -= not isinstance(event, Delta) or event.completion is not None
                 yield event
         finally:
             self._worker.cancel(requests)
+
+
+def _next_event(events: SimpleQueue[Any]) -> Any:
+    while True:
+        with suppress(Empty):  # a Ctrl-C that comes just before a wait is only noticed once that ends
+            return events.get(timeout=0.25)

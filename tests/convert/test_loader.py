@@ -12,6 +12,7 @@ from tests.support import (
     assert_close,
     assert_matches_reference,
     copy_model,
+    experts_held,
     load_tiny,
     read_tensors,
     write_tensors,
@@ -51,7 +52,7 @@ def test_each_device_reads_exactly_the_experts_that_the_placement_gives_it(model
             for stack, want in zip(stacks, published_expert(tensors, model, layers[entry], expert), strict=True):
                 assert stack[entry, slot].tobytes() == want.tobytes()
     one_expert = sum(matrix.nbytes for matrix in published_expert(tensors, model, layers[0], 0))
-    assert bytes_read == (one_expert * (table.reshape(len(layers), 4, -1) >= 0).sum((0, 2))).tolist()
+    assert bytes_read == (one_expert * experts_held(table, 4)).tolist()
     assert sum(into.nbytes for name, _, into in reads if "experts" in name or "_linear" in name) == sum(bytes_read)
 
 

@@ -10,6 +10,7 @@ from tests.support import (
     assert_matches_reference,
     copy_model,
     expected,
+    experts_held,
     load_tiny,
     read_tensors,
     write_tensors,
@@ -45,7 +46,7 @@ def test_scales_travel_with_their_expert_and_survive_splits_inside_blocks():
     with load_tiny("deepseek_v3_fp8", devices=4, tp=4, placement=Placement(table)) as engine:
         assert_matches_reference(engine, "deepseek_v3_fp8")
         expert = 3 * (20 * 40 + 4 * 2 * 3)  # three matrices: a byte for each weight, and float32 scales
-        assert engine.stats().expert_bytes_read == (expert * (table.reshape(2, 4, 4) >= 0).sum((0, 2))).tolist()
+        assert engine.stats().expert_bytes_read == (expert * experts_held(table, 4)).tolist()
 
 
 def test_the_checkpoint_and_not_the_config_says_which_weights_are_packed(tmp_path):
