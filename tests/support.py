@@ -132,3 +132,8 @@ def experts_held(table, devices):
     """How many different experts each device holds, summed over the layers of a placement's table."""
     by_device = table.reshape(len(table), devices, -1).swapaxes(0, 1)
     return np.array([sum(len(set(slots) - {-1}) for slots in layers) for layers in by_device])
+
+
+def printed(output):
+    """The lists that a process printed as JSON, among gloo's own lines."""
+    return [json.loads(line) for line in output.splitlines() if line.startswith(('["', "[["))]

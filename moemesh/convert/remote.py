@@ -83,7 +83,11 @@ class RemoteFiles(ModelFiles):
             memoryview(into)[:] = self._retry(name, read_range)
 
     def _copy(self, name: str) -> None:
-        content = self._retry(name, lambda path: self.system.cat_file(path, 0, MAX_TEXT_BYTES + 1))
+        def read_whole(path: str) -> bytes:
+            size = self.system.size(path)  # s3fs cuts a long range into parts, and S3 refuses those past the end
+            return b"" if size == 0 else self.system.cat_file(path, 0, min(size or 2**62, MAX_TEXT_BYTES + 1))
+
+        content = self._retry(name, read_whole)
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_bytes(content)
 

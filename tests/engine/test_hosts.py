@@ -12,6 +12,7 @@ from tests.support import (
     copy_model,
     expected,
     load_tiny,
+    printed,
     random_prompts,
     read_tensors,
     two_processes,
@@ -55,9 +56,9 @@ print(json.dumps([tokens, logits, engine.stats().expert_bytes_read]))
         (first, log), (second, _) = (process.communicate(timeout=400) for process in processes)
         assert [process.returncode for process in processes] == [0, 0], log
 
-    opened, (tokens, logits, bytes_read) = map(json.loads, first.splitlines()[-2:])
+    opened, (tokens, logits, bytes_read) = printed(first)
     assert opened == ["common.safetensors", "experts-0.safetensors"]
-    assert json.loads(second.splitlines()[-1]) == ["common.safetensors", "experts-1.safetensors"]
+    assert printed(second) == [["common.safetensors", "experts-1.safetensors"]]
     assert bytes_read == [sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name) // 4] * 4
     assert_close(logits, reference["logits"])
     with load_tiny(folder) as engine:

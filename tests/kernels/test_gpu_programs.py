@@ -59,7 +59,7 @@ REAL_SHAPES = {
 
 def compile_for_h100(function, *arguments):
     (device,) = absent_gpus(1)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ["one"]), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     with jax.default_device(device):
         return jax.jit(function).lower(*shapes).compile()
@@ -103,7 +103,8 @@ def test_real_shapes_interpret_as_xla_computes(case, no_races):
     make = REAL_SHAPES[case]
     # A block takes 64 or 128 rows of a matrix, whatever their number, and the interpreter is slow.
     trial = make.func(*make.args[:3], 128, make.args[4]) if make.func is trials.matmul_trial else make()
-    assert "mosaic" in str(jax.make_jaxpr(partial(trial.function, version=MOSAIC))(*trial.arguments)).lower()
+    traced = jax.jit(partial(trial.function, version=MOSAIC)).trace(*trial.arguments)
+    assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()  # and not its XLA version
     assert trial.error(MOSAIC_INTERPRETED) <= trial.tolerance
     no_races()
 
