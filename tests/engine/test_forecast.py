@@ -84,7 +84,7 @@ def large_results(program, smallest):
     [
         ("kimi-k3", "h100", 32, 8),
         ("kimi-k3", "h200", 16, 8),
-        ("kimi-k2", "h100", 16, 4),
+        ("kimi-k2", "h100", 24, 4),
         ("glm-5.3-flash", "h100", 8, 4),
     ],
 )
