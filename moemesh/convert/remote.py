@@ -72,7 +72,7 @@ class RemoteFiles(ModelFiles):
 
     def read(self, name: str, offset: int, into: Any) -> None:
         def read_range(path: str) -> bytes:
-            content = self.system.cat_file(path, offset, offset + len(into))
+            content = self.system.cat_file(path, start=offset, end=offset + len(into))
             if len(content) > len(into):
                 raise CheckpointError(f"the server of {self.label(name)} ignores requests for byte ranges")
             if len(content) < len(into):
@@ -84,8 +84,8 @@ class RemoteFiles(ModelFiles):
 
     def _copy(self, name: str) -> None:
         def read_whole(path: str) -> bytes:
-            size = self.system.size(path)  # s3fs cuts a long range into parts, and S3 refuses those past the end
-            return b"" if size == 0 else self.system.cat_file(path, 0, min(size or 2**62, MAX_TEXT_BYTES + 1))
+            size = self.system.size(path)  # servers refuse any range of an empty file
+            return b"" if size == 0 else self.system.cat_file(path, start=0, end=min(size or 2**62, MAX_TEXT_BYTES + 1))
 
         content = self._retry(name, read_whole)
         (self.folder / name).parent.mkdir(exist_ok=True)
