@@ -7,32 +7,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moemesh.engine.results import Completion, Delta, Stats, TokenLogprob
-from moemesh.errors import CapacityError, CheckpointError, InputError, MoemeshError
+from moemesh.errors import CapacityError, CheckpointError, InputError, LimitError, MoemeshError
+from moemesh.text.reply import ToolCall
 
 if TYPE_CHECKING:
     from moemesh.engine.engine import Engine
     from moemesh.engine.loading import load
     from moemesh.engine.shortcut import generate
+    from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
+    from moemesh.serve.server import Server
     from moemesh.sharding import Placement
 
 __version__ = "0.1.0"
 __all__ = [
     "CapacityError",
     "CheckpointError",
+    "Client",
     "Completion",
     "Delta",
     "Engine",
     "InputError",
+    "LimitError",
+    "ModelInfo",
     "MoemeshError",
     "Placement",
+    "RpcError",
+    "Server",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
     "generate",
     "load",
 ]
 
 # Importing JAX takes a second, which `moemesh --help` and the text package should not pay.
 _IMPORTED_ON_USE = {
+    **dict.fromkeys(("Client", "ModelInfo", "RpcError"), "moemesh.serve.rpc.client"),
+    "Server": "moemesh.serve.server",
     "Engine": "moemesh.engine.engine",
     "Placement": "moemesh.sharding",
     "generate": "moemesh.engine.shortcut",

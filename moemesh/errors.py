@@ -11,6 +11,10 @@ class InputError(MoemeshError, ValueError):
     """A prompt, option or argument that cannot be used."""
 
 
+class LimitError(InputError):
+    """A request that is larger than a stated limit."""
+
+
 class CheckpointError(MoemeshError, ValueError):
     """A model's files are missing, damaged or of a kind that moemesh does not run."""
 
@@ -27,6 +31,6 @@ def brief(value: object) -> str:
         return "a huge number"
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """Another library's error, as the end of one of our messages."""
     return " ".join(str(error).split())[:300] or type(error).__name__

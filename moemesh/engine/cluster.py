@@ -9,11 +9,12 @@ import json
 import logging
 import os
 import secrets
+import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
@@ -194,6 +195,18 @@ def check_agreement(cluster: Cluster, settings: dict[str, str]) -> None:
     for process, theirs in enumerate(others, start=1):
         if differing := [name for name in first if first[name] != theirs.get(name)]:
             raise MoemeshError(f"processes 0 and {process} differ in {', '.join(differing)}; start all of them alike")
+
+
+@contextmanager
+def outlasting_sigterm() -> Iterator[None]:
+    """A launcher signals every process, but a follower must go on while process 0 finishes its requests."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.SIG_IGN) if is_main else None
+    try:
+        yield
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
 
 
 def _is_loopback(address: str) -> bool:

@@ -82,6 +82,22 @@ def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     return biases
 
 
+def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
+    """uint32 [rows, sequences, vocab / 32]: the tokens that grammars forbid. None if there are no grammars."""
+    masks = {
+        (row, column): chunk.sequence.constraint.banned
+        for row, chunks in enumerate(step)
+        for column, chunk in enumerate(chunks)
+        if chunk.sequence.constraint and chunk.samples
+    }
+    if not masks:
+        return None
+    banned = np.zeros((len(step), bucket.sequences, len(next(iter(masks.values())))), np.uint32)
+    for place, mask in masks.items():
+        banned[place] = mask
+    return banned
+
+
 def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
     sequences, count = batch.sequences, len(chunks)
     token_ids: list[int] = []

@@ -19,8 +19,9 @@ from moemesh.convert.matching import bind_weights, check_tensors
 from moemesh.convert.random_checkpoint import RandomCheckpoint
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
-from moemesh.engine.cluster import Cluster, Hosts, check_agreement
+from moemesh.engine.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
 from moemesh.engine.engine import Description, Engine
+from moemesh.engine.intake import Intake
 from moemesh.engine.options import checkpoint_defaults
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.runner import Runner
@@ -53,6 +54,8 @@ def load(
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     max_sequences: int | None = None,
+    prefix_cache: bool = True,
+    tool_format: str | None = None,
     random_weights: bool = False,
     drop_page_cache: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -73,6 +76,7 @@ def load(
     limits = Limits(max_context, cache_tokens, max_batch_tokens, max_sequences)
     given_placement, weight_type = _read_placement(placement), _read_dtype(dtype)
     checks.flag("random_weights", random_weights)
+    checks.flag("prefix_cache", prefix_cache)
     checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
     found = runtime.find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
     shape = MeshShape(len(found), checks.integer("tp", tp, 1))
@@ -92,7 +96,7 @@ def load(
         check_placement(placed, *decoder.moe_shape, shape.devices)
         free_bytes, on_cpu = min(cluster.gather(runtime.free_memory(mesh.local_devices))), found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
-        tokenizer = load_tokenizer(files.folder)
+        tokenizer = load_tokenizer(files.folder, tool_format)
         default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
 
         checkpoint = None if random_weights else Checkpoint(files)
@@ -116,7 +120,8 @@ def load(
             checkpoint.drop_from_page_cache()
         runner = Runner(decoder, mesh, sizes, sampled_vocab, cluster, progress)
         if cluster.process:
-            runner.follow()
+            with outlasting_sigterm():
+                runner.follow()
     if cluster.process:
         raise SystemExit(0)
 
@@ -125,14 +130,15 @@ def load(
         rows=shape.rows,
         pages=capacity.pages,
         page_size=capacity.page_size,
-        seats=capacity.seats,
+        seats=sizes.sequences,
+        saved_states=capacity.seats - sizes.sequences,
         step_tokens=sizes.step_tokens,
     )
     worker = Worker(runner, scheduler)
     cluster.on_loss = worker.abort
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
-    description = Description(files.name, prompts, default_options, eos_token_ids, expert_bytes_read)
-    return Engine(decoder, placed, worker, description)
+    intake = Intake(prompts, default_options, eos_token_ids, prefix_cache)
+    return Engine(decoder, placed, worker, intake, Description(files, config.fields["model_type"], expert_bytes_read))
 
 
 def read_config(files: ModelFiles) -> Config:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from moemesh import checks
-from moemesh.errors import CheckpointError, InputError, brief
+from moemesh.errors import CheckpointError, InputError, LimitError, brief
+from moemesh.text.schemas import Schema, check_size, read_schema
 from moemesh.text.tokenizer import check_text
 
 MAX_N = 4096
@@ -13,6 +14,7 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+_FORMS = ("json_schema", "json_mode", "regex", "grammar")
 _FILTERS = ("top_p", "top_k", "min_p")
 
 
@@ -33,6 +35,10 @@ class Options:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    json_schema: Schema | None = None
+    json_mode: bool = False
+    regex: str | None = None
+    grammar: str | None = None
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
@@ -40,11 +46,17 @@ OPTION_NAMES = tuple(option.name for option in fields(Options))
 
 def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
     """An option that is None counts as unset."""
-    checks.known_names("option", given, OPTION_NAMES)
-    chosen = {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
+    chosen = check_options(given, vocab_size)
+    if len(forms := [name for name in _FORMS if chosen.get(name, False) is not False]) > 1:
+        raise InputError(f"{' and '.join(forms)} cannot go together")
     if "temperature" not in chosen and not defaults.get("temperature") and chosen.keys() & _FILTERS:
         chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
     return Options(**{**defaults, **chosen})
+
+
+def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    checks.known_names("option", given, OPTION_NAMES)
+    return {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
 
 
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +98,11 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
             return frozenset(
                 checks.integer("a stop token id", n, 0, vocab_size - 1) for n in _items(name, value, 2**20)
             )
-        case "ignore_eos":
+        case "json_schema":
+            return read_schema(name, value)
+        case "regex" | "grammar":
+            return check_size(name, check_text(name, value))
+        case "ignore_eos" | "json_mode":
             return checks.flag(name, value)
         case "logprobs":
             return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)
@@ -99,14 +115,18 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
 
 
 def _items(name: str, value: Any, limit: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple | set | frozenset | range) or len(value) > limit:
-        raise InputError(f"{name} must be a list of at most {limit} items, not {brief(value)}")
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        raise InputError(f"{name} must be a list, not {brief(value)}")
+    if len(value) > limit:
+        raise LimitError(f"{name} may have {limit} items at most, not {len(value)}")
     return list(value)
 
 
 def _check_stop(stop: Any) -> str:
     if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_LENGTH:
-        raise InputError(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+        raise (LimitError if stop else InputError)(
+            f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}"
+        )
     return stop
 
 

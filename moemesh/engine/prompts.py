@@ -1,12 +1,17 @@
 """Turns what a caller passes as a prompt into checked token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.tokenizer import Tokenizer
+
+type Prompt = str | Sequence[int] | np.ndarray
+type Messages = Sequence[Mapping[str, Any]]
 
 # No vocabulary averages this many characters a token, so a longer text is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 256
@@ -48,15 +53,13 @@ class PromptEncoder:
             return list(prompt)
         return [checks.integer("a token id", as_list(token), 0, self.vocab_size - 1) for token in prompt]
 
-    def encode_chat(self, messages: Any, tools: Any, template_options: Any) -> list[int]:
-        if not isinstance(template_options, Mapping | None):
-            raise InputError(f"template_options must be a dict, not {brief(template_options)}")
-        if template_options and (taken := template_options.keys() & {"self", "messages", "tools"}):
+    def encode_chat(self, messages: Any, tools: Any, template_options: Mapping[str, Any]) -> list[int]:
+        if taken := template_options.keys() & {"self", "messages", "tools"}:
             raise InputError(f"template_options cannot set {min(taken)!r}")
         if is_conversation(messages):
             contents = (message.get("content") for message in messages if isinstance(message, Mapping))
             self._check_characters(sum(len(content) for content in contents if isinstance(content, str)))
-        return self.encode(self.need_tokenizer("chat").encode_chat(messages, tools, **(template_options or {})))
+        return self.encode(self.need_tokenizer("chat").encode_chat(messages, tools, **template_options))
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -1,5 +1,6 @@
 """The two kinds of work that the engine does for a caller, and what each makes of a step's output."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,83 +11,139 @@ from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
 from moemesh.engine.sampler import Draws, pack_settings
 from moemesh.engine.scheduler import Sequence
-from moemesh.text.stream import Piece, TextStream, join
+from moemesh.errors import MoemeshError
+from moemesh.text.grammar import Constraint
+from moemesh.text.reply import Piece, join
+from moemesh.text.stream import TextStream
+
+type Emit = Callable[[Any], None]  # takes each result, or an exception; called on the engine's thread
 
 
 @dataclass(eq=False)
 class Request(Sequence):
     options: Options
-    emit: Callable[[Any], None]  # takes each result, or an exception; called on the engine's thread
+    index: int  # among the caller's requests
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.settings = b""  # for the sampler
+        self.constraint: Constraint | None = None
+        self.emit: Emit  # set when it is submitted
+
+    def abort(self) -> None:
+        self.emit(MoemeshError("the request was aborted"))
 
 
 @dataclass(eq=False)
 class Generation(Request):
     """Samples tokens. Emits a `Delta` for each if it is streamed, and otherwise only the last."""
 
-    index: int  # among the caller's completions
     end_tokens: frozenset[int]
     text_stream: TextStream | None
-    is_streamed: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # Each of the n completions has its own key, whichever prompts it is batched with.
         entropy = np.random.SeedSequence(self.options.seed, spawn_key=[self.index % self.options.n])
         self.settings = pack_settings(self.options, self.prompt_length, entropy.generate_state(2))
+        self.is_streamed = False
+        self.masks_to_watch = 0
+        self.first_token_time: float | None = None
         self._pieces: list[Piece] = []
         self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
 
     def accept(self, draws: Draws, column: int) -> bool:
         """Takes the token that was just recorded, and says whether it was the last."""
         token, stream = self.tokens[-1], self.text_stream
+        self.first_token_time = self.first_token_time or time.monotonic()
         if self._logprobs is not None:
             top = zip(draws.top_tokens[column].tolist(), draws.top_logprobs[column].tolist(), strict=True)
             best = dict(list(top)[: self.options.logprobs])
             self._logprobs.append(TokenLogprob(token_id=token, logprob=float(draws.logprobs[column]), top=best))
-        is_end, is_full = token in self.end_tokens, len(self.tokens) == self.max_length
+        is_end = token in self.end_tokens
         piece = stream.add(token) if stream and not is_end else Piece()
-        if stream and (is_end or is_full):
-            piece = join([piece, stream.finish()])
-        self._pieces.append(piece)
-        is_stopped = is_end or (stream is not None and stream.stopped)
-        completion = self._completion("stop" if is_stopped else "length") if is_stopped or is_full else None
-        if completion or self.is_streamed:
-            logprobs = self._logprobs and self._logprobs[-1:]
-            self.emit(
-                Delta(index=self.index, **piece._asdict(), token_ids=[token], logprobs=logprobs, completion=completion)
-            )
-        return completion is not None
+        if is_end or (stream and stream.stop) or (self.constraint and self.constraint.accept(token)):
+            self._finish(piece, [token], "stop")
+        elif len(self.tokens) == self.max_length:
+            self._finish(piece, [token], "length")
+        else:
+            self._pieces.append(piece)
+            if self.is_streamed:
+                self._emit_piece(piece, [token])
+            return False
+        return True
 
-    def _completion(self, reason: FinishReason) -> Completion:
-        whole = join(self._pieces)
-        return Completion(
+    def abort(self) -> None:
+        self._finish(Piece(), [], "abort")
+
+    def _finish(self, piece: Piece, token_ids: list[int], reason: FinishReason) -> None:
+        stream = self.text_stream
+        self._pieces.append(piece := join([piece, stream.finish()]) if stream else piece)
+        whole, generated = join(self._pieces), self.tokens[self.prompt_length :]
+        stop = (stream and stream.stop) or next((token for token in token_ids if token in self.end_tokens), None)
+        reason = "stop" if stop is not None else reason
+        reasoned = max((count for count, piece in enumerate(self._pieces, 1) if piece.reasoning), default=0)
+        completion = Completion(
             text=whole.text,
             reasoning=whole.reasoning or None,
-            token_ids=self.tokens[self.prompt_length :],
-            finish_reason=reason,
+            tool_calls=list(whole.tool_calls),
+            token_ids=generated,
+            finish_reason="tool_calls" if whole.tool_calls and reason == "stop" else reason,
+            stop=stop,
             logprobs=self._logprobs,
             prompt_tokens=self.prompt_length,
+            cached_tokens=self.reused or 0,
+            reasoning_tokens=min(reasoned, len(generated)),
+        )
+        self._emit_piece(piece, token_ids, completion)
+
+    def _emit_piece(self, piece: Piece, token_ids: list[int], completion: Completion | None = None) -> None:
+        self.emit(
+            Delta(
+                index=self.index,
+                text=piece.text,
+                reasoning=piece.reasoning,
+                tool_calls=list(piece.tool_calls),
+                token_ids=token_ids,
+                logprobs=self._logprobs and self._logprobs[len(self._logprobs) - len(token_ids) :],
+                completion=completion,
+            )
         )
 
 
 @dataclass(eq=False)
 class Reading(Request):
-    """Samples nothing. Emits the final hidden states of all its tokens, float32 [tokens, hidden]."""
+    """Samples nothing. Emits itself once it has `result`, from the final hidden states.
+
+    That is float32 [tokens, hidden]; or with `pooling`, one vector of unit length.
+    """
+
+    pooling: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.cache_space = None  # cached pages do not keep the hidden states
         self._chunks: list[np.ndarray] = []
 
     def accept(self, start: int, hidden: np.ndarray) -> bool:
         """Takes one chunk's states, and says whether it was the last."""
         if start == 0:  # again, after a preemption
             self._chunks.clear()
-        self._chunks.append(hidden)
         is_finished = start + len(hidden) == len(self.tokens)
+        if self.pooling is None:
+            self._chunks.append(hidden)
+        elif self.pooling == "mean" or is_finished:
+            self._chunks.append(hidden[0 if self.pooling == "mean" else -1 :].sum(0, keepdims=True))
         if is_finished:
-            self.emit(np.concatenate(self._chunks))
+            self.emit(self)
         return is_finished
+
+    @property
+    def result(self) -> np.ndarray:
+        states = np.concatenate(self._chunks)
+        return states if self.pooling is None else states.sum(0) / (np.linalg.norm(states.sum(0)) or 1)
+
+
+def is_last(event: Any) -> bool:
+    """Whether a request emits nothing after this."""
+    return not isinstance(event, Delta) or event.completion is not None

@@ -1,9 +1,11 @@
 """What the engine returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-type FinishReason = Literal["stop", "length"]
+from moemesh.text.reply import ToolCall
+
+type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,23 @@ class Completion:
     logprobs: list[TokenLogprob] | None
     prompt_tokens: int
     reasoning: str | None = None  # from `chat`, where the model's format sets it apart from the text
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop: str | int | None = None  # the stop string or end token that ended it
+    reasoning_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which did not have to run
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message in OpenAI's shape, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text or (None if self.tool_calls else "")}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
     @property
     def completion_tokens(self) -> int:
@@ -38,6 +57,7 @@ class Delta:
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     completion: Completion | None = None
 
     @property
@@ -54,12 +74,14 @@ class Stats:
     expert_bytes_read: list[int]  # from the checkpoint, for each device
     page_size: int
     total_pages: int
-    free_pages: int
+    free_pages: int  # that no request uses
+    cached_pages: int  # of those, the ones that still hold a prefix
     running: int
     waiting: int
     preemptions: int
     steps: int
     prompt_tokens: int
+    cached_tokens: int  # of those, the ones found in the prefix cache
     generated_tokens: int
     busy_seconds: float  # spent with requests in hand, compiling excluded
 

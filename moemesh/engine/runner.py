@@ -1,6 +1,7 @@
 """Owns the device state, compiles programs as they are first needed, and launches steps."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,9 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from moemesh.engine.cluster import Cluster
-from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_biases, pack_step
+from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
 from moemesh.engine.requests import Reading
 from moemesh.engine.sampler import Choice, Draws
+from moemesh.engine.scheduler import NO_SEAT, SeatCopy
 from moemesh.engine.sizing import Sizes
 from moemesh.engine.step import HEAD_ROWS, Memory, Programs, weights
 from moemesh.model.decoder import Decoder
@@ -62,7 +64,7 @@ class Runner:
     ) -> None:
         self._capacity, self._rows, self._progress = sizes.capacity, model.target.mesh.rows, progress
         self._programs, self.cluster = Programs(model, mesh, sizes.capacity, sampled_vocab), cluster
-        self._buckets = make_buckets(sizes.step_tokens, sizes.capacity.seats)
+        self._buckets = make_buckets(sizes.step_tokens, sizes.sequences)
         self._weights = weights(model)
         self._compiled: dict[str, jax.stages.Compiled] = {}
         self._no_extras: dict[int, list[jax.Array]] = {}
@@ -92,7 +94,16 @@ class Runner:
         )
 
     def sample(self, launched: Launched) -> None:
-        launched.device_draws = self._sample(pack_biases(launched.step, launched.bucket), None)
+        step, bucket = launched.step, launched.bucket
+        launched.device_draws = self._sample(pack_biases(step, bucket), pack_banned(step, bucket))
+
+    def copy_seats(self, copies: list[list[SeatCopy]]) -> None:
+        """Those of each data row, in order."""
+        for each_row in itertools.zip_longest(*copies, fillvalue=SeatCopy(NO_SEAT, NO_SEAT, [])):
+            words = np.zeros((self._rows, 2 + self._capacity.pages_per_sequence), np.int32)
+            for row, copy in zip(words, each_row, strict=True):
+                row[: 2 + len(copy.pages)] = copy.source, copy.target, *copy.pages
+            self._copy_seat(words)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         """[tokens, hidden] -> [tokens, vocab]"""
@@ -108,6 +119,7 @@ class Runner:
             if not self.cluster.is_alone:
                 self._gather_program(bucket)
         self._head_program()
+        self._seat_program()
 
     def recover(self, error: Exception) -> None:
         """The next step starts from a blank cache: one that failed may have taken the old one with it."""
@@ -146,6 +158,10 @@ class Runner:
         return draws
 
     @everywhere
+    def _copy_seat(self, words: np.ndarray) -> None:
+        self._memory = self._seat_program()(self._memory or self._blank_memory(), self._put(words))
+
+    @everywhere
     def _head(self, hidden: np.ndarray) -> jax.Array:
         return self._head_program()(self._weights, self._put(hidden))
 
@@ -163,6 +179,9 @@ class Runner:
 
     def _gather_program(self, bucket: Bucket) -> jax.stages.Compiled:
         return self._program(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)
+
+    def _seat_program(self) -> jax.stages.Compiled:
+        return self._program("the start from a prefix", self._programs.lower_seat_copy)
 
     def _head_program(self) -> jax.stages.Compiled:
         return self._program("the output head", self._programs.lower_head)

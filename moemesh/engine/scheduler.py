@@ -1,18 +1,29 @@
-"""Continuous batching: which tokens of which sequences each step runs, and who owns which pages."""
+"""Continuous batching: which tokens of which sequences each step runs, and in which data row."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from moemesh.engine.pages import Lease, Pages, Prefix
+
+NO_SEAT = -1
+TOKENS_PER_NEIGHBOUR = 64  # a row that has this many more tokens cached is worth one more running sequence
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the sampled tokens that have reached the host
     max_length: int  # nothing is sampled once the sequence is this long
+    cache_space: Hashable = field(default=(), init=False)  # as in `Lease`
+    runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that the host has not seen
+    is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run
     in_flight: int = field(default=0, init=False)  # tokens that launched steps will sample
     cached: int = field(default=0, init=False)  # tokens whose cache entries launched steps will have written
+    reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
     pages: list[int] = field(default_factory=list, init=False)
-    seat: int = field(default=-1, init=False)
+    seat: int = field(default=NO_SEAT, init=False)
+    stops_to_save: list[int] = field(default_factory=list, init=False)  # where its recurrent state is worth keeping
 
     @property
     def length(self) -> int:
@@ -21,7 +32,9 @@ class Sequence:
     @property
     def tokens_to_run(self) -> int:
         """The last token that a sequence may sample is never run."""
-        return 0 if self.in_flight and self.length == self.max_length else self.length - self.cached
+        length = len(self.tokens) + self.in_flight
+        must_wait = self.is_held or (self.in_flight and (length == self.max_length or not self.runs_ahead))
+        return 0 if must_wait else length - self.cached
 
 
 class Chunk[S: Sequence](NamedTuple):
@@ -33,43 +46,66 @@ class Chunk[S: Sequence](NamedTuple):
     samples: bool  # whether the step's draw is the sequence's next token
 
 
+class SeatCopy(NamedTuple):
+    """What the devices must do before a step: give a seat the recurrent state of another, and its first pages."""
+
+    source: int
+    target: int
+    pages: list[int]
+
+
 class Row[S: Sequence]:
     """One data row of the mesh, with the sequences whose cache it holds."""
 
-    def __init__(self, pages: int, seats: int) -> None:
-        self.running: dict[S, None] = {}  # oldest first
-        self.free_pages = list(reversed(range(pages)))
-        self.free_seats = list(reversed(range(seats)))
+    def __init__(self, pages: Pages, seats: int) -> None:
+        self.pages, self.free_seats = pages, list(reversed(range(seats)))
+        self.running: dict[S, Lease] = {}  # oldest first
+        self.copies: list[SeatCopy] = []  # that precede the step just scheduled
+        self.saves: list[SeatCopy] = []  # that follow it
 
     def release(self, sequence: S) -> None:
-        del self.running[sequence]
-        self.free_pages += reversed(sequence.pages)
+        lease = self.running.pop(sequence)
+        self.pages.publish(lease, sequence.tokens, sequence.cached, is_ending=True)
+        self.pages.release(lease)
         self.free_seats.append(sequence.seat)
-        sequence.pages, sequence.seat, sequence.cached = [], -1, 0
+        sequence.pages, sequence.seat, sequence.cached = [], NO_SEAT, 0
+
+
+class _Offer[S: Sequence](NamedTuple):
+    """What a row has cached of a waiting sequence."""
+
+    row: Row[S]
+    path: list[Prefix]
+    cached: int  # the tokens that need not run. Any further ones in `path` are written again, as they were
 
 
 class Scheduler[S: Sequence]:
     """First come, first served. When pages run out the newest sequence gives up its own, and is run again later.
 
-    `schedule` may run one step ahead of `record`. Every sequence must fit an empty row.
+    `schedule` may run one step ahead of `record`. Every sequence must fit an empty row. A model with recurrent
+    layers has `saved_states`: further seats, from which alone it can resume a prefix.
     """
 
-    def __init__(self, *, rows: int, pages: int, page_size: int, seats: int, step_tokens: int) -> None:
-        self.pages, self.page_size, self.seats, self.step_tokens = pages, page_size, seats, step_tokens
-        self.rows = [Row[S](pages, seats) for _ in range(rows)]
+    def __init__(
+        self, *, rows: int, pages: int, page_size: int, seats: int, step_tokens: int, saved_states: int = 0
+    ) -> None:
+        self.page_size, self.seats, self.step_tokens, self._is_recurrent = page_size, seats, step_tokens, saved_states
+        self.rows = [Row[S](Pages(pages, page_size, range(seats, seats + saved_states)), seats) for _ in range(rows)]
         self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.preemptions = 0
+        self.starts_new = True  # otherwise only those sequences run that have started
+        self.preemptions = self.reused_tokens = 0
+        self._homes: dict[S, Row[S]] = {}
 
     def __contains__(self, sequence: S) -> bool:
-        return sequence in self.waiting or any(sequence in row.running for row in self.rows)
+        return sequence in self._homes or sequence in self.waiting
 
     @property
     def running(self) -> list[S]:
-        return [sequence for row in self.rows for sequence in row.running]
+        return list(self._homes)
 
     @property
     def is_idle(self) -> bool:
-        return not self.waiting and not any(row.running for row in self.rows)
+        return not self.waiting and not self._homes
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
@@ -77,70 +113,113 @@ class Scheduler[S: Sequence]:
     def remove(self, sequence: S) -> None:
         """Frees whatever the sequence holds. Steps run in order, so one in flight is not disturbed."""
         self.waiting.pop(sequence, None)
+        if row := self._homes.pop(sequence, None):
+            row.release(sequence)
+
+    def preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+
+    def flush_prefixes(self) -> None:
         for row in self.rows:
-            if sequence in row.running:
-                row.release(sequence)
+            row.pages.flush()
 
     def schedule(self) -> list[list[Chunk[S]]]:
-        """The next step's chunks for each row. The step counts as launched."""
-        step = [self._continue_running(row) for row in self.rows]
-        budgets = [self.step_tokens - sum(chunk.stop - chunk.start for chunk in chunks) for chunks in step]
+        """The next step's chunks for each row. The step counts as launched, after each row's `copies`."""
+        for row in self.rows:
+            row.copies, row.saves = row.saves, []
+        step = {row: self._continue_running(row) for row in self.rows}
+        budgets = {row: self.step_tokens - sum(c.stop - c.start for c in chunks) for row, chunks in step.items()}
         while self.waiting:
             sequence = next(iter(self.waiting))
-            with_room = [i for i, row in enumerate(self.rows) if budgets[i] and self._has_room(row, sequence)]
             # A preempted sequence waits for its last token, which its old seat held, to reach the host.
-            if sequence.in_flight or not with_room:
+            if sequence.in_flight or sequence.is_held or (sequence.reused is None and not self.starts_new):
                 break
-            index = min(with_room, key=lambda i: len(self.rows[i].running))
-            row = self.rows[index]
-            del self.waiting[sequence]
-            row.running[sequence], sequence.seat = None, row.free_seats.pop()
-            step[index].append(self._take_chunk(row, sequence, budgets[index]))
-            budgets[index] -= sequence.cached
-        return step
+            offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_seats])
+            if offer is None or not self._admit(sequence, offer):
+                break
+            step[offer.row].append(chunk := self._take_chunk(offer.row, sequence, budgets[offer.row]))
+            budgets[offer.row] -= chunk.stop - chunk.start
+        return list(step.values())
 
     def record(self, sequence: S, token: int) -> None:
         sequence.tokens.append(token)
         sequence.in_flight -= 1
 
     def check_integrity(self) -> None:
-        """Asserts that each page and each seat is either free or held by exactly one sequence."""
+        """Asserts that each page and each seat is accounted for exactly once."""
         for row in self.rows:
-            pages = row.free_pages + [page for sequence in row.running for page in sequence.pages]
-            assert sorted(pages) == list(range(self.pages))
+            row.pages.check_integrity(row.running.values())
             assert sorted(row.free_seats + [sequence.seat for sequence in row.running]) == list(range(self.seats))
         assert not any(sequence.pages or sequence.cached for sequence in self.waiting)
 
     def _continue_running(self, row: Row[S]) -> list[Chunk[S]]:
-        # Only the newest sequence can be in its prefill, so the decodes are served first.
+        # Oldest first. Prefills are the newest, so the decodes are served before them.
         chunks, budget = [], self.step_tokens
         for sequence in list(row.running):
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
-            while sequence in row.running and self._pages_lacking(sequence) > len(row.free_pages):
-                self._preempt(row, next(reversed(row.running)))
+            while sequence in row.running and self._pages_lacking(sequence) > row.pages.available:
+                self.preempt(next(reversed(row.running)))
             if sequence in row.running:
-                chunks.append(self._take_chunk(row, sequence, budget))
-                budget -= chunks[-1].stop - chunks[-1].start
+                chunks.append(chunk := self._take_chunk(row, sequence, budget))
+                budget -= chunk.stop - chunk.start
         return chunks
 
-    def _preempt(self, row: Row[S], sequence: S) -> None:
-        row.release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-        self.preemptions += 1
+    def _best_offer(self, sequence: S, rows: list[Row[S]]) -> _Offer[S] | None:
+        offers = []
+        for row in rows:
+            path = row.pages.find(sequence.cache_space, sequence.tokens)
+            needed = self._pages_lacking(sequence) - sum(prefix.users > 0 for prefix in path)
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            if needed + len(row.running) <= row.pages.available:
+                offers.append(_Offer(row, path, self._resume_point(sequence, path)))
+        return min(offers, key=lambda o: len(o.row.running) * TOKENS_PER_NEIGHBOUR - o.cached, default=None)
 
-    def _has_room(self, row: Row[S], sequence: S) -> bool:
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        return bool(row.free_seats) and self._pages_lacking(sequence) + len(row.running) <= len(row.free_pages)
+    def _resume_point(self, sequence: S, path: list[Prefix]) -> int:
+        """The last token always runs, for its logits."""
+        if not self._is_recurrent:
+            return min(len(path) * self.page_size, sequence.length - 1)
+        usable = enumerate(path[: (sequence.length - 1) // self.page_size], 1)
+        return self.page_size * max((count for count, prefix in usable if prefix.state is not None), default=0)
+
+    def _admit(self, sequence: S, offer: _Offer[S]) -> bool:
+        """False if the state that it would resume from is saved only after this step."""
+        row, path, cached = offer
+        source = row.pages.state_seat(path[cached // self.page_size - 1]) if self._is_recurrent and cached else NO_SEAT
+        if any(save.target == source for save in row.saves):
+            return False
+        del self.waiting[sequence]
+        self._homes[sequence], row.running[sequence] = row, row.pages.lease(sequence.cache_space, path)
+        sequence.pages, sequence.seat, sequence.cached = row.running[sequence].pages, row.free_seats.pop(), cached
+        if cached:
+            row.copies.append(SeatCopy(source, sequence.seat, list(sequence.pages)))
+        if sequence.reused is None:
+            sequence.reused, self.reused_tokens = cached, self.reused_tokens + cached
+        if self._is_recurrent and sequence.cache_space is not None:
+            # Where it parts from an earlier prompt, and where the next turn of its conversation will.
+            last = (sequence.length - 1) // self.page_size
+            stops = {count * self.page_size for count in (min(len(path), last), last)}
+            sequence.stops_to_save = sorted(stop for stop in stops if stop > cached)
+        return True
 
     def _pages_lacking(self, sequence: S) -> int:
         return -(-sequence.length // self.page_size) - len(sequence.pages)
 
     def _take_chunk(self, row: Row[S], sequence: S, budget: int) -> Chunk[S]:
-        sequence.pages += [row.free_pages.pop() for _ in range(self._pages_lacking(sequence))]
-        start, stop = sequence.cached, sequence.cached + min(sequence.tokens_to_run, budget)
-        samples = stop == sequence.length < sequence.max_length
-        sequence.cached = stop
+        lease, start, length = row.running[sequence], sequence.cached, sequence.length
+        if length > len(lease.pages) * self.page_size:
+            row.pages.extend(lease, self._pages_lacking(sequence))
+        sequence.cached = stop = min(length, start + budget, *sequence.stops_to_save[:1])
+        if stop - start > 1 or sequence.stops_to_save:
+            # A step writes each layer's entries before it reads them, so others can share them even in this one.
+            row.pages.publish(lease, sequence.tokens, stop)
+        if sequence.stops_to_save and stop == sequence.stops_to_save[0]:
+            count = sequence.stops_to_save.pop(0) // self.page_size
+            if count <= len(lease.path):
+                row.saves.append(SeatCopy(sequence.seat, row.pages.state_seat(lease.path[count - 1]), []))
+        samples = stop == length < sequence.max_length
         sequence.in_flight += samples
         return Chunk(sequence, start, stop, samples)

@@ -15,6 +15,7 @@ from moemesh.model.weights import weight_buffers
 CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
 SEATS_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
+SEQUENCES_PER_SAVED_STATE = 4
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
 
@@ -37,6 +38,7 @@ class Limits:
 class Sizes:
     capacity: Capacity
     step_tokens: int  # in each data row
+    sequences: int  # that run at once there; any further seats hold the recurrent states of cached prefixes
 
 
 def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool) -> Sizes:
@@ -53,14 +55,16 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     weights = weight_bytes(model, on_cpu=on_cpu)
     room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
     seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
-    seats = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
+    seats = sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
+    if any(buffer.is_by_seat for buffer in jax.tree.leaves(model.cache_buffers(Capacity(1, PAGE_SIZE, 1, context)))):
+        seats += max(sequences // SEQUENCES_PER_SAVED_STATE, 2)
     pages_that_fit = (room - weights - cache_of(0, seats)) // cache_of(1, 0)
     if limits.cache_tokens:
         pages = least = _pages(limits.cache_tokens / mesh.rows)
     else:
         least = _pages(limits.max_context or 1)
         modest = _pages(max(CPU_CACHE_TOKENS / mesh.rows, CPU_CONTEXT_AT_LEAST))
-        pages = min(seats * _pages(context), min(modest, pages_that_fit // 2) if on_cpu else pages_that_fit)
+        pages = min(sequences * _pages(context), min(modest, pages_that_fit // 2) if on_cpu else pages_that_fit)
     if least > pages_that_fit:
         where = "this machine has" if on_cpu else f"each of the {mesh.devices} devices has"
         advice = (
@@ -78,7 +82,7 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             f"cache_tokens={limits.cache_tokens} cannot hold max_context={limits.max_context} in each of "
             f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
         )
-    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens)
+    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens, sequences)
 
 
 def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:

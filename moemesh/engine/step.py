@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -58,7 +58,8 @@ class Programs:
         self._structure = jax.tree.structure(state)
         self._weights = [self._abstract(variable.buffer) for variable in _variables(state)]
         self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
-        self.memory = jax.tree.map(self._abstract, memory_buffers(model, capacity))
+        self._buffers = memory_buffers(model, capacity)
+        self.memory = jax.tree.map(self._abstract, self._buffers)
         self.by_row = NamedSharding(mesh, P(DATA))
         # Process 0 reads all rows' results, so across hosts each device gets a copy.
         self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
@@ -107,6 +108,24 @@ class Programs:
         """The shapes of the biases and the banned tokens."""
         banned = self._rows_of((sequences, -(-self._sampled_vocab // 32)), jnp.uint32)
         return self._rows_of((sequences, 2, MAX_LOGIT_BIASES)), banned
+
+    def lower_seat_copy(self) -> jax.stages.Lowered:
+        """(memory, the words of a `SeatCopy`) -> memory"""
+
+        def copy_seat(memory: Memory, words: Array) -> Memory:
+            source, target, pages = words[0, 0], words[0, 1], words[0, 2:]
+            seat = jnp.maximum(target, 0)
+
+            def copy_state(buffer: Buffer, states: Array) -> Array:
+                if not buffer.is_by_seat:
+                    return states
+                return lax.dynamic_update_index_in_dim(states, states[:, jnp.where(source < 0, seat, source)], seat, 1)
+
+            cache = jax.tree.map(copy_state, self._buffers.cache, memory.cache)
+            return memory._replace(cache=cache, page_table=_set(memory.page_table, target, pages))
+
+        words = self._rows_of((2 + self.memory.page_table.shape[1],))
+        return self._lower(copy_seat, (self.memory, words), _shardings(self.memory), donate=(0,))
 
     def lower_head(self) -> jax.stages.Lowered:
         """(weights, hidden states [rows, HEAD_ROWS, hidden]) -> logits [rows, HEAD_ROWS, vocab]"""

@@ -6,12 +6,12 @@ in the main thread, can never land in the middle of a step.
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any
 
-from moemesh.engine.requests import Generation, Reading, Request
+from moemesh.engine.masks import Masks
+from moemesh.engine.requests import Emit, Generation, Reading, Request
 from moemesh.engine.runner import Launched, Runner
 from moemesh.engine.sampler import NO_TOKEN
 from moemesh.engine.scheduler import Scheduler
@@ -27,12 +27,24 @@ class Worker:
         self._posting = threading.RLock()  # nothing may follow the None that stops the thread
         self._is_closed = False
         self.failure: str | None = None  # why the engine cannot go on
-        self._listeners: dict[Request, Callable[[Any], None]] = {}  # of all requests, wherever they are
+        self._step_error: str | None = None
+        self._listeners: dict[Request, Emit] = {}  # of all requests, wherever they are
         self._in_flight: Launched | None = None
+        self._is_stalled = True  # nothing can run until a message comes
+        self._masks = Masks(self._inbox.put, self._fail)
         self._thread = threading.Thread(target=self._run, name="moemesh-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    @property
+    def has_stopped(self) -> bool:
+        return self._is_closed or self.failure is not None
+
+    @property
+    def problem(self) -> str | None:
+        """Why it has stopped, or why its latest step failed."""
+        return self.failure or ("the engine is closed; load the model again" if self._is_closed else self._step_error)
+
+    def submit(self, requests: Sequence[Request], emit: Emit) -> None:
         """The requests arrive together, so the same call always makes the same batches."""
 
         def add() -> None:
@@ -40,10 +52,24 @@ class Worker:
                 self.scheduler.add(request)
                 self.prompt_tokens += request.prompt_length
 
-        self._listeners.update({request: request.emit for request in requests})
+        for request in requests:
+            request.emit = self._listeners[request] = emit
         self._post(add)
 
-    def cancel(self, requests: Iterable[Request]) -> None:
+    def cut_short(self, requests: Sequence[Request]) -> None:
+        """Ends the requests with what they have so far."""
+
+        def end() -> None:
+            for request in requests:
+                if request in self.scheduler:
+                    request.abort()
+                    self.scheduler.remove(request)
+
+        self._post(end)
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """For when nobody listens any more."""
+
         def remove() -> None:
             for request in requests:
                 self.scheduler.remove(request)
@@ -80,8 +106,8 @@ class Worker:
 
     def _post(self, message: Callable[[], None]) -> None:
         with self._posting:
-            if self._is_closed or self.failure:
-                raise MoemeshError(self.failure or "the engine is closed; load the model again")
+            if self.has_stopped:
+                raise MoemeshError(self.problem)
             self._inbox.put(message)
 
     def _run(self) -> None:
@@ -90,16 +116,19 @@ class Worker:
             try:
                 self._advance()
             except Exception as error:
-                self._fail_all(f"the engine's step failed: {error}", error)
+                self._step_error = f"the engine's step failed: {error}"
+                self._fail_all(self._step_error, error)
+                self.scheduler.flush_prefixes()
                 self.runner.recover(error)
             self.busy_seconds += time.perf_counter() - self.runner.compile_seconds - start
         self._fail_all("the engine was closed before the request finished")
+        self._masks.close()
         self.runner.finish()
 
     def _read_inbox(self) -> bool:
-        """Handles messages until there is a step to run and none is left. False means stop."""
-        while not self._inbox.empty() or (self.scheduler.is_idle and self._in_flight is None):
-            message = self._inbox.get()
+        """Handles the messages that have come, waiting for one if nothing else can be done. False means stop."""
+        while self._is_stalled or not self._inbox.empty():
+            message, self._is_stalled = self._inbox.get(), False
             if message is None:
                 return False
             message()
@@ -109,15 +138,18 @@ class Worker:
     def _advance(self) -> None:
         """Launches a step, and only then reads the one before it, so the devices do not wait for the host."""
         step = self.scheduler.schedule()
+        self.runner.copy_seats([row.copies for row in self.scheduler.rows])
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if any(step) else None
+        self._is_stalled = previous is None and self._in_flight is None
         if previous is not None:
             self._deliver(previous)
         if self._in_flight is not None:
             self.runner.sample(self._in_flight)
 
     def _deliver(self, launched: Launched) -> None:
-        self.steps += 1
-        for row, (chunks, draws) in enumerate(zip(launched.step, launched.draws, strict=True)):
+        each_rows_draws = launched.draws  # waits for the step, and raises if it failed
+        self.steps, self._step_error = self.steps + 1, None
+        for row, (chunks, draws) in enumerate(zip(launched.step, each_rows_draws, strict=True)):
             end, tokens = 0, draws.tokens.tolist()
             for column, chunk in enumerate(chunks):
                 request, is_finished = chunk.sequence, False
@@ -127,19 +159,24 @@ class Worker:
                 if isinstance(request, Reading):
                     is_finished = request.accept(chunk.start, launched.hidden[row, start:end])
                 elif chunk.samples and tokens[column] == NO_TOKEN:
-                    request.emit(MoemeshError("the model's logits hold NaN; its weights may be damaged"))
-                    is_finished = True
+                    self._fail(request, MoemeshError("the model's logits hold NaN; its weights may be damaged"))
                 elif chunk.samples and isinstance(request, Generation):
                     self.scheduler.record(request, tokens[column])
                     self.generated_tokens += 1
                     is_finished = request.accept(draws, column)
+                    if request.constraint and not is_finished:
+                        self._masks.update(request)
                 if is_finished:
                     self.scheduler.remove(request)
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        if request in self.scheduler:
+            self.scheduler.remove(request)
+            request.emit(error)
 
     def _fail_all(self, message: str, cause: Exception | None = None) -> None:
         self._in_flight = None
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
-            self.scheduler.remove(request)
             error = MoemeshError(message)
             error.__cause__ = cause
-            request.emit(error)
+            self._fail(request, error)

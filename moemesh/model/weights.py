@@ -46,6 +46,10 @@ class Buffer:
     def spec(self) -> PartitionSpec:
         return partition_spec(self.axes)
 
+    @property
+    def is_by_seat(self) -> bool:
+        return any(axis.name == "seats" for axis in self.axes)
+
     def abstract(self, mesh: MeshShape) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(stored_shape(self.axes, mesh), self.dtype)
 

@@ -13,6 +13,7 @@ import jinja2.sandbox
 from moemesh.errors import CheckpointError, InputError
 from moemesh.text.messages import check_messages, map_strings
 from moemesh.text.tokenizer import ChatFormat, Tokenizer
+from moemesh.text.tools import FORMATS
 
 
 class ChatTemplate(ChatFormat):
@@ -22,23 +23,32 @@ class ChatTemplate(ChatFormat):
         self._compile = cache(_compile)
 
     def encode(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
-        protect, protect_reply = tokenizer._guard.protect, tokenizer._reply_guard.protect
-        conversation = []
-        for message in check_messages(messages):
-            content = "".join(message["content"])
-            protected = map_strings(message | {"content": content}, protect)
-            if message["role"] == "assistant":
-                protected["content"] = protect_reply(content)
-            conversation.append(protected)
+        source = self._sources["tool_use" if tools and "tool_use" in self._sources else "default"]
+        conversation = [_protect(tokenizer, message, "tool_calls" in source) for message in check_messages(messages)]
         variables = {**self._named_tokens, "documents": None, "add_generation_prompt": True}
-        variables |= map_strings({**options, "tools": tools}, protect) | {"messages": conversation}
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        template = self._compile(self._sources[name])
+        variables |= map_strings({**options, "tools": tools}, tokenizer._guard.protect) | {"messages": conversation}
+        template = self._compile(source)
         try:
-            prompt = template.render(variables)
+            try:
+                prompt = template.render(variables)
+            except TypeError:  # most templates take a call's arguments as a dict, but DeepSeek's join them as text
+                for call in (call for message in conversation for call in message.get("tool_calls", ())):
+                    call["function"]["arguments"] = _to_json(call["function"]["arguments"])
+                prompt = template.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise InputError(f"the model's chat template refused these messages: {error}") from None
         return tokenizer._encode_protected(prompt, add_special_tokens=False)
+
+
+def _protect(tokenizer: Tokenizer, message: dict[str, Any], template_writes_calls: bool) -> dict[str, Any]:
+    content = "".join(message["content"])
+    protected = map_strings(message | {"content": content}, tokenizer._guard.protect)
+    if message["role"] == "assistant":
+        protected["content"] = tokenizer._reply_guard.protect(content)
+        if "tool_calls" in message and not template_writes_calls:
+            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in protected["tool_calls"]]
+            protected["content"] += FORMATS[tokenizer.tool_format].write_calls(calls) or ""
+    return protected
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from moemesh.errors import CheckpointError, InputError
+from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import read_text
 from moemesh.text.markers import BREAK, ESCAPE, LITERAL_ESCAPE
 from moemesh.text.tokenizer import Tokenizer
@@ -58,6 +59,14 @@ class HuggingFaceTokenizer(Tokenizer):
             return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except Exception as error:  # such as an unknown word, in a vocabulary with no token for that
             raise InputError(f"the tokenizer cannot encode this text: {error}") from None
+
+    def _make_grammar_tokenizer(self) -> Any:
+        import llguidance
+
+        try:
+            return llguidance.LLTokenizer(self._backend.to_str(), self.vocab_size, [*self.eos_token_ids] or None)
+        except ValueError as error:
+            raise InputError(f"structured output does not work with this tokenizer: {one_line(error)}") from None
 
     @cached_property
     def _unprotecting_backend(self) -> tokenizers.Tokenizer:

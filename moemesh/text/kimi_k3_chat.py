@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from moemesh import checks
-from moemesh.errors import InputError, brief
+from moemesh.errors import InputError
 from moemesh.text.messages import check_messages, map_strings
-from moemesh.text.tokenizer import Channel, ChatFormat, ReplyReader, Tokenizer, check_text
+from moemesh.text.tokenizer import ChatFormat, Tokenizer, check_text
 
 OPEN, CLOSE, SEPARATOR, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 OPTIONS = ("thinking", "enable_thinking", "thinking_effort", "tool_choice", "response_format", "add_generation_prompt")
+NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 
 # The model was trained on these exact words.
 TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -53,13 +54,18 @@ class KimiK3Chat(ChatFormat):
             out.tag(OPEN, "think" if thinks else "response")
         return out.token_ids
 
-    def reply_reader(self, tokenizer: Tokenizer, prompt: list[int]) -> ReplyReader:
-        reader = _ElementReader(tokenizer)
-        opening = tokenizer._added_tokens[OPEN]
-        # The reply starts inside the element that the prompt opened last.
-        for token_id in prompt[len(prompt) - 1 - prompt[::-1].index(opening) :]:
-            reader.read(token_id)
-        return reader
+    def options_for(self, effort: str | None, must_call: bool, schema: Any) -> dict[str, Any]:
+        options: dict[str, Any] = {"tool_choice": "required"} if must_call else {}
+        if effort:
+            options |= {"thinking_effort": NEAREST_EFFORTS[effort]} if effort != "none" else {"thinking": False}
+        if schema is not None and not must_call:
+            kind = "json_object" if schema == {"type": "object"} else "json_schema"
+            options["response_format"] = {"type": kind, "json_schema": {"schema": schema}}
+        return options
+
+
+def escape_attribute(value: str) -> str:
+    return value.replace("&", "&amp;").replace('"', "&quot;")
 
 
 class _Writer:
@@ -79,7 +85,7 @@ class _Writer:
         self.text(tag)
         for key, value in attributes.items():
             if value is not None:
-                self.text(f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"')
+                self.text(f" {key}", '="', escape_attribute(str(value)), '"')
         self.marker(SEPARATOR)
 
     @contextmanager
@@ -106,51 +112,36 @@ def _write_conversation(out: _Writer, messages: list[dict[str, Any]], thinks: bo
             results.append(message)
             continue
         _write_results(out, results, calls)
-        results, calls = [], _tool_calls(message)
+        results, calls = [], [call | call["function"] for call in message.get("tool_calls", [])]
         if message["role"] != "assistant":
             role = "user" if message["role"] == "user" else "system"
             out.element("message", message["content"], role=role, name=message.get("name"))
             continue
         with out.inside("message", role="assistant", name=message.get("name")):
             if thinks:
-                reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+                reasoning = message.get("reasoning_content") or ""
                 out.element("think", [check_text("a message's reasoning", reasoning)])
             out.element("response", message["content"])
             if calls:
                 with out.inside("tools"):
                     for index, call in enumerate(calls, 1):
                         with out.inside("call", tool=call["name"], index=index):
-                            _write_arguments(out, call.get("arguments") or {})
+                            _write_arguments(out, call["arguments"])
     _write_results(out, results, calls)
 
 
-def _tool_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each with its `id`, `name` and `arguments` at the top level."""
-    try:
-        calls = [{"id": call.get("id"), **call.get("function", call)} for call in message.get("tool_calls") or []]
-    except (AttributeError, TypeError):
-        raise InputError(f"tool_calls must be a list of calls, not {brief(message['tool_calls'])}") from None
-    for call in calls:
-        check_text("the name in a tool call", call.get("name"))
-    return calls
-
-
 def _write_arguments(out: _Writer, arguments: Any) -> None:
-    try:
-        parsed = map_strings(json.loads(arguments), str) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
+    if not isinstance(arguments, dict):
         out.element("json", [arguments if isinstance(arguments, str) else json.dumps(arguments)], type="object")
         return
-    for key, value in parsed.items():
+    for key, value in arguments.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         out.element("argument", [text], key=key, type=JSON_TYPES.get(type(value), "null"))
 
 
 def _write_results(out: _Writer, results: list[dict[str, Any]], calls: list[dict[str, Any]]) -> None:
     """Ids never reach the model: they put the results in the order of the calls, and name their tools."""
-    ids = [call["id"] for call in calls]
+    ids = [call.get("id") for call in calls]
     if all(result.get("tool_call_id") is not None and result["tool_call_id"] in ids for result in results):
         placed = [(ids.index(result["tool_call_id"]), result) for result in results]
     else:
@@ -176,27 +167,3 @@ def _format_notice(wanted: Any) -> str | None:
 def _compact(value: Any) -> str:
     # The round trip turns every key into a string, so that they can be sorted.
     return json.dumps(json.loads(json.dumps(value)), sort_keys=True, ensure_ascii=False, separators=(",", ":"))
-
-
-class _ElementReader(ReplyReader):
-    """Drops the tags of the message, its reasoning and its response. Any other element stays as it is spelt."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
-        self._markers = {tokenizer._added_tokens[marker]: marker for marker in (OPEN, CLOSE, SEPARATOR)}
-        self._tag: list[int] = []  # from its opening marker on, while it is unfinished
-        self._channel: Channel = "text"
-
-    def read(self, token_id: int) -> tuple[Channel, bytes]:
-        marker = self._markers.get(token_id)
-        if not self._tag and marker is None:
-            return self._channel, super().read(token_id)[1]
-        self._tag.append(token_id)
-        if marker != SEPARATOR:
-            return self._channel, b""
-        tag, self._tag = self._tag, []
-        name = b"".join(map(self._tokenizer.token_bytes, tag[1:-1]))
-        if name not in (b"think", b"response", b"message"):
-            return self._channel, b"".join(map(self._tokenizer.token_bytes, tag))
-        self._channel = "reasoning" if (self._markers[tag[0]], name) == (OPEN, b"think") else "text"
-        return self._channel, b""

@@ -46,7 +46,9 @@ class KimiTokenizer(Tokenizer):
         self._special_ids = frozenset(token_id for token_id, (_, is_special) in added.items() if is_special)
         self._bytes = [*sorted(ranks, key=ranks.__getitem__), *(text.encode() for text, _ in added.values())]
         self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self._added_tokens, key=len, reverse=True)))})")
-        self._encoding = tiktoken.Encoding("kimi", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self._added_tokens
+        )
         ends = {*END_TOKENS, named_tokens.get("eos_token")}
         self.eos_token_ids = tuple(token_id for text, token_id in self._added_tokens.items() if text in ends)
 
@@ -62,6 +64,12 @@ class KimiTokenizer(Tokenizer):
                 for piece in _pieces(unprotect(part)):
                     token_ids += self._encoding.encode_ordinary(piece)
         return token_ids
+
+    def _make_grammar_tokenizer(self) -> Any:
+        from llguidance.tiktoken import lltokenizer_from_encoding
+
+        ends = [*self.eos_token_ids] or [self.vocab_size - 1]
+        return lltokenizer_from_encoding(self._encoding, n_vocab=self.vocab_size, eos_token=ends)
 
 
 def _pieces(text: str) -> Iterator[str]:

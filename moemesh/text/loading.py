@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from moemesh import checks
 from moemesh.errors import CheckpointError
 from moemesh.files import read_json_object, read_text
 from moemesh.text.chat_template import ChatTemplate
@@ -10,11 +11,12 @@ from moemesh.text.hf_tokenizer import HuggingFaceTokenizer
 from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
 from moemesh.text.kimi_tokenizer import KimiTokenizer
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tools import FORMATS, detect_format
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer."""
     has_tiktoken = (folder / "tiktoken.model").exists()
     if not has_tiktoken and not (folder / "tokenizer.json").exists():
@@ -27,9 +29,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         tokenizer = KimiTokenizer(folder / "tiktoken.model", settings, named_tokens)
     else:
         tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", named_tokens)
+    sources = _template_sources(folder, settings)
+    tool_format = tool_format or detect_format("".join(sources.values()), tokenizer._added_tokens)
+    tokenizer.tool_format = checks.choice("tool_format", tool_format, FORMATS)
     if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
         tokenizer._chat_format = KimiK3Chat()
-    elif "default" in (sources := _template_sources(folder, settings)):
+    elif "default" in sources:
         tokenizer._chat_format = ChatTemplate(sources, named_tokens)
     return tokenizer
 

@@ -1,45 +1,71 @@
-"""Turns tokens into text as they arrive, and stops at stop strings."""
+"""Turns tokens into the parts of a reply as they arrive, and stops at stop strings."""
 
 import codecs
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
-from moemesh.text.tokenizer import ReplyReader
+from moemesh.text.reply import Piece, Reply, join
+from moemesh.text.scanner import EndOfReply, Parsing, Scanner, start_of_partial
+from moemesh.text.tokenizer import Tokenizer
 
-
-class Piece(NamedTuple):
-    text: str = ""
-    reasoning: str = ""
+type Parser = Callable[[Scanner, Reply], Parsing[object]]
 
 
 class TextStream:
     """The pieces that it returns join up to the whole reply, wherever the tokens cut characters or stops.
 
-    Stop strings apply to the text, and not to the reasoning.
+    Without a parser everything is text. Stop strings apply only to the text. Special tokens have none, unless they
+    are among the parser's `markers`.
     """
 
-    def __init__(self, reader: ReplyReader, stops: Sequence[str] = ()) -> None:
-        self._reader, self._stops = reader, StopFinder(stops)
-        self._utf8 = {channel: codecs.getincrementaldecoder("utf-8")("replace") for channel in Piece._fields}
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        parser: Parser | None = None,
+        markers: Collection[str] = (),
+        *,
+        continues_text: bool = False,
+    ) -> None:
+        self._tokenizer, self._is_first, self._stops = tokenizer, not continues_text, StopFinder(stops)
+        self._utf8, self._reply = codecs.getincrementaldecoder("utf-8")("replace"), Reply()
+        self._scanner = Scanner(tokenizer._tokens_among(markers))
+        self._parsing = parser(self._scanner, self._reply) if parser else None
 
     @property
-    def stopped(self) -> bool:
+    def stop(self) -> str | None:
+        """The stop string that was found."""
         return self._stops.found
 
     def add(self, token_id: int) -> Piece:
         """What is now certain."""
-        channel, added = self._reader.read(token_id)
-        characters = self._utf8[channel].decode(added)
-        return Piece(text=self._stops.add(characters)) if channel == "text" else Piece(reasoning=characters)
+        if stand_in := self._scanner.stand_ins.get(token_id):
+            return self._parse(self._utf8.decode(b"", final=True) + stand_in)
+        if token_id in self._tokenizer._special_ids:
+            return Piece()
+        is_first, self._is_first = self._is_first, False
+        return self._parse(self._utf8.decode(self._tokenizer.token_bytes(token_id, first=is_first)))
 
     def finish(self) -> Piece:
         """What was held back."""
-        text, reasoning = (decoder.decode(b"", final=True) for decoder in self._utf8.values())
-        return Piece(self._stops.add(text) + self._stops.release(), reasoning)
+        pieces = [self._parse(self._utf8.decode(b"", final=True))]
+        if self._parsing:
+            with suppress(EndOfReply, StopIteration):
+                self._parsing.throw(EndOfReply())
+            pieces.append(self._take_reply())
+        return join([*pieces, Piece(self._stops.release())])
 
+    def _parse(self, text: str) -> Piece:
+        if self._parsing is None:
+            return Piece(self._stops.add(text))
+        self._scanner.pending += text
+        next(self._parsing, None)
+        return self._take_reply()
 
-def join(pieces: Sequence[Piece]) -> Piece:
-    return Piece("".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces))
+    def _take_reply(self) -> Piece:
+        pieces, self._reply.pieces = self._reply.pieces, []
+        piece = pieces[0] if len(pieces) == 1 else join(pieces)
+        return Piece(self._stops.add(piece.text), piece.reasoning, piece.tool_calls)
 
 
 class StopFinder:
@@ -48,28 +74,19 @@ class StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, text: str) -> str:
-        if self.found:
-            return ""
+        if self.found or not self._stops:
+            return "" if self.found else text
         text, self._held = self._held + text, ""
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            self.found = True
-            return text[: min(matches)[1]]
-        certain = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        if matches := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            _, start, self.found = min(matches)
+            return text[:start]
+        certain = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]
 
     def release(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; len(text) if there is none."""
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

@@ -2,39 +2,26 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.markers import MarkerGuard
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, as OpenAI names them
 _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
-
-
-type Channel = Literal["text", "reasoning"]
-
-
-class ReplyReader:
-    """Says what each token adds to a reply. This one takes all but special tokens as text."""
-
-    def __init__(self, tokenizer: "Tokenizer", *, continues_text: bool = False) -> None:
-        self._tokenizer, self._is_first = tokenizer, not continues_text
-
-    def read(self, token_id: int) -> tuple[Channel, bytes]:
-        if token_id in self._tokenizer._special_ids:
-            return "text", b""
-        is_first, self._is_first = self._is_first, False
-        return "text", self._tokenizer.token_bytes(token_id, first=is_first)
 
 
 class ChatFormat(ABC):
     @abstractmethod
     def encode(self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]: ...
 
-    def reply_reader(self, tokenizer: "Tokenizer", prompt: list[int]) -> ReplyReader:
-        return ReplyReader(tokenizer)
+    def options_for(self, effort: str | None, must_call: bool, schema: Any) -> dict[str, Any]:
+        """The template options that tell the model what a request wants."""
+        thinks = effort != "none"
+        return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort} if effort else {}
 
 
 class Tokenizer(ABC):
@@ -45,6 +32,7 @@ class Tokenizer(ABC):
     _added_tokens: Mapping[str, int]  # those that are matched whole, before any other
     _special_ids: frozenset[int]  # of the added tokens that have no text in a reply
     _chat_format: ChatFormat | None = None
+    tool_format: str  # how the model writes calls to tools
 
     def encode(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
         """The tokens of a text.
@@ -65,9 +53,7 @@ class Tokenizer(ABC):
         **template_options: Any,
     ) -> list[int]:
         """The prompt for the assistant's next turn. Text in the messages never becomes a control token."""
-        if self._chat_format is None:
-            raise InputError("this model has no chat template; give it a plain prompt (--raw) instead")
-        return self._chat_format.encode(self, messages, tools, template_options)
+        return self._need_chat_format().encode(self, messages, tools, template_options)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         pieces: list[bytes] = []
@@ -77,10 +63,13 @@ class Tokenizer(ABC):
                 pieces.append(self.token_bytes(token, first=not pieces))
         return b"".join(pieces).decode(errors="replace")
 
-    def _reply_reader(self, prompt: list[int], *, is_chat: bool) -> ReplyReader:
-        if is_chat and self._chat_format:
-            return self._chat_format.reply_reader(self, prompt)
-        return ReplyReader(self, continues_text=True)
+    def _need_chat_format(self) -> ChatFormat:
+        if self._chat_format is None:
+            raise InputError("this model has no chat template; give it a plain prompt (--raw) instead")
+        return self._chat_format
+
+    def _tokens_among(self, markers: Collection[str]) -> dict[str, int]:
+        return {marker: self._added_tokens[marker] for marker in markers if marker in self._added_tokens}
 
     @abstractmethod
     def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
@@ -89,6 +78,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode_protected(self, text: str, add_special_tokens: bool) -> list[int]:
         """Encodes text in which a `MarkerGuard` has broken the markers that must stay text."""
+
+    @abstractmethod
+    def _make_grammar_tokenizer(self) -> Any: ...
+
+    @cached_property
+    def _for_grammars(self) -> Any:
+        """The same vocabulary as llguidance's tokenizer, which takes about a second to make."""
+        return self._make_grammar_tokenizer()
 
     @cached_property
     def _guard(self) -> MarkerGuard:

@@ -112,6 +112,7 @@ def test_ctrl_c_cancels_and_leaves_the_engine_usable(engine, monkeypatch, after_
         launches.append(step)
         return launch(self, step)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     monkeypatch.setattr(Runner, "launch", interrupt)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(random_prompts([100] * 20), max_tokens=100, ignore_eos=True)

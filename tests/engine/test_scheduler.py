@@ -4,45 +4,71 @@ from hypothesis import strategies as st
 from moemesh.engine.scheduler import Scheduler, Sequence
 
 PAGE_SIZE, PAGES = 4, 6
-# The step at which it arrives, its prompt length, its new tokens, and the step at which it is cancelled.
-request = st.tuples(st.integers(0, 10), st.integers(1, 12), st.integers(0, 12), st.none() | st.integers(0, 30))
+# The step at which it arrives, its prompt, its new tokens, the step at which it is cancelled, and its cache space.
+prompt = st.builds(
+    lambda same, own: [0] * same + own, st.integers(0, 10), st.lists(st.integers(0, 1), min_size=1, max_size=2)
+)
+request = st.tuples(
+    st.integers(0, 20), prompt, st.integers(0, 12), st.none() | st.integers(0, 30), st.sampled_from([0, 0, 1, None])
+)
 
 
-def next_token(context):
-    return hash(tuple(context)) % 1000
+def next_token(space, context):
+    return hash((space, *context)) % 1000
 
 
 class FakeDevice:
-    """Keeps tokens in pages as the cache does, so a page or a seat that is mixed up changes the output."""
+    """Keeps tokens in pages and seats as the cache does, so one that is mixed up changes the output."""
 
-    def __init__(self):
-        self.places, self.last_tokens = {}, {}
+    def __init__(self, is_recurrent):
+        self.places, self.page_tables, self.states, self.last_tokens = {}, {}, {}, {}
+        self.is_recurrent = is_recurrent
 
-    def run(self, chunk):
-        sequence = chunk.sequence
-        places = [(sequence.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(chunk.stop)]
-        tokens = sequence.tokens[chunk.start : chunk.stop] or [self.last_tokens[sequence.seat]]
-        self.places.update(zip(places[chunk.start :], tokens, strict=True))
-        self.last_tokens[sequence.seat] = next_token(self.places[place] for place in places)
-        return self.last_tokens[sequence.seat]
+    def run(self, copies, chunks):
+        for source, target, pages in copies:
+            self.page_tables[target], self.states[target] = dict(enumerate(pages)), self.states.get(source)
+        for sequence, start, stop, _ in chunks:
+            tokens = sequence.tokens[start:stop] or [self.last_tokens[sequence.seat]]
+            for position, token in zip(range(start, stop), tokens, strict=True):
+                page = sequence.pages[position // PAGE_SIZE]
+                self.page_tables.setdefault(sequence.seat, {})[position // PAGE_SIZE] = page
+                self.places[page, position % PAGE_SIZE] = sequence.cache_space, token
+            if self.is_recurrent:
+                self.states[sequence.seat] = [*(self.states[sequence.seat] if start else []), *tokens]
+        for sequence, _, stop, _ in chunks:
+            table = self.page_tables[sequence.seat]
+            spaces, context = zip(
+                *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
+            )
+            assert set(spaces) == {sequence.cache_space}
+            assert not self.is_recurrent or self.states[sequence.seat] == list(context)
+            self.last_tokens[sequence.seat] = next_token(sequence.cache_space, context)
+        return [(chunk, self.last_tokens[chunk.sequence.seat]) for chunk in chunks]
 
 
-@settings(max_examples=400)
-@given(st.lists(request, max_size=12), st.integers(1, 3), st.integers(1, 4), st.integers(4, 9))
-def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, seats, step_tokens):
-    scheduler = Scheduler(rows=rows, pages=PAGES, page_size=PAGE_SIZE, seats=seats, step_tokens=step_tokens)
-    devices, in_flight = [FakeDevice() for _ in range(rows)], []
-    sequences = [Sequence([i] * prompt, prompt + new) for i, (_, prompt, new, _) in enumerate(requests)]
-    for clock in range(400):
-        for sequence, (arrival, _, _, cancel) in zip(sequences, requests, strict=True):
+@settings(max_examples=600)
+@given(st.lists(request, max_size=12), st.integers(1, 3), st.integers(1, 4), st.integers(4, 9), st.integers(0, 2))
+def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, seats, step_tokens, saved_states):
+    sizes = {"pages": PAGES, "page_size": PAGE_SIZE, "step_tokens": step_tokens, "saved_states": saved_states}
+    scheduler = Scheduler(rows=rows, seats=seats, **sizes)
+    devices, in_flight = [FakeDevice(saved_states) for _ in range(rows)], []
+    sequences = [Sequence(list(prompt), len(prompt) + new) for _, prompt, new, _, _ in requests]
+    for clock in range(500):
+        for sequence, (arrival, _, new, cancel, space) in zip(sequences, requests, strict=True):
             if clock == arrival:
+                sequence.cache_space, sequence.runs_ahead = space, new != 5
                 scheduler.add(sequence)
             if clock == cancel:
                 scheduler.remove(sequence)
+        if clock == 15:
+            scheduler.flush_prefixes()
+        if clock > 20 and scheduler.is_idle:
+            break
         step = scheduler.schedule()
         scheduler.check_integrity()
         assert all(sum(chunk.stop - chunk.start for chunk in chunks) <= step_tokens for chunks in step)
-        launched = [(c, device.run(c)) for device, chunks in zip(devices, step, strict=True) for c in chunks]
+        runs = zip(devices, scheduler.rows, step, strict=True)
+        launched = [result for device, row, chunks in runs for result in device.run(row.copies, chunks)]
         for chunk, token in in_flight:
             if chunk.samples and chunk.sequence in scheduler:
                 scheduler.record(chunk.sequence, token)
@@ -50,10 +76,19 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
                 scheduler.remove(chunk.sequence)
         in_flight = launched
 
-    assert scheduler.is_idle
-    for sequence, (_, prompt, new, cancel) in zip(sequences, requests, strict=True):
-        assert cancel is not None or len(sequence.tokens) == prompt + new
-        assert all(sequence.tokens[i] == next_token(sequence.tokens[:i]) for i in range(prompt, len(sequence.tokens)))
+    assert scheduler.is_idle and all(row.pages.available == PAGES for row in scheduler.rows)
+    for sequence, (_, prompt, new, cancel, space) in zip(sequences, requests, strict=True):
+        tokens = sequence.tokens
+        assert cancel is not None or len(tokens) == len(prompt) + new
+        assert all(tokens[i] == next_token(space, tokens[:i]) for i in range(len(prompt), len(tokens)))
+
+
+def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded():
+    scheduler = Scheduler(rows=2, pages=500, page_size=4, seats=9, step_tokens=999)
+    for sequence in [Sequence([1] * 9, 999), *(Sequence([2] * 200 + [n], 999) for n in range(6))]:
+        scheduler.add(sequence)
+    other_row, its_row = ([chunk.start for chunk in chunks] for chunks in scheduler.schedule())
+    assert (other_row, its_row) == ([0, 0], [0, 200, 200, 200, 200])
 
 
 def test_a_long_prefill_does_not_hold_up_decodes():

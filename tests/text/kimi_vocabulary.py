@@ -9,11 +9,11 @@ K3_TOKENS = {0: "[BOS]", 1: "[EOS]", 2: "<|end_of_msg|>", 3: "<|open|>", 4: "<|c
 K2_TOKENS = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 3: "<|im_user|>", 4: "<|im_assistant|>", 17: "<|im_middle|>"}
 
 
-def write_tokenizer(folder, added=K3_TOKENS, vocabulary=None, **settings):
+def write_tokenizer(folder, added=K3_TOKENS, vocabulary=None, special=range(3), **settings):
     lines = [f"{base64.b64encode(token).decode()} {rank}" for rank, token in enumerate(SMALL)]
     lines = vocabulary.read_text().splitlines() if vocabulary else lines
     (folder / "tiktoken.model").write_text("\n".join(lines) + "\n")
-    declared = {len(lines) + offset: {"content": text, "special": offset < 3} for offset, text in added.items()}
+    declared = {len(lines) + offset: {"content": text, "special": offset in special} for offset, text in added.items()}
     settings |= {"added_tokens_decoder": declared, "eos_token": "[EOS]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from moemesh import CheckpointError, InputError
 from moemesh.text import kimi_tokenizer
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.stream import TextStream, join
+from moemesh.text.reply import join
+from moemesh.text.stream import TextStream
+from moemesh.text.tools import KimiK3
 from tests.support import copy_model, load_tiny, published_kimi_file
 from tests.text.kimi_vocabulary import K2_TOKENS, SMALL, write_tokenizer
 from tests.text.test_tokenizer import user
@@ -130,8 +132,8 @@ def test_a_reply_is_split_into_reasoning_and_text_by_token_id(k3, reasoning, tex
     text += "<|close|>response<|sep|>"
     reply = [*k3.encode(reasoning), *markers("<|close|>think<|sep|><|open|>response<|sep|>")] if thinks else []
     reply += [*k3.encode(text), *markers("<|close|>response<|sep|><|close|>message<|sep|>")]
-    stream = TextStream(k3._reply_reader(k3.encode_chat([user("Hi")], thinking=thinks), is_chat=True))
-    assert join([*map(stream.add, reply), stream.finish()]) == (text, reasoning if thinks else "")
+    stream = TextStream(k3, (), KimiK3({}, thinks=thinks).parse, KimiK3.markers)
+    assert join([*map(stream.add, reply), stream.finish()]) == (text, reasoning if thinks else "", ())
 
 
 def test_k2_renders_its_own_template(tmp_path):

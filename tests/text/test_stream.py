@@ -3,11 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moemesh.text.stream import StopFinder, TextStream
-from moemesh.text.tokenizer import ReplyReader
 
 
 def stream_pieces(tokenizer, token_ids, *stops, **settings):
-    stream = TextStream(ReplyReader(tokenizer, **settings), stops)
+    stream = TextStream(tokenizer, stops, **settings)
     return [*(stream.add(token).text for token in token_ids), stream.finish().text]
 
 
@@ -17,7 +16,7 @@ def test_stops_do_not_depend_on_where_the_text_is_cut(pieces, stops):
     end = next((i for i in range(len(text) + 1) if text[:i].endswith(tuple(stops))), None)
     want = text if end is None else text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
     assert "".join(map(finder.add, pieces)) + finder.release() == want
-    assert finder.found == (end is not None)
+    assert bool(finder.found) == (end is not None)
 
 
 def test_only_what_could_begin_a_stop_is_held_back():
