@@ -20,7 +20,7 @@ SEQUENCES, CONTEXT = 16, 1024
 def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
 
-    engine = moemesh.load(model, devices=1, **settings)
+    engine = moemesh.load(model, devices=1, prefix_cache=False, **settings)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         completions = engine.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)

@@ -24,7 +24,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
 
-    engine = moemesh.load(arguments.model, devices=arguments.devices, random_weights=arguments.random_weights)
+    engine = moemesh.load(
+        arguments.model, devices=arguments.devices, random_weights=arguments.random_weights, prefix_cache=False
+    )
     text, length = english_tokens(DEFAULT_MODEL, arguments.batch * arguments.prompt_tokens), arguments.prompt_tokens
     prompts = [text[i * length : (i + 1) * length] for i in range(arguments.batch)]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import moemesh
-from moemesh.cli import measuring, talking
-from moemesh.cli.flags import LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, report
+from moemesh.cli import measuring, serving, talking
+from moemesh.cli.flags import LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import MoemeshError
 
@@ -69,6 +69,10 @@ def _parser() -> argparse.ArgumentParser:
     for command in (generate, add_command("chat", talking.chat, "Hold a conversation in the terminal.")):
         command.add_argument("--system", metavar="TEXT", help="a system message")
         command.add_flags("sampling", SAMPLING_FLAGS)
+
+    serve = add_command("serve", serving.serve, "Serve a model over gRPC and OpenAI's HTTP API.")
+    serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    serve.add_flags("server", SERVE_FLAGS)
 
     bench = add_command("bench", measuring.bench, "Measure prefill and decode speed on random prompts.")
     bench.add_argument("--batch", type=int, nargs="+", default=[1, 16], metavar="N", help="default: 1 16")

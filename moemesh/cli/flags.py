@@ -19,6 +19,8 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "cache_tokens": {"type": int, "help": "size of the KV cache"},
     "max_batch_tokens": {"type": int, "help": "most tokens in one step of one data row"},
     "max_sequences": {"type": int, "help": "most sequences running in one data row"},
+    "prefix_cache": {"action": argparse.BooleanOptionalAction, "help": "share the pages of common prefixes (default)"},
+    "tool_format": {"metavar": "NAME", "help": "how the model writes tool calls (default: from its chat template)"},
     "random_weights": {"action": "store_true", "help": "build from config.json alone"},
     "drop_page_cache": {"action": "store_true", "help": "drop the files from the page cache after loading"},
     "kernels": {"help": "auto (default), xla, or another of the choices in docs/api.md"},
@@ -40,6 +42,21 @@ SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "presence_penalty": {"type": float},
     "frequency_penalty": {"type": float},
     "repetition_penalty": {"type": float},
+    "json_schema": {"metavar": "JSON", "help": "a schema that the answer must follow"},
+    "json_mode": {"action": "store_true", "help": "the answer must be a JSON object"},
+    "regex": {"help": "a pattern that the answer must match"},
+    "grammar": {"metavar": "TEXT", "help": "a Lark or GBNF grammar that the answer must follow"},
+}
+SERVE_FLAGS: dict[str, dict[str, Any]] = {
+    "host": {"help": "the address to listen on (default: 127.0.0.1)"},
+    "port": {"type": int, "help": "for HTTP (default: 8000)"},
+    "grpc_port": {"type": int, "help": "default: 50051"},
+    "served_model_name": {"metavar": "NAME", "help": "default: MODEL"},
+    "api_key": {"metavar": "KEY", "help": "required of all calls but health checks (default: $MOEMESH_API_KEY)"},
+    "tls_cert": {"metavar": "FILE", "help": "a PEM certificate chain, for both protocols"},
+    "tls_key": {"metavar": "FILE", "help": "its private key"},
+    "max_queue": {"type": int, "help": "most sequences in hand, running or waiting (default: 4096)"},
+    "drain_seconds": {"type": float, "help": "how long requests may go on after SIGTERM (default: 30)"},
 }
 PLAN_FLAGS: dict[str, dict[str, Any]] = {
     "gpu": {"choices": GPU_NAMES, "help": "default: h100"},

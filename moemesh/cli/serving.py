@@ -1,0 +1,40 @@
+"""`moemesh serve`."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+import moemesh
+from moemesh.cli.flags import SERVE_FLAGS, given, load_engine
+
+
+def serve(arguments: argparse.Namespace) -> None:
+    from moemesh.serve.settings import Settings
+
+    arguments.model = arguments.positional_model or arguments.model
+    settings: dict[str, Any] = {"api_key": os.environ.get("MOEMESH_API_KEY")} | given(arguments, SERVE_FLAGS)
+    checked = Settings(**settings)
+    if not arguments.process_id and not arguments.detect_cluster:  # only process 0 listens
+        checked.check_ports()
+    with load_engine(arguments) as engine:
+        engine.warm_up()
+        with moemesh.Server(engine, **settings) as server:
+            if not checked.is_loopback and not checked.api_key:
+                print("moemesh: warning: anyone who can reach this host can use it; set --api-key", file=sys.stderr)
+            _wait_for_signal(f"Serving HTTP at {server.url} and gRPC at {server.grpc_address}")
+
+
+def _wait_for_signal(announcement: str) -> None:
+    """A second one ends the process at once."""
+    received, stops = list[int](), (signal.SIGTERM, signal.SIGINT)
+    for number in stops:
+        signal.signal(number, lambda number, frame: received.append(number))
+    print(announcement, flush=True)
+    while not received:
+        time.sleep(0.05)
+    for number in stops:
+        signal.signal(number, signal.SIG_DFL)
+    print("Finishing the requests in hand", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""One engine behind gRPC and HTTP. docs/serving.md describes both."""

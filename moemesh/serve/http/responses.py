@@ -1,0 +1,206 @@
+"""`/v1/responses`, without stored state: each request brings its whole conversation."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from aiohttp import web
+
+from moemesh import checks
+from moemesh.engine.results import Completion, Delta
+from moemesh.errors import InputError, brief
+from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, format_options, sampling_options
+from moemesh.serve.http.wire import Json, as_object, json_response, read_body, required, send_events
+from moemesh.serve.service import Job, Service
+from moemesh.text.tokenizer import Tokenizer
+
+# What a response repeats of its request, with the values that it shows for those left out.
+_ECHOED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "top_logprobs")),
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "metadata": {},
+}
+_FIELDS = (*SAMPLING_FIELDS, *_ECHOED, "model", "input", "stream", "stream_options", "include", "chat_template_kwargs")
+_UNSUPPORTED: Json = {"previous_response_id": None, "conversation": None, "background": False, "truncation": "disabled"}
+_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+# For each kind of item: the start of its id, and the name of its content and of that content's events.
+_KINDS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "message": ("msg", "output_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
+
+
+async def respond(service: Service, request: web.Request) -> web.StreamResponse:
+    body = await read_body(request, _FIELDS, n=1, **_UNSUPPORTED)
+    service.check_model(body.get("model"))
+    options = sampling_options(body) | format_options(as_object("text", body.get("text", {})).get("format"))
+    wants_logprobs = "message.output_text.logprobs" in _as_list("include", body.get("include", []))
+    options |= {
+        "max_tokens": body.get("max_output_tokens", options.get("max_tokens")),
+        "logprobs": body.get("top_logprobs", 0) if wants_logprobs else None,
+        "tools": [_declaration(tool) for tool in _as_list("tools", body.get("tools", []))],
+        "tool_choice": body.get("tool_choice"),
+        "parallel_tool_calls": body.get("parallel_tool_calls"),
+        "reasoning_effort": as_object("reasoning", body.get("reasoning", {})).get("effort"),
+        "template_options": body.get("chat_template_kwargs"),
+    }
+    is_streamed, messages = checks.flag("stream", body.get("stream", False)), _messages(body)
+    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine.tokenizer)
+    # Always token by token, which keeps the items in the order in which the model wrote them.
+    async with service.generate([messages], options, is_chat=True, is_streamed=True) as job:
+        if is_streamed:
+            return await send_events(request, writer.events(job), writer.failure)
+        async for _ in writer.events(job):
+            pass
+        return json_response(writer.response)
+
+
+def _messages(body: Json) -> list[Json]:
+    """The assistant's items in a row make one message."""
+    messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+    given = required(body, "input")
+    for item in [{"role": "user", "content": given}] if isinstance(given, str) else _as_list("input", given):
+        kind = checks.choice("an input item's type", as_object("an input item", item).get("type", "message"), _ITEMS)
+        if kind == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": _text(item.get("output"))})
+            continue
+        if kind == "message" and item.get("role") != "assistant":
+            messages.append({"role": item.get("role"), "content": _text(item.get("content"))})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        if kind == "function_call":
+            call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+            messages[-1].setdefault("tool_calls", []).append(call)
+        else:
+            key = "content" if kind == "message" else "reasoning_content"
+            messages[-1][key] = messages[-1].get(key, "") + _text(item.get("content") or item.get("summary") or "")
+    return messages
+
+
+def _text(content: Any) -> str:
+    parts = [{"text": content}] if isinstance(content, str) else _as_list("an item's content", content)
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise InputError(f"an item has a part that is not text, and moemesh takes only text: {brief(content)}")
+    return "".join(part["text"] for part in parts)
+
+
+def _declaration(tool: Any) -> Json:
+    checks.choice("a tool's type", as_object("a tool", tool).get("type"), ["function"])
+    function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    return {"type": "function", "function": function}
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise InputError(f"{name} must be a list, not {brief(value)}")
+    return value
+
+
+class _ResponseWriter:
+    """Builds `response` from deltas, and describes each change as an event."""
+
+    def __init__(self, body: Json, model: str, tokenizer: Tokenizer | None) -> None:
+        self.response: Json = {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "model": model,
+            "output": [],
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
+            **{name: body.get(name, default) for name, default in _ECHOED.items()},
+        }
+        self._tokenizer, self._numbers = tokenizer, itertools.count()
+        self._item: Json = {}  # the one that is open
+        self._key: object = None
+        self._texts: list[str] = []
+        self._logprobs: list[Json] = []
+        self._unsent_logprobs: list[Json] = []
+
+    async def events(self, job: Job) -> AsyncIterator[list[Json]]:
+        yield [self._event(name, response=self.response) for name in ("created", "in_progress")]
+        async for delta in job:
+            yield [*self._add(delta), *(self._finish(delta.completion) if delta.completion else ())]
+
+    def failure(self, body: Json) -> Json:
+        error = {"code": "server_error", "message": body["error"]["message"]}
+        return self._event("failed", response=self.response | {"status": "failed", "error": error})
+
+    def _add(self, delta: Delta) -> Iterator[Json]:
+        self._unsent_logprobs += chat_logprobs(self._tokenizer, delta.logprobs or ())
+        if delta.reasoning:
+            yield from self._write("reasoning", delta.reasoning, summary=[], content=[])
+        if delta.text:
+            yield from self._write("message", delta.text, role="assistant", content=[])
+        for call in delta.tool_calls:
+            yield from self._write(
+                "function_call", call.arguments, call.index, call_id=call.id, name=call.name, arguments=""
+            )
+
+    def _write(self, kind: str, text: str, number: int = 0, **fields: Any) -> Iterator[Json]:
+        if self._key != (kind, number):
+            yield from self._close("completed")
+            self._item = {"id": f"{_KINDS[kind][0]}_{secrets.token_hex(12)}", "type": kind, **fields}
+            self._key, self._texts, self._logprobs = (kind, number), [], []
+            item = self._item | {"status": "in_progress"}
+            yield self._event("output_item.added", output_index=len(self.response["output"]), item=item)
+            if kind != "function_call":
+                yield self._item_event("content_part.added", part=self._part())
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        self._texts.append(text)
+        self._logprobs += logprobs
+        if text:
+            extra = {"logprobs": logprobs} if kind == "message" else {}
+            yield self._item_event(f"{_KINDS[kind][1]}.delta", delta=text, **extra)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if not self._item:
+            return
+        item, text = self._item | {"status": status}, "".join(self._texts)
+        done = f"{_KINDS[item['type']][1]}.done"
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            yield self._item_event(done, name=item["name"], arguments=text)
+        else:
+            item["content"] = [self._part()]
+            yield self._item_event(done, text=text, logprobs=self._logprobs)
+            yield self._item_event("content_part.done", part=self._part())
+        yield self._event("output_item.done", output_index=len(self.response["output"]), item=item)
+        self.response["output"].append(item)
+
+    def _finish(self, completion: Completion) -> Iterator[Json]:
+        status = "incomplete" if completion.finish_reason in ("length", "abort") else "completed"
+        if not self._item:
+            yield from self._write("message", "", role="assistant", content=[])
+        yield from self._close(status)
+        self.response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if completion.finish_reason == "length" else None,
+            "usage": {
+                "input_tokens": completion.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": completion.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": completion.reasoning_tokens},
+                "total_tokens": completion.prompt_tokens + completion.completion_tokens,
+            },
+        }
+        yield self._event(status, response=self.response)
+
+    def _part(self) -> Json:
+        part = {"type": _KINDS[self._item["type"]][1], "text": "".join(self._texts)}
+        return part | {"annotations": [], "logprobs": list(self._logprobs)} if self._item["type"] == "message" else part
+
+    def _item_event(self, event: str, /, **fields: Any) -> Json:
+        place = {"item_id": self._item["id"], "output_index": len(self.response["output"])}
+        return self._event(event, **place, **({"content_index": 0} if "content" in self._item else {}), **fields)
+
+    def _event(self, event: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}

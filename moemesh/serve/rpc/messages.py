@@ -1,0 +1,131 @@
+"""The engine's values as the messages of moemesh.proto, and back. Server and client both use it; it needs no JAX."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moemesh.engine.options import check_options
+from moemesh.engine.prompts import as_list
+from moemesh.engine.results import Completion, Delta, TokenLogprob
+from moemesh.errors import InputError, LimitError, brief
+from moemesh.serve.proto import moemesh_pb2 as proto
+from moemesh.text.messages import check_messages
+from moemesh.text.reply import ToolCall
+from moemesh.text.tokenizer import check_text
+
+MAX_TOKEN_ID = 2**31 - 1
+
+
+def write_prompt(prompt: Any) -> proto.Prompt:
+    if isinstance(prompt, str):
+        return proto.Prompt(text=check_text("a prompt", prompt))
+    try:
+        return proto.Prompt(tokens=proto.Tokens(token_ids=as_list(prompt)))
+    except (TypeError, ValueError):
+        raise InputError(f"a prompt is a string or a list of token ids, not {brief(prompt)}") from None
+
+
+def read_prompt(prompt: proto.Prompt) -> str | list[int]:
+    return list(prompt.tokens.token_ids) if prompt.HasField("tokens") else prompt.text
+
+
+def write_options(given: Mapping[str, Any]) -> proto.Options:
+    options = check_options(given, MAX_TOKEN_ID + 1)
+    if "json_schema" in options:
+        options["json_schema"] = json.dumps(options["json_schema"])
+    return proto.Options(**options)
+
+
+def read_options(options: proto.Options) -> dict[str, Any]:
+    return {
+        field.name: (dict(value) if isinstance(value, Mapping) else list(value)) if field.is_repeated else value
+        for field, value in options.ListFields()
+    }
+
+
+def write_conversation(messages: Any) -> proto.Conversation:
+    conversation = proto.Conversation()
+    for message in check_messages(messages):
+        names = ("role", "name", "reasoning_content", "tool_call_id")
+        texts = {name: check_text(f"a message's {name}", message[name]) for name in names if name in message}
+        written = conversation.messages.add(content="".join(message["content"]), **texts)
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            written.tool_calls.add(id=call.get("id"), name=name, arguments=text)
+    return conversation
+
+
+def read_conversation(conversation: proto.Conversation) -> list[dict[str, Any]]:
+    def read(message: proto.Message) -> dict[str, Any]:
+        calls = [{"id": call.id or None, "name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+        return {field.name: value for field, value in message.ListFields()} | {"tool_calls": calls}
+
+    return [read(message) for message in conversation.messages]
+
+
+def read_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise LimitError(f"{name} is nested too deeply") from None
+
+
+def write_completion(completion: Completion) -> proto.Completion:
+    stop: dict[str, Any] = {"stop_string" if isinstance(completion.stop, str) else "stop_token_id": completion.stop}
+    return proto.Completion(**_write_shared(completion), **_copy_totals(completion), **stop)
+
+
+def read_completion(message: proto.Completion) -> Completion:
+    stop = getattr(message, kind) if (kind := message.WhichOneof("stop")) else None
+    fields: dict[str, Any] = _read_shared(message) | _copy_totals(message) | {"reasoning": message.reasoning or None}
+    return Completion(**fields, stop=stop)
+
+
+def write_delta(delta: Delta) -> proto.Delta:
+    completion = write_completion(delta.completion) if delta.completion else None
+    return proto.Delta(index=delta.index, completion=completion, **_write_shared(delta))
+
+
+def read_delta(message: proto.Delta) -> Delta:
+    completion = read_completion(message.completion) if message.HasField("completion") else None
+    return Delta(index=message.index, completion=completion, **_read_shared(message))
+
+
+def _copy_totals(completion: Any) -> dict[str, Any]:
+    names = "finish_reason", "prompt_tokens", "cached_tokens", "reasoning_tokens"
+    return {name: getattr(completion, name) for name in names}
+
+
+def _write_shared(part: Completion | Delta) -> dict[str, Any]:
+    logprobs: Iterable[TokenLogprob] = part.logprobs or ()
+    return {
+        "text": part.text,
+        "reasoning": part.reasoning,
+        "token_ids": part.token_ids,
+        "tool_calls": [vars(call) for call in part.tool_calls],
+        "logprobs": [
+            {"token_id": s.token_id, "logprob": s.logprob, "top_token_ids": [*s.top], "top_logprobs": [*s.top.values()]}
+            for s in logprobs
+        ],
+    }
+
+
+def _read_shared(message: proto.Completion | proto.Delta) -> dict[str, Any]:
+    logprobs = [
+        TokenLogprob(
+            token_id=s.token_id, logprob=s.logprob, top=dict(zip(s.top_token_ids, s.top_logprobs, strict=True))
+        )
+        for s in message.logprobs
+    ]
+    return {
+        "text": message.text,
+        "reasoning": message.reasoning,
+        "token_ids": list(message.token_ids),
+        "tool_calls": [
+            ToolCall(index=c.index, id=c.id, name=c.name, arguments=c.arguments) for c in message.tool_calls
+        ],
+        "logprobs": logprobs or None,
+    }

@@ -1,0 +1,153 @@
+"""Cancelling, guarding, overloading, failing and stopping."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import pytest
+import requests
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import moemesh
+from moemesh import InputError, RpcError
+from moemesh.engine.runner import Runner
+from moemesh.engine.worker import Worker
+from moemesh.serve.rpc.client import _generate_request
+from tests.serve.conftest import ENDLESS, LOCAL, wait_until
+from tests.support import fresh_environment, load_tiny
+
+
+def post_and_keep_open(server, body):
+    connection, content = socket.socket(), json.dumps(body)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    )
+    return connection
+
+
+def health(server):
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+    return requests.get(f"{server.url}/health").status_code, health_pb2.HealthCheckResponse.ServingStatus.Name(status)
+
+
+@pytest.mark.parametrize("after_steps", [0, 1, 20], ids=["queued", "in prefill", "in decode"])
+@pytest.mark.parametrize("protocol", ["grpc", "grpc stream", "http", "http stream"])
+def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, monkeypatch, protocol, after_steps):
+    launch, cancel, launches = Runner.launch, Worker.cancel, []
+    has_arrived, was_cancelled = threading.Event(), threading.Event()
+
+    def hold_one_step(self, step):
+        if len(launches) == after_steps:
+            has_arrived.set()
+            was_cancelled.wait(30)
+        launches.append(step)
+        return launch(self, step)
+
+    monkeypatch.setattr(Runner, "launch", hold_one_step)
+    monkeypatch.setattr(Worker, "cancel", lambda *arguments: (cancel(*arguments), was_cancelled.set()))
+    engine.flush_cache()
+    if protocol.startswith("http"):
+        with post_and_keep_open(server, {"prompt": [5] * 99, "n": 20, "stream": "stream" in protocol, **ENDLESS}):
+            assert has_arrived.wait(30)
+    else:
+        request = _generate_request([[5] * 99], n=20, **ENDLESS)
+        with moemesh.Client(server.grpc_address) as client:
+            with client._calling("GenerateStream" if "stream" in protocol else "Generate", request, None):
+                assert has_arrived.wait(30)
+            assert was_cancelled.wait(30)
+    assert was_cancelled.wait(30)
+    assert engine.stats().free_pages == engine.stats().total_pages and len(launches) == after_steps + 1
+
+
+def test_a_slow_reader_stalls_nobody(engine, server, client):
+    before, body = engine.stats().generated_tokens, {"prompt": "a", "n": 8, "logprobs": 20, "stream": True}
+    with post_and_keep_open(server, body | {"ignore_eos": True, "max_tokens": 900}):  # about 7 MB
+        wait_until(lambda: engine.stats().generated_tokens == before + 7200, 200)
+        assert client.generate("a", max_tokens=2).token_ids
+
+
+def test_a_key_and_tls_guard_both_protocols(engine, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(trusted := str(tmp_path / "authority.pem"))
+    (leaf := authority.issue_cert("127.0.0.1")).cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    leaf.private_key_pem.write_to_path(tmp_path / "key.pem")
+    tls = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
+    with moemesh.Server(engine, **LOCAL, **tls, api_key="secret") as server:
+        for key, status in {"secret": 200, "secrets": 401, "é": 401, "": 401}.items():
+            headers = {"Authorization": f"Bearer {key}"}
+            assert requests.get(f"{server.url}/v1/models", headers=headers, verify=trusted).status_code == status
+        assert requests.get(f"{server.url}/health", verify=trusted).ok
+        assert moemesh.Client(server.grpc_address, api_key="secret", tls=trusted).model_info().name == "tiny"
+        for code, settings in {"UNAUTHENTICATED": {"tls": trusted}, "UNAVAILABLE": {"api_key": "secret"}}.items():
+            with pytest.raises(RpcError) as failure:
+                moemesh.Client(server.grpc_address, **settings).generate("a")
+            assert failure.value.code == code
+
+
+def test_bad_settings(engine, server):
+    for settings, cause in [
+        ({"api_key": ""}, "not empty"),
+        ({"tls_cert": "cert.pem"}, "go together"),
+        ({"tls_cert": __file__, "tls_key": __file__}, "PEM certificate"),
+        ({"port": int(server.url.rpartition(":")[2])}, "cannot listen"),
+        ({"grpc_port": int(server.grpc_address.rpartition(":")[2])}, "cannot listen"),
+        ({"prot": 1}, "did you mean 'port'"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            moemesh.Server(engine, **LOCAL | settings)
+
+
+def test_a_full_queue_refuses_at_once_and_a_drain_has_its_limit(engine):
+    with moemesh.Server(engine, **LOCAL, max_queue=99, drain_seconds=0) as server:
+        client = moemesh.Client(server.grpc_address)
+        next(stream := client.stream("a", n=99, **ENDLESS))
+        assert requests.post(f"{server.url}/v1/completions", json={"prompt": "a"}).status_code == 429
+        with pytest.raises(RpcError, match="the queue is full"):
+            client.generate("a")
+    with pytest.raises(RpcError, match="shut down before the request finished"):
+        list(stream)
+
+
+def test_when_the_engine_fails_health_turns_bad_and_everyone_hears(served_model, monkeypatch):
+    with load_tiny(served_model, max_batch_tokens=1) as engine, moemesh.Server(engine, **LOCAL) as server:
+        api, client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="x"), moemesh.Client(server.grpc_address)
+        next(running := client.stream("a", n=9, **ENDLESS))
+        waiting = api.completions.create(model="tiny", prompt="a", stream=True)
+        assert health(server) == (200, "SERVING")
+        with monkeypatch.context() as patch:
+            patch.setattr(Runner, "launch", lambda *_: 1 / 0)
+            for stream in (running, waiting):
+                with pytest.raises((RpcError, openai.APIError), match="step failed"):
+                    list(stream)
+            assert health(server) == (503, "NOT_SERVING")
+        assert client.generate("a", max_tokens=1) and health(server) == (200, "SERVING")
+        engine.close()
+        assert health(server) == (503, "NOT_SERVING") and requests.get(f"{server.url}/metrics").ok
+
+
+def test_the_command_drains_on_sigterm(served_model):
+    flags = ["--port=0", "--grpc-port=0", "--max-batch-tokens=1", "--dtype=float32", "--drain-seconds=300"]
+    command = [sys.executable, "-m", "moemesh", "serve", served_model, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=fresh_environment()) as process:
+        try:
+            url, address = re.findall(r"at (\S+)", process.stdout.readline())
+            next(stream := moemesh.Client(address).stream("a", n=50, max_tokens=30, ignore_eos=True))
+            with ThreadPoolExecutor() as pool:
+                rest = pool.submit(list, stream)
+                process.send_signal(signal.SIGTERM)
+                wait_until(lambda: requests.get(f"{url}/health").status_code == 503)
+                assert requests.post(f"{url}/v1/completions", json={"prompt": "a"}).status_code == 503
+            assert rest.result()[-1].completion.completion_tokens == 30 and process.wait(30) == 0
+        finally:
+            process.kill()
