@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,22 +19,22 @@ from safetensors.numpy import load_file, save_file
 import moemesh
 
 FIXTURES = Path(__file__).with_name("fixtures")
-MODELS = FIXTURES / "models"
+MODELS, ADAPTERS = FIXTURES / "models", FIXTURES / "adapters"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
 
 needs_wgmma_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret it")
 
 
-def published_kimi_file(name):
-    """Moonshot's and Z.ai's files are not ours to distribute. docs/development.md says where tests look for them."""
-    path = Path(os.environ.get("MOEMESH_KIMI_FILES") or Path(__file__).parents[2] / "shared" / "kimi", name)
+def published_file(name, folder="kimi"):
+    """Others' files are not ours to distribute. docs/development.md says where tests look for them."""
+    path = Path(os.environ.get("MOEMESH_TEST_FILES") or Path(__file__).parents[2] / "shared", folder, name)
     if not path.exists():
         pytest.skip(f"needs the published {name}")
     return path
 
 
 def load_tiny(model="granitemoe", **arguments):
-    defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8}
+    defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8, "lora_rank": 0}
     return moemesh.load(MODELS / model, **defaults | arguments)
 
 
@@ -137,3 +138,52 @@ def experts_held(table, devices):
 def printed(output):
     """The lists that a process printed as JSON, among gloo's own lines."""
     return [json.loads(line) for line in output.splitlines() if line.startswith(('["', "[["))]
+
+
+def random_lora(lora, seed):
+    """Parameters that change the model, as those of `init` do not."""
+    random = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: random.normal(0, 0.1, x.shape).astype(np.float32), lora.init())
+
+
+def random_adapter(engine, folder, seed):
+    lora = moemesh.Lora(engine, rank=2, targets=["experts", "o_proj"])
+    return lora.export(random_lora(lora, seed), folder)
+
+
+def random_placement(engine, seed):
+    """With replicas and empty slots."""
+    random, (layers, slots) = np.random.default_rng(seed), engine.placement.physical_to_logical.shape
+    experts = engine.model.moe_shape[1]
+    rows = [[*range(experts), *random.integers(-1, experts, slots - experts)] for _ in range(layers)]
+    return moemesh.Placement(random.permuted(rows, axis=1))
+
+
+def other_weights(tensors, seed):
+    """Each tensor with its own values in another order, which is valid in every format."""
+    random = np.random.default_rng(seed)
+    shuffled = {name: random.permutation(x.ravel()).reshape(x.shape) for name, x in tensors.items()}
+    return {name: x for name, x in shuffled.items() if not name.endswith("weight_shape")}
+
+
+@contextmanager
+def no_compilations():
+    """JAX reports each program that it lowers, on any thread, even one that its cache then has."""
+    lowered = []
+
+    def listen(event, seconds, **details):
+        lowered.extend([details] if event.endswith("jaxpr_to_mlir_module_duration") else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not lowered
+
+
+def wait_until(is_true, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not is_true():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

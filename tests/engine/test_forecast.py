@@ -17,7 +17,7 @@ from moemesh.engine.step import weights
 from moemesh.model.config import Config
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
-from tests.support import MODELS, load_tiny, published_kimi_file
+from tests.support import MODELS, load_tiny, published_file
 
 QWEN3_30B = MODELS.parents[2] / "benchmarks" / "qwen3-30b-a3b"
 INSTRUCTION = re.compile(r" = \(?(\w+)\[([\d,]+)\]\S* (?:[^=]*\) )?([\w-]+)\(")
@@ -89,7 +89,7 @@ def large_results(program, smallest):
     ],
 )
 def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devices, tp, spilled_bytes):
-    config = Config(json.loads(published_kimi_file(f"configs/{name}.json").read_text()))
+    config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
     forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(devices, tp)), GPUS[gpu], Traffic(64, 8192))
     assert forecast.fits
     stack = forecast.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(forecast.mesh)

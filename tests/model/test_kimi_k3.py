@@ -18,7 +18,7 @@ from tests.support import (
     assert_decoding_equals_full_pass,
     load_tiny,
     log_softmax,
-    published_kimi_file,
+    published_file,
     random_prompts,
 )
 
@@ -89,7 +89,7 @@ def test_expected_tensors(k3):
 
 
 def test_expected_tensors_of_the_published_config():
-    config = json.loads(published_kimi_file("configs/kimi-k3.json").read_text())
+    config = json.loads(published_file("configs/kimi-k3.json").read_text())
     tensors = assert_expects_the_oracles_tensors(config)
     assert len(tensors) == 497_052
     start = time.process_time()
@@ -103,7 +103,7 @@ def test_expected_tensors_of_the_published_config():
     [("kimi-k3", (92, 896), 1560), ("kimi-k2", (60, 384), 1029), ("glm-5.3-flash", (42, 288), 320)],
 )
 def test_published_configs_build_without_memory(name, moe_shape, gigabytes):
-    config = Config(json.loads(published_kimi_file(f"configs/{name}.json").read_text()))
+    config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
     assert build_model(config, Target(mesh=MeshShape(32, tp=8))).moe_shape == moe_shape
     size = sum(buffer.shard_bytes(MeshShape()) for buffer in weight_buffers(build_model(config, Target())))
     assert size / 1e9 == pytest.approx(gigabytes, rel=0.01)

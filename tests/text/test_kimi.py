@@ -11,7 +11,7 @@ from moemesh.text.loading import load_tokenizer
 from moemesh.text.reply import join
 from moemesh.text.stream import TextStream
 from moemesh.text.tools import KimiK3
-from tests.support import copy_model, load_tiny, published_kimi_file
+from tests.support import copy_model, load_tiny, published_file
 from tests.text.kimi_vocabulary import K2_TOKENS, SMALL, write_tokenizer
 from tests.text.test_tokenizer import user
 
@@ -21,7 +21,7 @@ END = "⟨/message⟩<|end_of_msg|>"
 
 @pytest.fixture(scope="module", params=["small", "published"])
 def k3(request, tmp_path_factory):
-    vocabulary = published_kimi_file("tiktoken.model") if request.param == "published" else None
+    vocabulary = published_file("tiktoken.model") if request.param == "published" else None
     return load_tokenizer(write_tokenizer(tmp_path_factory.mktemp("k3"), vocabulary=vocabulary))
 
 
@@ -32,7 +32,7 @@ def spelt(tokenizer, token_ids):
 
 
 def test_the_published_token_ids(tmp_path):
-    tokenizer = load_tokenizer(write_tokenizer(tmp_path, vocabulary=published_kimi_file("tiktoken.model")))
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, vocabulary=published_file("tiktoken.model")))
     assert tokenizer.encode("Hello, world! 你好 12345") == [19180, 11, 2695, 0, 220, 33845, 220, 6694, 2899]
     hi = [163587, 2778, 6244, 878, 2482, 1, 163589, 18699, 163588, 2778, 163589, 163586]
     assert tokenizer.encode_chat([user("Hi")], thinking=False, add_generation_prompt=False) == hi
