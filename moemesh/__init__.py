@@ -1,12 +1,12 @@
 """An inference engine for large Mixture-of-Experts models on GPU meshes.
 
-The public API is the names in `__all__`, here and in `moemesh.sharding`. Everything else may change.
+The public API is the names in `__all__`, here, in `moemesh.sharding` and in `moemesh.plot`. All else may change.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moemesh.engine.results import Completion, Delta, Stats, TokenLogprob
+from moemesh.engine.results import Completion, Delta, Rebalance, Stats, TokenLogprob
 from moemesh.errors import CapacityError, CheckpointError, InputError, LimitError, MoemeshError
 from moemesh.text.reply import ToolCall
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from moemesh.engine.engine import Engine
     from moemesh.engine.loading import load
     from moemesh.engine.shortcut import generate
+    from moemesh.engine.training import Lora
     from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
     from moemesh.serve.server import Server
     from moemesh.sharding import Placement
@@ -28,9 +29,11 @@ __all__ = [
     "Engine",
     "InputError",
     "LimitError",
+    "Lora",
     "ModelInfo",
     "MoemeshError",
     "Placement",
+    "Rebalance",
     "RpcError",
     "Server",
     "Stats",
@@ -45,6 +48,7 @@ _IMPORTED_ON_USE = {
     **dict.fromkeys(("Client", "ModelInfo", "RpcError"), "moemesh.serve.rpc.client"),
     "Server": "moemesh.serve.server",
     "Engine": "moemesh.engine.engine",
+    "Lora": "moemesh.engine.training",
     "Placement": "moemesh.sharding",
     "generate": "moemesh.engine.shortcut",
     "load": "moemesh.engine.loading",

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import moemesh
 from moemesh.cli import measuring, serving, talking
-from moemesh.cli.flags import LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
+from moemesh.cli.flags import ALIASES, LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import MoemeshError
 
@@ -48,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for name, settings in flags.items():
             metavar = {int: {"metavar": "N"}, float: {"metavar": "X"}}.get(settings.get("type", str), {})
-            group.add_argument("--" + name.replace("_", "-"), **{**metavar, **settings})
+            group.add_argument("--" + name.replace("_", "-"), *ALIASES.get(name, ()), **{**metavar, **settings})
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ from typing import Any
 import moemesh
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, GPU_NAMES
 
+ALIASES = {"redundant_experts": ["--ep-num-redundant-experts"]}  # SGLang's
 # Each flag is the keyword of the same name, with its argparse settings.
 LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": f"a hub id, a folder or a URL (default: {DEFAULT_MODEL})"},
@@ -14,7 +15,15 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "tp": {"type": int, "help": "devices that split attention and dense layers (default: 1)"},
     "dtype": {"choices": DTYPES, "help": "default: bfloat16"},
     "redundant_experts": {"type": int, "help": "spare slots in each layer, for replicas"},
-    "placement": {"metavar": "FILE", "help": "a saved placement"},
+    "placement": {"metavar": "FILE", "help": "a saved placement, or a load record to plan one from"},
+    "enable_eplb": {"action": "store_true", "help": "rebalance experts automatically"},
+    "eplb_rebalance_num_iterations": {"type": int, "help": "steps between rebalances (default: 1000)"},
+    "eplb_rebalance_layers_per_chunk": {"type": int, "help": "layers that move between two steps (default: 1)"},
+    "eplb_min_rebalancing_utilization_threshold": {
+        "type": float,
+        "help": "skip it above this utilisation (default: 1)",
+    },
+    "lora_rank": {"type": int, "help": "room for adapters: the sum of their ranks (default: up to 64)"},
     "max_context": {"type": int, "help": "most tokens in a prompt and its reply together"},
     "cache_tokens": {"type": int, "help": "size of the KV cache"},
     "max_batch_tokens": {"type": int, "help": "most tokens in one step of one data row"},
@@ -53,6 +62,7 @@ SERVE_FLAGS: dict[str, dict[str, Any]] = {
     "grpc_port": {"type": int, "help": "default: 50051"},
     "served_model_name": {"metavar": "NAME", "help": "default: MODEL"},
     "api_key": {"metavar": "KEY", "help": "required of all calls but health checks (default: $MOEMESH_API_KEY)"},
+    "admin_key": {"metavar": "KEY", "help": "required of calls that change the model (default: $MOEMESH_ADMIN_KEY)"},
     "tls_cert": {"metavar": "FILE", "help": "a PEM certificate chain, for both protocols"},
     "tls_key": {"metavar": "FILE", "help": "its private key"},
     "max_queue": {"type": int, "help": "most sequences in hand, running or waiting (default: 4096)"},

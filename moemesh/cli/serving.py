@@ -15,7 +15,8 @@ def serve(arguments: argparse.Namespace) -> None:
     from moemesh.serve.settings import Settings
 
     arguments.model = arguments.positional_model or arguments.model
-    settings: dict[str, Any] = {"api_key": os.environ.get("MOEMESH_API_KEY")} | given(arguments, SERVE_FLAGS)
+    settings: dict[str, Any] = {name: os.environ.get(f"MOEMESH_{name.upper()}") for name in ("api_key", "admin_key")}
+    settings |= given(arguments, SERVE_FLAGS)
     checked = Settings(**settings)
     if not arguments.process_id and not arguments.detect_cluster:  # only process 0 listens
         checked.check_ports()

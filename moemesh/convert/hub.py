@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,10 @@ class ModelFiles:
 
     @staticmethod
     def find(
-        model: str | os.PathLike[str], progress: bool | None = None, storage_options: Mapping[str, Any] | None = None
+        model: str | os.PathLike[str],
+        progress: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        described_by: Sequence[str] = DESCRIPTION_FILES,
     ) -> "ModelFiles":
         """This fetches only the small files, so a model is checked before its weights come."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -48,14 +51,14 @@ class ModelFiles:
         if isinstance(model, str) and _URL.fullmatch(model):
             from moemesh.convert.remote import RemoteFiles
 
-            return RemoteFiles.connect(model, storage_options or {})
+            return RemoteFiles.connect(model, storage_options or {}, described_by)
         path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's version raises for an unknown user)
         if os.path.isdir(path):  # noqa: PTH112 (Path's version raises for a name that is too long)
             return ModelFiles(path)
         if isinstance(model, str) and _HUB_ID.fullmatch(model) and not os.path.lexists(path):
-            return ModelFiles(_download(model, DESCRIPTION_FILES, None, progress), model, progress)
+            return ModelFiles(_download(model, described_by, None, progress), model, progress)
         raise CheckpointError(
-            f"{brief(os.fspath(model))} is not a folder with a config.json, a hub id like owner/name or a URL"
+            f"{brief(os.fspath(model))} is not a folder with a {described_by[0]}, a hub id like owner/name or a URL"
         )
 
     @property

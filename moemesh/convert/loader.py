@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -27,13 +28,13 @@ type Holders = dict[tuple[int, ...], list[Any]]  # the devices that hold each sh
 
 
 @dataclass(frozen=True)
-class _Job:
-    """Shards of one weight, in host memory while their reads run."""
+class Shards:
+    """Shards of one weight, in host memory."""
 
     binding: Binding
     holders: Holders
     arrays: list[np.ndarray]
-    reads: list[Future[int]]
+    reads: list[Future[int]]  # that fill them
 
     @property
     def nbytes(self) -> int:
@@ -55,50 +56,79 @@ def load_weights(
     progress: bool | None = None,
 ) -> list[int]:
     """Replaces the model's abstract arrays. Returns the bytes of routed experts read here for each device."""
-    shape = model.target.mesh
-    planned = [(binding, holders) for binding in bindings for holders in _jobs_of(binding.weight.buffer, mesh, shape)]
-    placed: dict[int, list[jax.Array]] = defaultdict(list)
-    expert_bytes = dict.fromkeys(mesh.devices.flat, 0)
-    window: deque[_Job] = deque()
-    total = sum(binding.weight.buffer.shard_bytes(shape) * len(holders) for binding, holders in planned)
-    bar = bar_class(progress)(desc="Loading weights", total=total, unit="B", unit_scale=True)
+    shape, expert_bytes = model.target.mesh, dict.fromkeys(mesh.devices.flat, 0)
+    buffers = [binding.weight.buffer for binding in bindings]
+    total = sum(buffer.shard_bytes(shape) * sum(map(len, _jobs_of(buffer, mesh, shape))) for buffer in buffers)
 
-    def start(binding: Binding, holders: Holders) -> _Job:
-        arrays = [
-            _aligned_zeros(binding.weight.buffer.shard_shape(shape), binding.weight.buffer.dtype) for _ in holders
-        ]
-        reads = (
-            plan_reads(binding, index, array, shape, placement) for index, array in zip(holders, arrays, strict=True)
-        )
-        groups = group_reads(itertools.chain(*reads))
-        return _Job(binding, holders, arrays, [pool.submit(run_reads, reader, group) for group in groups])
+    def counted() -> Iterator[Shards]:
+        for shards in read_shards(model, bindings, reader, mesh, placement, on_read=bar.update):
+            for first, *_ in shards.holders.values() if shards.binding.experts else ():
+                expert_bytes[first] += sum(read.result() for read in shards.reads)
+            yield shards
 
-    def place(job: _Job) -> None:
-        bytes_read = 0
-        for read in job.reads:
-            bytes_read += read.result()
-            bar.update(job.nbytes / len(job.reads))
-        for array, devices in zip(job.arrays, job.holders.values(), strict=True):
-            expert_bytes[devices[0]] += 0 if job.binding.experts is None else bytes_read
-            placed[id(job.binding)] += jax.block_until_ready([jax.device_put(array, device) for device in devices])
+    with bar_class(progress)(desc="Loading weights", total=total, unit="B", unit_scale=True) as bar:
+        place_shards(model, counted(), mesh)
+    set_placement(model, mesh, placement)
+    return list(expert_bytes.values())
+
+
+def read_shards(
+    model: Decoder,
+    bindings: list[Binding],
+    reader: Reader,
+    mesh: Mesh,
+    placement: Placement,
+    *,
+    only: Set[str] | None = None,
+    on_read: Callable[[float], object] = float,
+) -> Iterator[Shards]:
+    """This process's shards, weight by weight. With `only`, all other tensors keep the values that they have."""
+    shape, window = model.target.mesh, deque[Shards]()
+
+    def start(binding: Binding, holders: Holders, is_whole: bool) -> Shards:
+        buffer = binding.weight.buffer
+        arrays = [_aligned_zeros(buffer.shard_shape(shape), buffer.dtype) for _ in holders]
+        if not is_whole:
+            present = {shard.device: shard.data for shard in binding.weight.get_value().addressable_shards}
+            for array, devices in zip(arrays, holders.values(), strict=True):
+                array[...] = present[devices[0]]
+        reads = (plan_reads(binding, i, array, shape, placement) for i, array in zip(holders, arrays, strict=True))
+        groups = group_reads(read for read in itertools.chain(*reads) if only is None or read.name in only)
+        return Shards(binding, holders, arrays, [pool.submit(run_reads, reader, group) for group in groups])
+
+    def finish(shards: Shards) -> Shards:
+        for read in shards.reads:
+            read.result()
+            on_read(shards.nbytes / len(shards.reads))
+        return shards
 
     pool = ThreadPoolExecutor(reader.concurrency)
     try:
-        for binding, holders in planned:
-            while sum(job.nbytes for job in window) > WINDOW_BYTES:
-                place(window.popleft())
-            window.append(start(binding, holders))
+        for binding in bindings:
+            is_whole = only is None or all(name in only for name in binding.names())
+            for holders in _jobs_of(binding.weight.buffer, mesh, shape):
+                while sum(shards.nbytes for shards in window) > WINDOW_BYTES:
+                    yield finish(window.popleft())
+                window.append(start(binding, holders, is_whole))
         while window:
-            place(window.popleft())
+            yield finish(window.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
-        bar.close()
 
-    for binding in bindings:
-        weight, sharding = binding.weight, NamedSharding(mesh, binding.weight.buffer.spec)
-        weight.set_value(jax.make_array_from_single_device_arrays(weight.shape, sharding, placed[id(binding)]))
-    set_placement(model, mesh, placement)
-    return list(expert_bytes.values())
+
+def place_shards(model: Decoder, read: Iterable[Shards], mesh: Mesh) -> None:
+    """Each weight lets go of its old array first, so the devices never hold both."""
+    for _, group in itertools.groupby(read, key=lambda shards: id(shards.binding)):
+        placed: list[jax.Array] = []
+        for shards in group:
+            weight = shards.binding.weight
+            weight.set_value(weight.buffer.abstract(model.target.mesh))
+            # A CPU device cannot change in place the memory that it has adopted, and experts move.
+            may_alias = None if shards.binding.experts is None or mesh.size == 1 else False
+            for array, devices in zip(shards.arrays, shards.holders.values(), strict=True):
+                placed += jax.block_until_ready([jax.device_put(array, d, may_alias=may_alias) for d in devices])
+        sharding = NamedSharding(mesh, weight.buffer.spec)
+        weight.set_value(jax.make_array_from_single_device_arrays(weight.shape, sharding, placed))
 
 
 def set_placement(model: Decoder, mesh: Mesh, placement: Placement) -> None:

@@ -42,6 +42,16 @@ class Binding:
         shape = (rows * self.source.parts, *rest)
         return (self.experts, *shape) if self.experts and self.is_fused else shape
 
+    @property
+    def is_float(self) -> bool:
+        return self.weight.origin.dtype in FLOATS
+
+    def places(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Each tensor's name, with its entry in the stack and its expert if it has one of its own."""
+        experts = range(1 if self.experts is None or self.is_fused else self.experts)
+        for entry, layer in enumerate(self.weight.origin.layers):
+            yield from ((self.name(layer, expert), (entry, expert)) for expert in experts)
+
     def name(self, layer: int, expert: int = 0) -> str:
         return self.source.name.format(layer=layer, expert=expert)
 
@@ -80,19 +90,23 @@ def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
     return tensors
 
 
-def check_tensors(bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...]) -> None:
+def check_tensors(
+    bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...], *, is_partial: bool = False
+) -> None:
     """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped.
 
     A tensor whose file is not open is None: the host that reads it checks it.
     """
     expected = expected_tensors(bindings)
+    expected = {name: want for name, want in expected.items() if name in tensors} if is_partial else expected
     problems = {name: problem for name, want in expected.items() if (problem := _problem_with(tensors, name, want))}
     is_skipped = re.compile("|".join(map(fnmatch.translate, skipped))).match
     problems |= {name: "is not part of this model" for name in tensors if name not in expected and not is_skipped(name)}
     if problems:
         shown = [f"{name} {problem}" for name, problem in list(problems.items())[:PROBLEMS_SHOWN]]
         more = f"; and {len(problems) - len(shown)} more" if len(problems) > len(shown) else ""
-        raise CheckpointError(f"the checkpoint does not match its config.json: {'; '.join(shown)}{more}")
+        misfit = "the update does not fit the model" if is_partial else "the checkpoint does not match its config.json"
+        raise CheckpointError(f"{misfit}: {'; '.join(shown)}{more}")
 
 
 def _problem_with(tensors: Mapping[str, Tensor | None], name: str, want: Tensor) -> str | None:

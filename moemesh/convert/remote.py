@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 import fsspec
 
-from moemesh.convert.hub import DESCRIPTION_FILES, ModelFiles
+from moemesh.convert.hub import ModelFiles
 from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import MAX_TEXT_BYTES
 
@@ -35,7 +35,7 @@ class RemoteFiles(ModelFiles):
     concurrency = 32
 
     @classmethod
-    def connect(cls, url: str, storage_options: Mapping[str, Any]) -> "RemoteFiles":
+    def connect(cls, url: str, storage_options: Mapping[str, Any], described_by: Sequence[str]) -> "RemoteFiles":
         protocol = url.partition("://")[0]
         try:
             system, _ = fsspec.url_to_fs(url, **storage_options)
@@ -46,14 +46,14 @@ class RemoteFiles(ModelFiles):
             raise InputError(f"cannot use this {protocol}:// URL: {one_line(error)}") from None
         files = cls(Path(tempfile.mkdtemp(prefix="moemesh-")), url=url.rstrip("/"), system=system)
         weakref.finalize(files, shutil.rmtree, files.folder, ignore_errors=True)
-        files._copy(DESCRIPTION_FILES[0])
+        files._copy(described_by[0])
 
         def copy_if_there(name: str) -> None:
             with suppress(_Missing):
                 files._copy(name)
 
         with ThreadPoolExecutor(cls.concurrency) as pool:
-            list(pool.map(copy_if_there, DESCRIPTION_FILES[1:]))
+            list(pool.map(copy_if_there, described_by[1:]))
         return files
 
     def label(self, name: str = "") -> str:

@@ -4,6 +4,7 @@ JAX's collectives carry the model's data. The orders travel over sockets of thei
 wait hours for the next, and because a socket that closes shows at once which process has gone.
 """
 
+import functools
 import io
 import json
 import logging
@@ -151,6 +152,11 @@ class Cluster:
         self.send(values)
         return values
 
+    def replies_to(self, ticket: int) -> dict[int, Any]:
+        """What each follower sends as [ticket, reply]. Earlier replies, that nobody waited for, are dropped."""
+        inboxes = self._inboxes.items()
+        return {peer: next(reply for own, reply in iter(inbox.get, None) if own == ticket) for peer, inbox in inboxes}
+
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
@@ -187,6 +193,18 @@ class Cluster:
             self.on_loss(reason)
             time.sleep(GRACE_SECONDS)
             os._exit(1)
+
+
+def everywhere[Method: Callable[..., Any]](method: Method) -> Method:
+    """Marks a method that every process must run, in the same order. Its arguments are JSON values and arrays."""
+
+    @functools.wraps(method)
+    def order(self: Any, *arguments: Any) -> Any:
+        if self.cluster.process == 0:
+            self.cluster.send([type(self).__name__, method.__name__, *arguments])
+        return method(self, *arguments)
+
+    return order  # type: ignore[return-value]
 
 
 def check_agreement(cluster: Cluster, settings: dict[str, str]) -> None:

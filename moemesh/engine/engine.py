@@ -1,10 +1,10 @@
 """The engine as callers see it."""
 
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -12,16 +12,21 @@ import numpy as np
 
 from moemesh import checks
 from moemesh.convert.hub import ModelFiles
+from moemesh.convert.updates import split_arrays
+from moemesh.engine.balancer import Balancer, read_placement
 from moemesh.engine.intake import POOLINGS, Intake
 from moemesh.engine.prompts import Messages, Prompt, as_list, is_batch, is_conversation
 from moemesh.engine.requests import Generation, Reading, Request, is_last
-from moemesh.engine.results import Delta, Stats, TokenLogprob
+from moemesh.engine.results import Delta, Rebalance, Stats, TokenLogprob
 from moemesh.engine.worker import Worker
-from moemesh.errors import MoemeshError
+from moemesh.errors import InputError, MoemeshError, brief
+from moemesh.files import write_json
 from moemesh.model.decoder import Decoder
+from moemesh.sharding.load_record import make_record, read_record
 from moemesh.sharding.placement import Placement
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizer import Tokenizer, check_text
 
+PAUSE_MODES = ("in_place", "retract", "abort")
 SCORED_AT_ONCE = 256  # tokens of a prompt, whose logits are large
 
 
@@ -34,14 +39,20 @@ class Description:
     expert_bytes_read: list[int]
 
 
+class _WeightsChanged(MoemeshError):
+    pass
+
+
 class Engine:
     """A loaded model; `moemesh.load` makes one. Threads can share it, and their requests batch together."""
 
     def __init__(
-        self, model: Decoder, placement: Placement, worker: Worker, intake: Intake, description: Description
+        self, model: Decoder, worker: Worker, intake: Intake, balancer: Balancer, description: Description
     ) -> None:
         self._model: Decoder | None = model
-        self._target, self._placement, self._worker = model.target, placement, worker
+        self._target, self._worker, self._balancer = model.target, worker, balancer
+        self._load_at_reset = self._record_start = worker.ledger.totals()
+        self._record_stop: np.ndarray | None = self._record_start  # None while recording
         self._description, self._intake, self._prompts = description, intake, intake.prompts
         self._stop_worker = weakref.finalize(self, worker.close)
 
@@ -58,7 +69,11 @@ class Engine:
 
     @property
     def placement(self) -> Placement:
-        return self._placement
+        return self._worker.weights.placement
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._worker.weights.bank.adapters)
 
     @property
     def max_context(self) -> int:
@@ -94,20 +109,93 @@ class Engine:
             request.is_streamed = True
         return self._results(requests)
 
-    def logits(self, token_ids: Prompt) -> np.ndarray:
+    def logits(self, token_ids: Prompt, adapter: str | None = None) -> np.ndarray:
         """float32 [tokens, vocab]: the logits that follow each token, computed by the serving step."""
-        (hidden,) = self._read(self._intake.readings([token_ids]))
-        return self._worker.call(lambda: self._worker.runner.logits(hidden))
+        while True:
+            (reading,) = self._results(self._intake.readings([token_ids], adapter=adapter))
+            with suppress(_WeightsChanged):
+                return self._logits_of(reading, reading.result)
 
-    def embed(self, texts: Prompt | Sequence[Prompt], *, pooling: str = "mean") -> np.ndarray:
+    def embed(
+        self, texts: Prompt | Sequence[Prompt], *, pooling: str = "mean", adapter: str | None = None
+    ) -> np.ndarray:
         """float32 [hidden] of unit length, or [texts, hidden] for a list: the mean final state, or the "last"."""
         texts, pooling = as_list(texts), checks.choice("pooling", pooling, POOLINGS)
-        vectors = np.stack(self._read(self._intake.readings(texts if is_batch(texts) else [texts], pooling)))
+        readings = self._results(self._intake.readings(texts if is_batch(texts) else [texts], pooling, adapter))
+        vectors = np.stack([reading.result for reading in sorted(readings, key=lambda reading: reading.index)])
         return vectors if is_batch(texts) else vectors[0]
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix. Running requests go on."""
         self._worker.call(self._worker.scheduler.flush_prefixes)
+
+    def pause(self, mode: str = "in_place") -> None:
+        """Runs no more steps until `resume`. Requests wait; with "retract" they free their pages; "abort" ends them."""
+        self._worker.pause(checks.choice("mode", mode, PAUSE_MODES))
+
+    def resume(self) -> None:
+        self._worker.pause(None)
+
+    def expert_load(self, *, reset: bool = False) -> np.ndarray:
+        """int64 [moe_layers, experts]: the tokens that each expert has got since the last reset."""
+        totals, before = self._load_totals(), self._load_at_reset
+        self._load_at_reset = totals if reset else before
+        return totals - before
+
+    def start_expert_record(self) -> None:
+        """Starts a new record of expert load, which no reset disturbs."""
+        self._record_start, self._record_stop = self._load_totals(), None
+
+    def stop_expert_record(self) -> None:
+        self._record_stop = self._load_totals() if self._record_stop is None else self._record_stop
+
+    def dump_expert_record(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """The record so far, which is also written as JSON if there is a path."""
+        stop = self._load_totals() if self._record_stop is None else self._record_stop
+        record = make_record(stop - self._record_start, self.model.moe_layers, self.model.depth)
+        if path is not None:
+            write_json(path, record)
+        return record
+
+    def rebalance(self, placement: Any = None, *, max_moves: int | None = None) -> Rebalance:
+        """Moves experts to even out `expert_load()`, while tokens keep flowing.
+
+        Args:
+            placement: a load record to plan for instead, or the very `Placement` to move to, or the path of either.
+            max_moves: the most slots that a plan changes in each layer.
+        """
+        model, given = self.model, read_placement(placement)
+        if not model.moe:
+            raise InputError("this model has no experts to rebalance")
+        if isinstance(given, dict):
+            load = read_record(given, model.moe_layers, model.depth, model.moe_shape[1])
+            return self._balancer.rebalance(load, None, max_moves)
+        return self._balancer.rebalance(self.expert_load(), given, max_moves)
+
+    def update_weights(self, source: Any) -> int:
+        """Replaces some or all weights, once the requests that have started are over. Returns the new version.
+
+        Args:
+            source: a checkpoint, an Orbax checkpoint, or a mapping from checkpoint names to NumPy or JAX arrays.
+        """
+        on_host, on_devices = (os.fspath(source), {}) if isinstance(source, str | os.PathLike) else split_arrays(source)
+        described = {name: (array.dtype.name, array.shape) for name, array in on_devices.items()}
+        with self._worker.changing:
+            self._commit(("weights", on_host, described), lambda request: True, on_devices)
+            return self._worker.weights.version
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter from a folder, hub id or URL. Started requests on its namesake finish first."""
+        if not check_text("an adapter's name", name) or not isinstance(source, str | os.PathLike):
+            raise InputError(f"an adapter needs a name and a folder, hub id or URL; got {brief(name)}, {brief(source)}")
+        self._commit(("adapter", name, os.fspath(source)), lambda request: request.options.adapter == name)
+
+    def unload_adapter(self, name: str) -> None:
+        """The requests in hand that use it finish first."""
+        with self._worker.changing:
+            if name not in self.adapters:
+                raise InputError(f"the adapter {brief(name)} is not loaded; {brief(self.adapters)} are")
+            self._commit(("adapter", name, None), lambda r: r.options.adapter == name, lets_waiting_finish=True)
 
     def warm_up(self) -> None:
         """Compiles every program now, so that no request waits for one."""
@@ -117,7 +205,7 @@ class Engine:
         worker, scheduler = self._worker, self._worker.scheduler
         return worker.call(
             lambda: Stats(
-                compilations=worker.runner.compilations,
+                compilations=len(worker.runner.compiler.compiled),
                 kernels=asdict(self._target.kernels),
                 expert_bytes_read=list(self._description.expert_bytes_read),
                 page_size=scheduler.page_size,
@@ -132,6 +220,12 @@ class Engine:
                 cached_tokens=scheduler.reused_tokens,
                 generated_tokens=worker.generated_tokens,
                 busy_seconds=worker.busy_seconds,
+                is_paused=worker.gate.is_paused,
+                weight_version=worker.weights.version,
+                utilization=worker.ledger.utilization(),
+                rebalances=self._balancer.rebalances,
+                moved_slots=self._balancer.moved_slots,
+                rebalance_error=self._balancer.error,
             )
         )
 
@@ -156,14 +250,42 @@ class Engine:
         n = requests[0].options.n
         return completions if n == 1 else [completions[i : i + n] for i in range(0, len(completions), n)]
 
-    def _read(self, readings: Sequence[Reading]) -> list[np.ndarray]:
-        return [reading.result for reading in sorted(self._results(readings), key=lambda reading: reading.index)]
+    def _commit(self, change: tuple[Any, ...], affects: Any, on_devices: Any = None, **how: bool) -> None:
+        """Stages a change in every process, and then applies it between two steps."""
+        worker, weights = self._worker, self._worker.weights
 
-    def _score(self, tokens: list[int], hidden: np.ndarray, top: int) -> list[TokenLogprob]:
-        """The log-probability of each token but the first, from the hidden states of a `Reading`."""
-        scores = []
+        def commit() -> None:
+            try:
+                weights.commit(on_devices or {})
+            except Exception as error:  # only a failing device gets here, and the weights may now be mixed
+                worker.abort(f"a change to its weights failed: {error}")
+                weights.cluster.fail(error)
+                raise MoemeshError(worker.failure) from error
+
+        with worker.changing:
+            worker.call(lambda: None)  # refuses if the engine has stopped
+            try:
+                weights.stage(*change)
+                worker.change(commit, affects, **how)
+            finally:
+                weights.discard()
+
+    def _load_totals(self) -> np.ndarray:
+        return self._worker.call(self._worker.ledger.totals)
+
+    def _logits_of(self, reading: Reading, hidden: np.ndarray) -> np.ndarray:
+        def project() -> np.ndarray:
+            if self._worker.weights.version != reading.weight_version:
+                raise _WeightsChanged("the weights changed during the request; send it again")
+            return self._worker.runner.logits(hidden)
+
+        return self._worker.call(project)
+
+    def _score(self, reading: Reading, top: int) -> list[TokenLogprob]:
+        """The log-probability of each of its tokens but the first."""
+        scores, tokens, hidden = [], reading.tokens, reading.result
         for start in range(0, len(tokens) - 1, SCORED_AT_ONCE):
-            logits = self._worker.call(partial(self._worker.runner.logits, hidden[start : start + SCORED_AT_ONCE]))
+            logits = self._logits_of(reading, hidden[start : start + SCORED_AT_ONCE])
             logits -= logits.max(1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(1, keepdims=True))
             for row, token in zip(logits, tokens[start + 1 :], strict=False):

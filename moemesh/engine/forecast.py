@@ -28,7 +28,7 @@ from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
-from moemesh.model.matrix import Matrix
+from moemesh.model.matrix import matrices_of
 from moemesh.model.moe import SparseMoE
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
@@ -172,7 +172,7 @@ def flops_per_token(model: Decoder) -> float:
     """Of the layers' matrices alone. Attention over the context and the output head come on top."""
 
     def count(module: nnx.Module) -> int:
-        return sum(node.weights_each for _, node in nnx.iter_graph(module) if isinstance(node, Matrix))
+        return sum(matrix.weights_each for matrix in matrices_of(module))
 
     return 2 * (count(model) + sum((moe.router.rule.top_k - 1) * count(moe.experts) for moe in _moe_layers(model)))
 

@@ -1,7 +1,7 @@
 """A step's input: the scheduler's chunks as arrays, packed so that one transfer takes them to the devices."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,18 @@ class Bucket:
 
     tokens: int
     sequences: int
+    has_adapters: bool = False
 
     @property
     def words(self) -> int:
         """The length of the packed input."""
-        return 3 + 4 * self.tokens + (4 + SETTINGS_WORDS) * self.sequences
+        return 3 + 4 * self.tokens + (5 + SETTINGS_WORDS) * self.sequences
 
-    def unpack(self, words: Any) -> tuple[Batch, Any]:
+    def unpack(self, words: Any) -> tuple[Batch, Any, Any]:
         """Cuts int32 [words] into fields: views to fill on the host, and slices to read on the device.
 
-        Returns the batch, whose page table is kept on the devices; and the settings [sequences, SETTINGS_WORDS].
+        Returns the batch, whose page table is kept on the devices; the settings [sequences, SETTINGS_WORDS];
+        and each sequence's `rank_range`.
         """
         used = 0
 
@@ -45,13 +47,15 @@ class Bucket:
 
         tokens, each = self.tokens, self.sequences
         sequences = Sequences(take(), take(), take(each), take(each), take(each), take(each), take(0), take(tokens))
-        return Batch(take(), take(tokens), take(tokens), take(tokens), sequences), take(each, SETTINGS_WORDS)
+        batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences)
+        return batch, take(each, SETTINGS_WORDS), take(each)
 
 
-def make_buckets(step_tokens: int, seats: int) -> list[Bucket]:
-    """Padding costs little in a small step, so the small buckets are further apart."""
+def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False) -> list[Bucket]:
+    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size."""
     sizes = [size for size in (1, 4, 16, *(2**power for power in range(6, 20))) if size < step_tokens]
-    return [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]
+    plain = [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]
+    return plain + [replace(bucket, has_adapters=True) for bucket in reversed(plain[::-2]) if has_adapters]
 
 
 def in_batch_order(chunks: list[Chunk[Request]]) -> list[Chunk[Request]]:
@@ -63,7 +67,9 @@ def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
     """int32 [rows, words]"""
     words = np.zeros((len(step), bucket.words), np.int32)
     for row, chunks in zip(words, step, strict=True):
-        batch, settings = bucket.unpack(row)
+        batch, settings, rank_ranges = bucket.unpack(row)
+        if bucket.has_adapters:
+            rank_ranges[: len(chunks)] = [chunk.sequence.rank_range for chunk in chunks]
         _fill_batch(batch, chunks, page_size)
         packed = b"".join([chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in chunks])
         settings[: len(chunks)] = np.frombuffer(packed, np.int32).reshape(-1, SETTINGS_WORDS)

@@ -1,6 +1,6 @@
 """Turns what a caller asks for into checked requests. It runs on the caller's thread, so a slow one delays nobody."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -41,6 +41,8 @@ class Intake:
     default_options: Mapping[str, Any]
     eos_token_ids: frozenset[int]
     shares_prefixes: bool
+    has_experts: bool
+    adapters: Callable[[], Collection[str]]
 
     def continuations(self, prompts: Sequence[Any], given: Mapping[str, Any], *, may_think: bool = False) -> list[Any]:
         """`n` generations for each prompt. With `may_think`, the prompts are those of chats, already encoded."""
@@ -67,15 +69,20 @@ class Intake:
         encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]
         return self._generations(encoded, options, answer, tools)
 
-    def readings(self, prompts: Sequence[Any], pooling: str | None = None) -> list[Reading]:
+    def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[Reading]:
+        options = self._options({"adapter": adapter}, {})
         encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
-        return [Reading(tokens, len(tokens), Options(), index, pooling) for index, tokens in enumerate(encoded)]
+        return [Reading(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
 
     def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}
         options = resolve_options(sampling, {**defaults, **self.default_options}, self.prompts.vocab_size)
         if options.stop or _answer_of(options).has_form:
             self.prompts.need_tokenizer("a stop string" if options.stop else "structured output")
+        if options.return_experts and not self.has_experts:
+            raise InputError("return_experts needs a model with experts")
+        if options.adapter is not None and options.adapter not in (loaded := self.adapters()):
+            raise InputError(f"the adapter {brief(options.adapter)} is not loaded; {brief(sorted(loaded))} are")
         return options
 
     def _generations(
@@ -94,7 +101,7 @@ class Intake:
                 stream = self._text_stream(options, reply)
                 request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
                 request.constraint = constraint.copy() if constraint else None
-                request.cache_space = () if self.shares_prefixes else None
+                request.cache_space = request.cache_space if self.shares_prefixes else None
                 requests.append(request)
         return requests
 

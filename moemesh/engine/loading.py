@@ -15,26 +15,32 @@ from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.loader import held_experts, load_weights
-from moemesh.convert.matching import bind_weights, check_tensors
+from moemesh.convert.matching import Binding, bind_weights, check_tensors
 from moemesh.convert.random_checkpoint import RandomCheckpoint
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
+from moemesh.engine.balancer import Balancer, Planner, Policy, planner, read_placement
 from moemesh.engine.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
+from moemesh.engine.compiler import Compiler
 from moemesh.engine.engine import Description, Engine
 from moemesh.engine.intake import Intake
+from moemesh.engine.ledger import Ledger
+from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.options import checkpoint_defaults
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.runner import Runner
 from moemesh.engine.scheduler import Scheduler
 from moemesh.engine.sizing import Limits, choose_sizes
+from moemesh.engine.step import Programs
 from moemesh.engine.worker import Worker
-from moemesh.errors import InputError, brief
+from moemesh.errors import InputError
 from moemesh.files import read_json_object
 from moemesh.kernels.selection import MOSAIC, XLA, Kernels, select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target, weight_buffers
+from moemesh.sharding.load_record import read_record
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
 from moemesh.sharding.wire import has_ragged_collective
@@ -54,6 +60,11 @@ def load(
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     max_sequences: int | None = None,
+    lora_rank: int | None = None,
+    enable_eplb: bool = False,
+    eplb_rebalance_num_iterations: int = 1000,
+    eplb_rebalance_layers_per_chunk: int = 1,
+    eplb_min_rebalancing_utilization_threshold: float = 1.0,
     prefix_cache: bool = True,
     tool_format: str | None = None,
     random_weights: bool = False,
@@ -73,8 +84,10 @@ def load(
     On many hosts it returns only in process 0. The others follow that engine until it closes, and then exit.
     """
     checks.known_names("argument", misspelt, load.__kwdefaults__ or ())
-    limits = Limits(max_context, cache_tokens, max_batch_tokens, max_sequences)
-    given_placement, weight_type = _read_placement(placement), _read_dtype(dtype)
+    limits = Limits(max_context, cache_tokens, max_batch_tokens, max_sequences, lora_rank)
+    pace = eplb_rebalance_num_iterations, eplb_rebalance_layers_per_chunk
+    policy = Policy(enable_eplb, *pace, eplb_min_rebalancing_utilization_threshold)
+    given, weight_type = read_placement(placement), _read_dtype(dtype)
     checks.flag("random_weights", random_weights)
     checks.flag("prefix_cache", prefix_cache)
     checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
@@ -88,11 +101,12 @@ def load(
     with Cluster.connect() as cluster:
         files = ModelFiles.find(model, progress, storage_options)
         config = read_config(files)
-        slots = given_placement.physical_to_logical.shape[1] if given_placement else None
+        slots = given.physical_to_logical.shape[1] if isinstance(given, Placement) else None
         chosen = _choose_kernels(mesh.local_devices[0], weight_type, kernels, cluster)
         target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange)
         decoder = build_model(config, target)
-        placed = given_placement or checkpoint_order(*decoder.moe_shape, shape.devices, redundant_experts)
+        plan = planner(decoder, mesh)
+        placed = _first_placement(given, decoder, plan)
         check_placement(placed, *decoder.moe_shape, shape.devices)
         free_bytes, on_cpu = min(cluster.gather(runtime.free_memory(mesh.local_devices))), found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
@@ -113,12 +127,12 @@ def load(
         }
         check_agreement(cluster, {name: hashlib.sha256(repr(x).encode()).hexdigest() for name, x in settings.items()})
 
-        expert_bytes_read = np.sum(
-            cluster.gather(_fill_weights(decoder, checkpoint, mesh, placed, progress)), 0
-        ).tolist()
+        bindings = bind_weights(decoder, checkpoint.tensors if checkpoint else None)
+        bytes_read = cluster.gather(_fill_weights(decoder, bindings, checkpoint, mesh, placed, progress))
         if checkpoint and drop_page_cache:
             checkpoint.drop_from_page_cache()
-        runner = Runner(decoder, mesh, sizes, sampled_vocab, cluster, progress)
+        compiler = Compiler(Programs(decoder, mesh, sizes.capacity, sampled_vocab, sizes.lora_rank), progress)
+        runner = Runner(weights := LiveWeights(decoder, bindings, placed, compiler, cluster), compiler, sizes)
         if cluster.process:
             with outlasting_sigterm():
                 runner.follow()
@@ -134,11 +148,14 @@ def load(
         saved_states=capacity.seats - sizes.sequences,
         step_tokens=sizes.step_tokens,
     )
-    worker = Worker(runner, scheduler)
+    worker = Worker(runner, scheduler, Ledger(placed, decoder.moe_shape[1], shape.devices))
     cluster.on_loss = worker.abort
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
-    intake = Intake(prompts, default_options, eos_token_ids, prefix_cache)
-    return Engine(decoder, placed, worker, intake, Description(files, config.fields["model_type"], expert_bytes_read))
+    intake = Intake(
+        prompts, default_options, eos_token_ids, prefix_cache, bool(decoder.moe), lambda: weights.bank.adapters
+    )
+    description = Description(files, config.fields["model_type"], np.sum(bytes_read, 0).tolist())
+    return Engine(decoder, worker, intake, Balancer(worker, policy, plan, shape.devices), description)
 
 
 def read_config(files: ModelFiles) -> Config:
@@ -177,24 +194,28 @@ def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint,
 
 
 def _fill_weights(
-    decoder: Decoder, checkpoint: Checkpoint | None, mesh: Mesh, placement: Placement, progress: bool | None
+    decoder: Decoder,
+    bindings: list[Binding],
+    checkpoint: Checkpoint | None,
+    mesh: Mesh,
+    placement: Placement,
+    progress: bool | None,
 ) -> list[int]:
     """From the checkpoint, or at random. Returns the bytes of experts that were read for each device."""
     if checkpoint is None:
-        bindings = bind_weights(decoder)
         load_weights(decoder, bindings, RandomCheckpoint(bindings), mesh, placement, progress)
         return [0] * mesh.size
-    bindings = bind_weights(decoder, checkpoint.tensors)
     check_tensors(bindings, checkpoint.tensors, decoder.skipped)
     return load_weights(decoder, bindings, checkpoint, mesh, placement, progress)
 
 
-def _read_placement(placement: Any) -> Placement | None:
-    if isinstance(placement, str | os.PathLike):
-        return Placement.load(placement)
-    if not isinstance(placement, Placement | None):
-        raise InputError(f"placement must be a Placement or the path of a JSON file, not {brief(placement)}")
-    return placement
+def _first_placement(given: Placement | dict[str, Any] | None, decoder: Decoder, plan: Planner) -> Placement:
+    spare = decoder.target.redundant_experts
+    if isinstance(given, dict):
+        return plan(
+            read_record(given, decoder.moe_layers, decoder.depth, decoder.moe_shape[1]), redundant_experts=spare
+        )
+    return given or checkpoint_order(*decoder.moe_shape, decoder.target.mesh.devices, spare)
 
 
 def _read_dtype(dtype: Any) -> jnp.dtype:

@@ -39,6 +39,8 @@ class Options:
     json_mode: bool = False
     regex: str | None = None
     grammar: str | None = None
+    adapter: str | None = None
+    return_experts: bool = False
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
@@ -100,9 +102,9 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
             )
         case "json_schema":
             return read_schema(name, value)
-        case "regex" | "grammar":
+        case "regex" | "grammar" | "adapter":
             return check_size(name, check_text(name, value))
-        case "ignore_eos" | "json_mode":
+        case "ignore_eos" | "json_mode" | "return_experts":
             return checks.flag(name, value)
         case "logprobs":
             return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)

@@ -28,7 +28,11 @@ class Request(Sequence):
         self.prompt_length = len(self.tokens)
         self.settings = b""  # for the sampler
         self.constraint: Constraint | None = None
-        self.emit: Emit  # set when it is submitted
+        self.reads_trace = self.options.return_experts
+        self.cache_space = None if self.reads_trace else ()  # cached pages keep no trace
+        # These are set when it is submitted.
+        self.emit: Emit
+        self.rank_range = self.weight_version = 0
 
     def abort(self) -> None:
         self.emit(MoemeshError("the request was aborted"))
@@ -50,7 +54,13 @@ class Generation(Request):
         self.masks_to_watch = 0
         self.first_token_time: float | None = None
         self._pieces: list[Piece] = []
+        self._experts: list[np.ndarray] = []
         self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
+
+    def note_experts(self, start: int, experts: np.ndarray) -> None:
+        if start == 0:  # again, after a preemption
+            self._experts.clear()
+        self._experts.append(experts)
 
     def accept(self, draws: Draws, column: int) -> bool:
         """Takes the token that was just recorded, and says whether it was the last."""
@@ -94,6 +104,8 @@ class Generation(Request):
             prompt_tokens=self.prompt_length,
             cached_tokens=self.reused or 0,
             reasoning_tokens=min(reasoned, len(generated)),
+            weight_version=self.weight_version,
+            experts=np.concatenate(self._experts) if self._experts else None,
         )
         self._emit_piece(piece, token_ids, completion)
 
@@ -122,7 +134,7 @@ class Reading(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.cache_space = None  # cached pages do not keep the hidden states
+        self.reads_trace, self.cache_space = True, None
         self._chunks: list[np.ndarray] = []
 
     def accept(self, start: int, hidden: np.ndarray) -> bool:

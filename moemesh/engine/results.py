@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from moemesh.errors import brief
 from moemesh.text.reply import ToolCall
 
 type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
@@ -29,6 +30,16 @@ class Completion:
     stop: str | int | None = None  # the stop string or end token that ended it
     reasoning_tokens: int = 0
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, which did not have to run
+    weight_version: int = 0  # the updates that the engine had taken
+    # With `return_experts`, int32 [tokens, moe_layers, top_k]: of the prompt and all new tokens but the last.
+    experts: Any = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        parts = {name: getattr(self, name) for name in ("reasoning", "tool_calls", "weight_version")}
+        shown = "".join(f", {name}={brief(value)}" for name, value in parts.items() if value)
+        content = repr(self.text) if self.text or self.tool_calls else f"token_ids={brief(self.token_ids)}"
+        counts = f"prompt_tokens={self.prompt_tokens}, completion_tokens={self.completion_tokens}"
+        return f"Completion({content}{shown}, finish_reason={self.finish_reason!r}, {counts})"
 
     @property
     def message(self) -> dict[str, Any]:
@@ -66,6 +77,15 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rebalance:
+    """The utilisations are those of the load that it was planned for."""
+
+    moved_slots: int
+    utilization_before: float
+    utilization_after: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """Totals since the engine was loaded, and the state of its queue and cache."""
 
@@ -84,6 +104,12 @@ class Stats:
     cached_tokens: int  # of those, the ones found in the prefix cache
     generated_tokens: int
     busy_seconds: float  # spent with requests in hand, compiling excluded
+    is_paused: bool
+    weight_version: int
+    utilization: dict[int, float]  # mean over largest device load, in the last 10, 100 and 1,000 steps
+    rebalances: int
+    moved_slots: int
+    rebalance_error: str | None  # of the latest attempt
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,27 +1,23 @@
-"""Owns the device state, compiles programs as they are first needed, and launches steps."""
+"""Owns the cache on the devices, and launches steps."""
 
 import functools
 import itertools
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from moemesh.engine.cluster import Cluster
+from moemesh.engine.cluster import everywhere
+from moemesh.engine.compiler import Compiler
 from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
-from moemesh.engine.requests import Reading
+from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.sampler import Choice, Draws
 from moemesh.engine.scheduler import NO_SEAT, SeatCopy
 from moemesh.engine.sizing import Sizes
-from moemesh.engine.step import HEAD_ROWS, Memory, Programs, weights
-from moemesh.model.decoder import Decoder
-from moemesh.progress import bar_class
+from moemesh.engine.step import HEAD_ROWS, Memory, Trace
 from moemesh.sharding.mesh import put
+from moemesh.sharding.placement import Placement
 
 
 @dataclass
@@ -30,7 +26,9 @@ class Launched:
 
     step: Step  # in batch order
     bucket: Bucket
-    device_hidden: jax.Array
+    placement: Placement
+    trace: Trace
+    device_counts: jax.Array | None
     device_draws: Draws | None = None
 
     @functools.cached_property
@@ -38,60 +36,52 @@ class Launched:
         """For each data row."""
         return [Draws(*row) for row in zip(*jax.device_get(self.device_draws), strict=True)]
 
-    @functools.cached_property
+    @property
+    def counts(self) -> np.ndarray | None:
+        """[moe_layers, slots]: the tokens that each slot got."""
+        return None if self.device_counts is None else np.asarray(self.device_counts)
+
+    @property
     def hidden(self) -> np.ndarray:
         """[rows, tokens, hidden]"""
-        return np.asarray(self.device_hidden)
+        return np.asarray(self.trace.hidden)
 
-
-def everywhere[Method: Callable[..., Any]](method: Method) -> Method:
-    """Marks a method that every process must run, in the same order. Its arguments are JSON values and arrays."""
-
-    @functools.wraps(method)
-    def order(self: Any, *arguments: Any) -> Any:
-        if self.cluster.process == 0:
-            self.cluster.send([method.__name__, *arguments])
-        return method(self, *arguments)
-
-    return order  # type: ignore[return-value]
+    def experts(self, row: int, start: int, stop: int) -> np.ndarray:
+        """[tokens, moe_layers, top_k]"""
+        slots, table = np.asarray(self.trace.slots)[row, :, start:stop], self.placement.physical_to_logical
+        return table[np.arange(len(table))[:, None, None], slots].swapaxes(0, 1)
 
 
 class Runner:
     """Not thread-safe: only the worker's thread calls it."""
 
-    def __init__(
-        self, model: Decoder, mesh: Mesh, sizes: Sizes, sampled_vocab: int, cluster: Cluster, progress: bool | None
-    ) -> None:
-        self._capacity, self._rows, self._progress = sizes.capacity, model.target.mesh.rows, progress
-        self._programs, self.cluster = Programs(model, mesh, sizes.capacity, sampled_vocab), cluster
-        self._buckets = make_buckets(sizes.step_tokens, sizes.sequences)
-        self._weights = weights(model)
-        self._compiled: dict[str, jax.stages.Compiled] = {}
+    def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
+        self.weights, self.compiler, self.cluster = weights, compiler, weights.cluster
+        self._programs, self._capacity, self._rows = compiler.programs, sizes.capacity, compiler.programs.shape.rows
+        self._buckets = make_buckets(sizes.step_tokens, sizes.sequences, has_adapters=sizes.lora_rank > 0)
         self._no_extras: dict[int, list[jax.Array]] = {}
         self._choice: Choice | None = None  # from the forward pass that awaits its sampler
-        self.compile_seconds = 0.0
         self._memory: Memory | None = self._blank_memory()
-
-    @property
-    def compilations(self) -> int:
-        return len(self._compiled)
 
     def follow(self) -> None:
         """Does what process 0 does, until its engine is closed."""
+        owners = {type(owner).__name__: owner for owner in (self, self.weights)}
         while (order := self.cluster.receive()) is not None:
-            name, *arguments = order
-            getattr(self, name)(*arguments)
+            owner, name, *arguments = order
+            getattr(owners[owner], name)(*arguments)
         self.finish()
 
     def launch(self, step: Step) -> Launched:
         """Starts a step's forward pass. `sample` must follow."""
         step = [in_batch_order(chunks) for chunks in step]
         tokens = max(sum(chunk.stop - chunk.start for chunk in chunks) for chunks in step)
-        index, bucket = next((i, bucket) for i, bucket in enumerate(self._buckets) if bucket.tokens >= tokens)
-        must_gather = not self.cluster.is_alone and any(isinstance(c.sequence, Reading) for row in step for c in row)
-        return Launched(
-            step, bucket, self._forward(index, pack_step(step, bucket, self._capacity.page_size), must_gather)
+        is_adapted = bool(self.weights.bank.factors) and any(c.sequence.rank_range for row in step for c in row)
+        index, bucket = next(
+            (i, b) for i, b in enumerate(self._buckets) if b.tokens >= tokens and b.has_adapters == is_adapted
         )
+        must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for row in step for c in row)
+        words = pack_step(step, bucket, self._capacity.page_size)
+        return Launched(step, bucket, self.weights.placement, *self._forward(index, words, must_gather))
 
     def sample(self, launched: Launched) -> None:
         step, bucket = launched.step, launched.bucket
@@ -120,6 +110,7 @@ class Runner:
                 self._gather_program(bucket)
         self._head_program()
         self._seat_program()
+        self.weights.warm_up()
 
     def recover(self, error: Exception) -> None:
         """The next step starts from a blank cache: one that failed may have taken the old one with it."""
@@ -130,17 +121,19 @@ class Runner:
         """Waits for the devices, then lets go of everything on them."""
         with suppress(jax.errors.JaxRuntimeError):  # nobody is left to hear of the last step's failure
             jax.block_until_ready(self._memory)
-        self._memory, self._weights, self._choice = None, [], None
-        self._compiled.clear()
+        self._memory = self._choice = None
+        self.compiler.compiled.clear()
         self._no_extras.clear()
+        self.weights.close()
         self.cluster.close()
 
     @everywhere
-    def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> jax.Array:
+    def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> tuple[Trace, jax.Array | None]:
         bucket = self._buckets[index]
         program, memory = self._forward_program(bucket), self._memory or self._blank_memory()
-        self._memory, self._choice, hidden = program(self._weights, memory, self._put(words))
-        return self._gather_program(bucket)(hidden) if must_gather else hidden
+        factors = self.weights.bank.factors if bucket.has_adapters else None
+        self._memory, self._choice, trace, counts = program(self.weights.arrays, factors, memory, self._put(words))
+        return self._gather_program(bucket)(trace) if must_gather else trace, counts
 
     @everywhere
     def _sample(self, biases: np.ndarray | None, banned: np.ndarray | None) -> Draws:
@@ -163,35 +156,26 @@ class Runner:
 
     @everywhere
     def _head(self, hidden: np.ndarray) -> jax.Array:
-        return self._head_program()(self._weights, self._put(hidden))
+        return self._head_program()(self.weights.arrays, self._put(hidden))
 
     def _put(self, rows: np.ndarray) -> jax.Array:
         return put(rows, self._programs.by_row)
 
     def _blank_memory(self) -> Memory:
-        return self._program("the cache", self._programs.lower_blank_memory)()
+        return self.compiler.get("the cache", self._programs.lower_blank_memory)()
 
     def _forward_program(self, bucket: Bucket) -> jax.stages.Compiled:
-        return self._program(f"the {bucket.tokens}-token step", self._programs.lower_forward, bucket)
+        name = f"the {bucket.tokens}-token step{' with adapters' * bucket.has_adapters}"
+        return self.compiler.get(name, self._programs.lower_forward, bucket)
 
     def _sampler_program(self, sequences: int) -> jax.stages.Compiled:
-        return self._program(f"the sampler for {sequences}", self._programs.lower_sampler, sequences)
+        return self.compiler.get(f"the sampler for {sequences}", self._programs.lower_sampler, sequences)
 
     def _gather_program(self, bucket: Bucket) -> jax.stages.Compiled:
-        return self._program(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)
+        return self.compiler.get(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)
 
     def _seat_program(self) -> jax.stages.Compiled:
-        return self._program("the start from a prefix", self._programs.lower_seat_copy)
+        return self.compiler.get("the start from a prefix", self._programs.lower_seat_copy)
 
     def _head_program(self) -> jax.stages.Compiled:
-        return self._program("the output head", self._programs.lower_head)
-
-    def _program(self, name: str, lower: Callable[..., jax.stages.Lowered], *arguments: Any) -> jax.stages.Compiled:
-        if name not in self._compiled:
-            start = time.perf_counter()
-            with bar_class(self._progress)(desc=f"Compiling {name}", total=2, unit="stage") as bar:
-                lowered = lower(*arguments)
-                bar.update()
-                self._compiled[name] = self._programs.compile(lowered)
-            self.compile_seconds += time.perf_counter() - start
-        return self._compiled[name]
+        return self.compiler.get("the output head", self._programs.lower_head)

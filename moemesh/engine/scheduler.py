@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which sequences each step runs, and in which data row."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,7 +92,6 @@ class Scheduler[S: Sequence]:
         self.page_size, self.seats, self.step_tokens, self._is_recurrent = page_size, seats, step_tokens, saved_states
         self.rows = [Row[S](Pages(pages, page_size, range(seats, seats + saved_states)), seats) for _ in range(rows)]
         self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.starts_new = True  # otherwise only those sequences run that have started
         self.preemptions = self.reused_tokens = 0
         self._homes: dict[S, Row[S]] = {}
 
@@ -102,6 +101,10 @@ class Scheduler[S: Sequence]:
     @property
     def running(self) -> list[S]:
         return list(self._homes)
+
+    @property
+    def sequences(self) -> list[S]:
+        return [*self._homes, *self.waiting]
 
     @property
     def is_idle(self) -> bool:
@@ -126,7 +129,7 @@ class Scheduler[S: Sequence]:
         for row in self.rows:
             row.pages.flush()
 
-    def schedule(self) -> list[list[Chunk[S]]]:
+    def schedule(self, lets_start: Callable[[S], bool] = lambda sequence: True) -> list[list[Chunk[S]]]:
         """The next step's chunks for each row. The step counts as launched, after each row's `copies`."""
         for row in self.rows:
             row.copies, row.saves = row.saves, []
@@ -135,7 +138,7 @@ class Scheduler[S: Sequence]:
         while self.waiting:
             sequence = next(iter(self.waiting))
             # A preempted sequence waits for its last token, which its old seat held, to reach the host.
-            if sequence.in_flight or sequence.is_held or (sequence.reused is None and not self.starts_new):
+            if sequence.in_flight or sequence.is_held or not lets_start(sequence):
                 break
             offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_seats])
             if offer is None or not self._admit(sequence, offer):

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import jax
 
 from moemesh import checks
+from moemesh.engine.bank import bank_buffers
 from moemesh.engine.step import memory_buffers
 from moemesh.errors import CapacityError, InputError
+from moemesh.model.adapters import MAX_RANK
 from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import weight_buffers
@@ -16,6 +18,7 @@ CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
 SEATS_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
 SEQUENCES_PER_SAVED_STATE = 4
+LORA_RANKS, GPU_BANK_SHARE = (64, 32, 16), 0.015  # by default, the first rank whose bank takes no more of free memory
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
 
@@ -27,10 +30,13 @@ class Limits:
     cache_tokens: int | None = None
     max_batch_tokens: int | None = None
     max_sequences: int | None = None
+    lora_rank: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None:
+            if value is not None and name == "lora_rank":
+                checks.integer(name, value, 0, MAX_RANK)
+            elif value is not None:
                 checks.integer(name, value, 1, 2**16 if name in ("max_batch_tokens", "max_sequences") else 2**31 - 1)
 
 
@@ -39,6 +45,7 @@ class Sizes:
     capacity: Capacity
     step_tokens: int  # in each data row
     sequences: int  # that run at once there; any further seats hold the recurrent states of cached prefixes
+    lora_rank: int  # of all loaded adapters together
 
 
 def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool) -> Sizes:
@@ -52,7 +59,10 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     def cache_of(pages: int, seats: int) -> int:
         return cache_bytes(model, Capacity(pages, PAGE_SIZE, seats, context)) * (mesh.devices if on_cpu else 1)
 
-    weights = weight_bytes(model, on_cpu=on_cpu)
+    # The bank is made with the first adapter. A GPU must keep room for it, and for its successor.
+    affordable = (rank for rank in LORA_RANKS if on_cpu or bank_bytes(model, rank) <= GPU_BANK_SHARE * free_bytes)
+    lora_rank = next(affordable, 0) if limits.lora_rank is None else limits.lora_rank
+    weights = weight_bytes(model, on_cpu=on_cpu) + (0 if on_cpu or not lora_rank else 2 * bank_bytes(model, lora_rank))
     room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
     seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
     seats = sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
@@ -82,7 +92,7 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             f"cache_tokens={limits.cache_tokens} cannot hold max_context={limits.max_context} in each of "
             f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
         )
-    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens, sequences)
+    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens, sequences, lora_rank)
 
 
 def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
@@ -91,6 +101,10 @@ def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
     if on_cpu:
         return sum(math.prod(buffer.abstract(mesh).shape) * buffer.dtype.itemsize for buffer in buffers)
     return sum(buffer.shard_bytes(mesh) for buffer in buffers)
+
+
+def bank_bytes(model: Decoder, rank: int) -> int:
+    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(bank_buffers(model, rank)))
 
 
 def cache_bytes(model: Decoder, capacity: Capacity) -> int:

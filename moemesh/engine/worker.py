@@ -1,4 +1,4 @@
-"""The engine's own thread, which alone touches the scheduler and the devices.
+"""The engine's own thread, which alone touches the scheduler and launches work on the devices.
 
 Callers only post messages to it. So any number of threads can share an engine, and Ctrl-C, which Python raises
 in the main thread, can never land in the middle of a step.
@@ -9,24 +9,32 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
+from moemesh.engine.gate import Change, Gate
+from moemesh.engine.ledger import Ledger
 from moemesh.engine.masks import Masks
 from moemesh.engine.requests import Emit, Generation, Reading, Request
 from moemesh.engine.runner import Launched, Runner
 from moemesh.engine.sampler import NO_TOKEN
 from moemesh.engine.scheduler import Scheduler
-from moemesh.errors import MoemeshError
+from moemesh.errors import InputError, MoemeshError, brief
+
+CLOSED = "the engine is closed; load the model again"
 
 
 class Worker:
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request]) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    def __init__(self, runner: Runner, scheduler: Scheduler[Request], ledger: Ledger) -> None:
+        self.runner, self.scheduler, self.ledger, self.weights = runner, scheduler, ledger, runner.weights
         self.steps = self.prompt_tokens = self.generated_tokens = 0
         self.busy_seconds = 0.0
+        self.failure: str | None = None  # why the engine cannot go on
+        self.changing = threading.RLock()  # held through each change to the weights, so that there is one at a time
+        self.after_step: Callable[[], None] = lambda: None
+        self.gate = Gate()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posting = threading.RLock()  # nothing may follow the None that stops the thread
         self._is_closed = False
-        self.failure: str | None = None  # why the engine cannot go on
         self._step_error: str | None = None
         self._listeners: dict[Request, Emit] = {}  # of all requests, wherever they are
         self._in_flight: Launched | None = None
@@ -42,7 +50,7 @@ class Worker:
     @property
     def problem(self) -> str | None:
         """Why it has stopped, or why its latest step failed."""
-        return self.failure or ("the engine is closed; load the model again" if self._is_closed else self._step_error)
+        return self.failure or (CLOSED if self._is_closed else self._step_error)
 
     def submit(self, requests: Sequence[Request], emit: Emit) -> None:
         """The requests arrive together, so the same call always makes the same batches."""
@@ -51,6 +59,7 @@ class Worker:
             for request in requests:
                 self.scheduler.add(request)
                 self.prompt_tokens += request.prompt_length
+                self._bind(request)
 
         for request in requests:
             request.emit = self._listeners[request] = emit
@@ -58,14 +67,7 @@ class Worker:
 
     def cut_short(self, requests: Sequence[Request]) -> None:
         """Ends the requests with what they have so far."""
-
-        def end() -> None:
-            for request in requests:
-                if request in self.scheduler:
-                    request.abort()
-                    self.scheduler.remove(request)
-
-        self._post(end)
+        self._post(lambda: self._cut_short(requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """For when nobody listens any more."""
@@ -78,18 +80,37 @@ class Worker:
             self._listeners.pop(request, None)
         self._inbox.put(remove)
 
+    def pause(self, mode: str | None) -> None:
+        """None ends the pause."""
+
+        def pause() -> None:
+            self.gate.is_paused, (previous, self._in_flight) = mode is not None, (self._in_flight, None)
+            if previous is not None:
+                self._deliver(previous)
+            if mode == "abort":
+                self._cut_short(self.scheduler.sequences)
+            for request in reversed(self.scheduler.running) if mode == "retract" else ():
+                self.scheduler.preempt(request)
+
+        self.call(pause)
+
     def call[T](self, function: Callable[[], T]) -> T:
         """Runs a function between two steps, and waits for its result."""
         future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
-
-        self._post(run)
+        self._post(lambda: _resolve(future, function))
         return future.result()
+
+    def change(self, apply: Callable[[], Any], affects: Any = None, *, lets_waiting_finish: bool = False) -> Any:
+        """As `call`, for a `Change`. A step runs between any two of them. The caller holds `changing`."""
+        change = Change(apply, affects or (lambda request: False), lets_waiting_finish)
+        try:
+            self._post(lambda: self.gate.close_for(change, self.scheduler.sequences))
+            return change.done.result()
+        finally:
+            if change.done.cancel():  # after Ctrl-C
+                self._inbox.put(lambda: None)
+            else:
+                change.done.exception()  # it may be under way, and the caller must not let go of the lock before
 
     def close(self) -> None:
         with self._posting:
@@ -112,16 +133,20 @@ class Worker:
 
     def _run(self) -> None:
         while self._read_inbox():
-            start = time.perf_counter() - self.runner.compile_seconds
+            self._apply_change()
+            start = time.perf_counter() - self.runner.compiler.seconds
             try:
                 self._advance()
             except Exception as error:
-                self._step_error = f"the engine's step failed: {error}"
+                self._step_error, self._is_stalled = f"the engine's step failed: {error}", False
                 self._fail_all(self._step_error, error)
                 self.scheduler.flush_prefixes()
                 self.runner.recover(error)
-            self.busy_seconds += time.perf_counter() - self.runner.compile_seconds - start
+            self.busy_seconds += max(time.perf_counter() - self.runner.compiler.seconds - start, 0)
         self._fail_all("the engine was closed before the request finished")
+        if change := self.gate.take_due(lambda request: False):
+            change.done.set_exception(MoemeshError(CLOSED))
+        self.after_step = lambda: None
         self._masks.close()
         self.runner.finish()
 
@@ -135,10 +160,33 @@ class Worker:
             del message  # it may refer to the engine, which must be collectable while this thread waits
         return True
 
+    def _apply_change(self) -> None:
+        if change := self.gate.take_due(self.scheduler.__contains__):
+            bank, version = self.weights.bank, self.weights.version
+            _resolve(change.done, change.apply)
+            if self.weights.version != version:
+                self.scheduler.flush_prefixes()
+            if (self.weights.bank, self.weights.version) != (bank, version):
+                for request in self.scheduler.sequences:
+                    self._bind(request)
+
+    def _bind(self, request: Request) -> None:
+        """Tells a request which weights it runs on."""
+        request.weight_version, bank = self.weights.version, self.weights.bank
+        if (name := request.options.adapter) is None:
+            return
+        if name not in bank.adapters:
+            self._fail(request, InputError(f"the adapter {brief(name)} is not loaded"))
+            return
+        request.rank_range = bank.ranges[name]
+        request.cache_space = None if request.cache_space is None else bank.adapters[name].identity
+
     def _advance(self) -> None:
         """Launches a step, and only then reads the one before it, so the devices do not wait for the host."""
-        step = self.scheduler.schedule()
-        self.runner.copy_seats([row.copies for row in self.scheduler.rows])
+        step = []
+        if not self.gate.is_shut:
+            step = self.scheduler.schedule(self.gate.lets_start)
+            self.runner.copy_seats([row.copies for row in self.scheduler.rows])
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if any(step) else None
         self._is_stalled = previous is None and self._in_flight is None
         if previous is not None:
@@ -149,6 +197,8 @@ class Worker:
     def _deliver(self, launched: Launched) -> None:
         each_rows_draws = launched.draws  # waits for the step, and raises if it failed
         self.steps, self._step_error = self.steps + 1, None
+        if launched.counts is not None:
+            self.ledger.add(launched.counts, launched.placement)
         for row, (chunks, draws) in enumerate(zip(launched.step, each_rows_draws, strict=True)):
             end, tokens = 0, draws.tokens.tolist()
             for column, chunk in enumerate(chunks):
@@ -158,16 +208,30 @@ class Worker:
                     continue
                 if isinstance(request, Reading):
                     is_finished = request.accept(chunk.start, launched.hidden[row, start:end])
-                elif chunk.samples and tokens[column] == NO_TOKEN:
-                    self._fail(request, MoemeshError("the model's logits hold NaN; its weights may be damaged"))
-                elif chunk.samples and isinstance(request, Generation):
-                    self.scheduler.record(request, tokens[column])
-                    self.generated_tokens += 1
-                    is_finished = request.accept(draws, column)
-                    if request.constraint and not is_finished:
-                        self._masks.update(request)
+                elif isinstance(request, Generation):
+                    if request.options.return_experts:
+                        request.note_experts(chunk.start, launched.experts(row, start, end))
+                    is_finished = chunk.samples and self._accept(request, tokens[column], draws, column)
                 if is_finished:
                     self.scheduler.remove(request)
+        self.after_step()
+
+    def _accept(self, request: Generation, token: int, draws: Any, column: int) -> bool:
+        if token == NO_TOKEN:
+            request.emit(MoemeshError("the model's logits hold NaN; its weights may be damaged"))
+            return True
+        self.scheduler.record(request, token)
+        self.generated_tokens += 1
+        is_finished = request.accept(draws, column)
+        if request.constraint and not is_finished:
+            self._masks.update(request)
+        return is_finished
+
+    def _cut_short(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request in self.scheduler:
+                request.abort()
+                self.scheduler.remove(request)
 
     def _fail(self, request: Request, error: Exception) -> None:
         if request in self.scheduler:
@@ -176,7 +240,14 @@ class Worker:
 
     def _fail_all(self, message: str, cause: Exception | None = None) -> None:
         self._in_flight = None
-        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+        for request in self.scheduler.sequences:
             error = MoemeshError(message)
             error.__cause__ = cause
             self._fail(request, error)
+
+
+def _resolve(future: Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.kernels import native
-from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
+from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
 
 DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
@@ -44,6 +44,9 @@ def paged_attention(
     Returns:
         float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
     """
+    if version == DIFFERENTIABLE:
+        entries, is_seen = cache[layer].reshape(1, len(queries), *cache.shape[3:]), jnp.tri(len(queries), dtype=bool)
+        return online_softmax(queries[None], 1, lambda _: (entries, is_seen[None]), layout)[0]
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels import attention_gpu
 
@@ -113,7 +116,7 @@ def _attend(
 
 
 def online_softmax(
-    queries: Array, blocks: Array, fetch: Callable[[Array], tuple[Array, Array]], layout: EntryLayout
+    queries: Array, blocks: Array | int, fetch: Callable[[Array], tuple[Array, Array]], layout: EntryLayout
 ) -> Array:
     """Attends queries [sequences, queries, kv_heads, heads, key width] to one block of entries after another.
 

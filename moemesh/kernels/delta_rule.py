@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moemesh.kernels.selection import XLA
+from moemesh.kernels.selection import DIFFERENTIABLE, XLA
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens; a tile holds a decay for every pair of them and every channel
@@ -37,6 +37,10 @@ def delta_rule(
     """The outputs [tokens, heads, value], and `states` [layers, seats, heads, key, value] after this batch."""
     tokens = len(inputs.q)
     tile = min(tokens, TILE)
+    if version == DIFFERENTIABLE:
+        tiles = [x.reshape(-1, tile, *x.shape[1:]).swapaxes(1, 2) for x in inputs]
+        _, outputs = lax.scan(lambda state, own: _many_tokens(state, *own), states[layer, 0], tiles)
+        return outputs.swapaxes(1, 2).reshape(inputs.v.shape), states
     padded = jax.tree.map(lambda x: jnp.pad(x, ((0, tile), (0, 0), (0, 0))), inputs)
 
     def run_decode(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:

@@ -1,6 +1,8 @@
 """The grouped matmul, under every dense layer (one group) and expert layer (a group to an expert)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +30,34 @@ def grouped_matmul(
         sizes: int32 [groups], the rows in each group. Rows past their sum give zeros.
 
     Returns:
-        float32 [rows, out] for each stack.
+        float32 [rows, out] for each stack. It has a gradient for x, and treats the weights as frozen.
     """
-    layer = jnp.asarray(layer, jnp.int32)
+    return _product(x, list(stacks), jnp.asarray(layer, jnp.int32), sizes, version)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _product(x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
     takes, run = _fast_version(version)
     ours, others = ([stack for stack in stacks if takes(stack) == kind] for kind in (True, False))
     from_ours = iter(run(x, ours, layer, sizes, version) if ours else [])
     from_others = iter(_in_xla(x, others, layer, sizes) if others else [])
     return [next(from_ours if takes(stack) else from_others) for stack in stacks]
+
+
+def _gradient(version: str, inputs: Any, gradients: list[Array]) -> tuple[Array, None, None, None]:
+    x, stacks, layer, sizes = inputs
+
+    def multiply_back(y: Array, stack: Stack, index: Array) -> Array:
+        return einsum("ro,oi->ri", y, take_rows(stack, index, 0, stack.shape[-2]), stack.dtype)
+
+    parts = (
+        _tile_loop(y, [stack], layer * len(sizes), sizes, multiply_back, axis=-1)[0]
+        for y, stack in zip(gradients, stacks, strict=True)
+    )
+    return sum(parts, jnp.zeros(x.shape)).astype(x.dtype), None, None, None
+
+
+_product.defvjp(lambda *inputs: (_product(*inputs), inputs[:4]), _gradient)
 
 
 def _fast_version(version: str) -> tuple[Callable[[Stack], bool], Callable[..., list[Array]]]:
@@ -88,10 +110,13 @@ def _zero_from(row: Array, y: Array) -> Array:
     return jnp.where(jnp.arange(len(y))[:, None] < row, y, 0)
 
 
-def _tile_loop(x: Array, stacks: list[Stack], first_matrix: Array, sizes: Array) -> list[Array]:
+def _tile_loop(
+    x: Array, stacks: list[Stack], first_matrix: Array, sizes: Array, multiply: Any = _multiply, axis: int = -2
+) -> list[Array]:
     """A loop over tiles of rows, one group to a tile, which touches only the groups that have rows.
 
-    A group's last tile runs on into the next group's rows; that group's tiles then overwrite them.
+    A group's last tile runs on into the next group's rows; that group's tiles then overwrite them. The results
+    are as wide as the stacks' `axis`.
     """
     rows, groups = len(x), len(sizes)
     tile = min(rows, 8 if rows <= 8 * groups else 64)
@@ -104,10 +129,10 @@ def _tile_loop(x: Array, stacks: list[Stack], first_matrix: Array, sizes: Array)
         row = first_row[group] + (index - tiles_through[group] + tiles[group]) * tile
         block = lax.dynamic_slice_in_dim(x, row, tile)
         return [
-            lax.dynamic_update_slice_in_dim(y, _multiply(block, stack, first_matrix + group), row, 0)
+            lax.dynamic_update_slice_in_dim(y, multiply(block, stack, first_matrix + group), row, 0)
             for y, stack in zip(results, stacks, strict=True)
         ]
 
-    results = [jnp.zeros((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
+    results = [jnp.zeros((len(x), stack.shape[axis]), jnp.float32) for stack in stacks]
     results = lax.fori_loop(0, tiles_through[-1], run_tile, results)
     return [_zero_from(sizes.sum(), y[:rows]) for y in results]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moemesh.kernels.selection import XLA
+from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
 TINY = 1e-20  # keeps renormalisation finite when every chosen sigmoid underflows
 
@@ -33,7 +33,7 @@ def route(logits: Array, rule: RouteRule, bias: Array | None = None, *, version:
     Returns:
         The experts, int32 [tokens, top_k], and their weights, float32 [tokens, top_k].
     """
-    if version != XLA:
+    if version in MOSAIC_VERSIONS:
         from moemesh.kernels.route_gpu import route_on_gpu
 
         return route_on_gpu(logits, rule, bias, version)

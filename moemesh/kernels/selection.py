@@ -11,6 +11,7 @@ from moemesh.errors import InputError
 from moemesh.kernels import native
 
 XLA = "xla"
+DIFFERENTIABLE = "differentiable"  # XLA, for a batch of one whole sequence, in loops whose lengths are fixed
 MOSAIC = "mosaic_gpu"
 MOSAIC_INTERPRETED = "mosaic_gpu_interpreted"  # the GPU kernel, simulated on CPU with race detection
 MOSAIC_VERSIONS = (MOSAIC, MOSAIC_INTERPRETED)

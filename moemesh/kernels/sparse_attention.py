@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from moemesh.kernels.attention import KEY_BLOCK, EntryLayout, online_softmax
 from moemesh.kernels.precision import einsum
+from moemesh.kernels.selection import DIFFERENTIABLE, XLA
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # queries
@@ -29,8 +30,11 @@ def sparse_attention(
     layout: EntryLayout,
     index: Index,
     budget: int,
+    *,
+    version: str = XLA,
 ) -> Array:
     """As `paged_attention`, but a query sees only its best `budget` whole pools, and the unfinished one."""
+    index, is_fixed = lax.stop_gradient(index), version == DIFFERENTIABLE
     tokens, page_size, pools_per_page = len(queries), cache.shape[2], index.keys.shape[2]
     tile, pool_size, owner = min(tokens, TILE), page_size // pools_per_page, sequences.owners
     positions = jnp.arange(tokens) + (sequences.length - sequences.queries - sequences.first_query)[owner]
@@ -53,12 +57,12 @@ def sparse_attention(
             pages = jnp.take_along_axis(page_table, seen // page_size, axis=1, mode="clip")
             return cache[layer, pages, seen % page_size], ((seen >= 0) & (seen <= position[:, None]))[:, None]
 
-        steps = -(-jnp.minimum(whole_pools.max() + 1, chosen) // block)
+        steps = -(-(chosen if is_fixed else jnp.minimum(whole_pools.max() + 1, chosen)) // block)
         attended = online_softmax(own[:, None], steps, fetch, layout)
         return lax.dynamic_update_slice_in_dim(result, attended[:, 0], first, 0)
 
     result = jnp.zeros((*queries.shape[:-1], layout.value_width), jnp.float32)
-    return lax.fori_loop(0, -(-sequences.queries.sum() // tile), attend_tile, result)
+    return lax.fori_loop(0, -(-(tokens if is_fixed else sequences.queries.sum()) // tile), attend_tile, result)
 
 
 def _best_pools(index: Index, layer: Array | int, page_table: Array, whole_pools: Array, budget: int) -> Array:

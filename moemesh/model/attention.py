@@ -55,7 +55,7 @@ class Attention(nnx.Module):
         q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
         cache = write_entries(cache, site.layer, batch.places, jnp.concatenate([k, v], axis=-1))
         q = self.scale * q.reshape(tokens, k.shape[1], -1, self.width)  # [tokens, kv_heads, heads each, width]
-        layout, version = EntryLayout(self.width, self.width), self.scope.target.kernels.attention
+        layout, version = EntryLayout(self.width, self.width), site.version(self.scope.target.kernels.attention)
         attended = paged_attention(q, cache, site.layer, batch.sequences, layout, version=version)
         return self.o_proj(attended.reshape(tokens, -1), site), cache
 

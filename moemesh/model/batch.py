@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jax import Array
 
+from moemesh.kernels.selection import DIFFERENTIABLE
 from moemesh.kernels.sequences import Sequences
+from moemesh.model.adapters import Adapters
 
 PAGE_SIZE = 16  # tokens
 
@@ -18,6 +20,8 @@ class Batch(NamedTuple):
     positions: Array  # int32 [tokens]
     places: Array  # int32 [tokens]: page * page_size + offset in the cache; -1 for padding
     sequences: Sequences
+    adapters: Adapters | None = None
+    is_training: bool = False  # it is then one whole sequence
 
 
 class Site(NamedTuple):
@@ -25,6 +29,10 @@ class Site(NamedTuple):
 
     batch: Batch
     layer: Array | int = 0
+
+    def version(self, usual: str) -> str:
+        """Of a kernel."""
+        return DIFFERENTIABLE if self.batch.is_training else usual
 
 
 @dataclass(frozen=True)

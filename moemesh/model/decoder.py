@@ -15,6 +15,7 @@ from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.moe import SparseMoE
 from moemesh.model.residual import FEED_FORWARD, MIXER, Residual
 from moemesh.model.weights import Scope
+from moemesh.sharding.exchange import own_share
 
 type Cache = list[Any]  # a tree of arrays for each kind of mixer
 
@@ -58,35 +59,58 @@ class Decoder(nnx.Module):
         self.max_context = max([config.max_positions, *(mixer.rope.reach for mixer in self.mixers if mixer.rope)])
 
     @property
+    def moe(self) -> SparseMoE | None:
+        return next((module for module in self.feed_forwards if isinstance(module, SparseMoE)), None)
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        return self.moe.scope.layers if self.moe else ()
+
+    @property
     def moe_shape(self) -> tuple[int, int]:
         """The number of MoE layers, and of experts in each."""
-        moe = next((module for module in self.feed_forwards if isinstance(module, SparseMoE)), None)
-        return (len(moe.scope.layers), moe.router.experts) if moe else (0, 0)
+        return len(self.moe_layers), self.moe.router.experts if self.moe else 0
 
     def cache_buffers(self, capacity: Capacity) -> Cache:
         return [mixer.cache_buffers(capacity) for mixer in self.mixers]
 
-    def __call__(self, batch: Batch, cache: Cache) -> tuple[Array, Cache]:
-        """The final hidden states [tokens, hidden], and the cache with this batch added."""
+    def __call__(self, batch: Batch, cache: Cache) -> tuple[Array, Cache, Array | None]:
+        """Runs a batch.
+
+        Returns:
+            The final hidden states [tokens, hidden]; the cache with this batch added; and the slots that this
+            device's share of the tokens went to, [moe_layers, tokens, top_k].
+        """
         mixer_kinds, mixer_entries = _find_layers(self.mixers, self.depth)
         feed_forward_kinds, feed_forward_entries = _find_layers(self.feed_forwards, self.depth)
 
-        def run_layer(kind: tuple[int, int], layer: Array, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
-            (mixer, feed_forward), state, cache, site = kind, carry[0], list(carry[1]), Site(batch, layer)
+        def run_layer(kind: tuple[int, int], layer: Array, carry: tuple[Array, Cache, Any]) -> tuple[Array, Cache, Any]:
+            (mixer, feed_forward), (state, cache, slots), site = kind, carry, Site(batch, layer)
             with jax.named_scope("mixer"):
                 x, write = self.residual.read(state, MIXER, site)
-                x = self.input_layernorm(x, site)
+                x, cache = self.input_layernorm(x, site), list(cache)
                 y, cache[mixer] = self.mixers[mixer](x, cache[mixer], Site(batch, mixer_entries[layer]))
                 state = write(y)
             with jax.named_scope("feed_forward"):
                 x, write = self.residual.read(state, FEED_FORWARD, site)
-                x = self.post_attention_layernorm(x, site)
-                return write(self.feed_forwards[feed_forward](x, Site(batch, feed_forward_entries[layer]))), cache
+                module, entry = self.feed_forwards[feed_forward], feed_forward_entries[layer]
+                y = module(self.post_attention_layernorm(x, site), Site(batch, entry))
+                if module is self.moe:
+                    y, slots = y[0], jax.lax.dynamic_update_index_in_dim(slots, y[1], entry, 0)
+                return write(y), cache, slots
+
+        def run_to_differentiate(kind: tuple[int, int], layer: Array, state: Array) -> Array:
+            """No later step will read the cache, so only each layer's input is kept for the backward pass."""
+            return jax.checkpoint(lambda state: run_layer(kind, layer, (state, cache, slots))[0])(state)
 
         state = self.residual.start(self.embedding_scale * self.embed_tokens.embed(batch.token_ids))
-        kinds = list(zip(mixer_kinds, feed_forward_kinds, strict=True))
-        state, cache = for_each_layer(kinds, run_layer, (state, cache))
-        return self.norm(self.residual.finish(state, Site(batch)), Site(batch)), cache
+        kinds, share = list(zip(mixer_kinds, feed_forward_kinds, strict=True)), len(own_share(batch.token_ids))
+        slots = jnp.zeros((self.moe_shape[0], share, self.moe.router.rule.top_k), jnp.int32) if self.moe else None
+        if batch.is_training:
+            state = for_each_layer(kinds, run_to_differentiate, state, is_differentiable=True)
+        else:
+            state, cache, slots = for_each_layer(kinds, run_layer, (state, cache, slots))
+        return self.norm(self.residual.finish(state, Site(batch)), Site(batch)), cache, slots
 
     def logits(self, hidden: Array, rows: Array) -> Array:
         """float32 [len(hidden), vocab]; zeros past the first `rows`."""

@@ -70,7 +70,8 @@ class DeltaAttention(nnx.Module):
         rate = jnp.exp(self.log_rate[site.layer])[:, None]
         log_decay = -rate * jax.nn.softplus(z) if self.floor is None else self.floor * jax.nn.sigmoid(rate * z)
         inputs = DeltaInputs(_unit(q) * self.width**-0.5, _unit(k), v, log_decay, jax.nn.sigmoid(beta)[:, :, None])
-        y, states = delta_rule(inputs, states, site.layer, sequences, version=self.scope.target.kernels.delta_rule)
+        version = site.version(self.scope.target.kernels.delta_rule)
+        y, states = delta_rule(inputs, states, site.layer, sequences, version=version)
 
         gate = gate if self.g_b_proj is None else self.g_b_proj(gate, site)
         y = self.o_norm(y, site).reshape(len(x), -1) * jax.nn.sigmoid(gate)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from moemesh.model.batch import Site
 from moemesh.model.feed_forward import Activation
 from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
@@ -47,14 +48,15 @@ class Experts(nnx.Module):
         self.slots_per_device = slots.shard_size(scope.target.mesh)
         self.activation, self.width, self.devices = activation, outer, scope.target.mesh.devices
 
-    def __call__(self, x: Array, slots: Array, weights: Array, layer: Array | int) -> Array:
+    def __call__(self, x: Array, slots: Array, weights: Array, rank_ranges: Array | None, site: Site) -> Array:
         """The weighted sum of this device's experts for each row of x [rows, width].
 
         Args:
             slots: int32 [rows, top_k], counted from this device's first; -1 for an expert elsewhere.
             weights: float32 [rows, top_k].
+            rank_ranges: int32 [rows], of the rows' adapters.
         """
-        rows, top_k = slots.shape
+        (rows, top_k), adapters, layer = slots.shape, site.batch.adapters, site.layer
         keys = jnp.where(slots < 0, self.slots_per_device, slots).ravel()
         order = jnp.argsort(keys)  # of the pairs (row, rank), by slot, with those for other devices last
         places = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, len(order)), unique_indices=True)
@@ -63,14 +65,19 @@ class Experts(nnx.Module):
 
         # Every pair could be for this device, but few are. Sizing a pass for all would waste most of its work.
         most = rows * min(top_k, self.slots_per_device)
-        size = min(max(PASS_MARGIN * rows * top_k // self.devices, SMALLEST_PASS), most)
+        size = (
+            most
+            if site.batch.is_training
+            else min(max(PASS_MARGIN * rows * top_k // self.devices, SMALLEST_PASS), most)
+        )
 
         def add_pass(number: Array | int, total: Array) -> Array:
             first = number * size
             sizes = jnp.diff(jnp.clip(ends - first, 0, size), prepend=0)
-            own_x = x[lax.dynamic_slice_in_dim(jnp.pad(order, (0, -most % size)), first, size) // top_k]
-            inner = self.activation(*multiply(own_x, [self.gate_proj, self.up_proj], layer, sizes))
-            (y,) = multiply(inner, [self.down_proj], layer, sizes)
+            own = lax.dynamic_slice_in_dim(jnp.pad(order, (0, -most % size)), first, size) // top_k
+            own_adapters = adapters and adapters._replace(ranges=None if rank_ranges is None else rank_ranges[own])
+            inner = self.activation(*multiply(x[own], [self.gate_proj, self.up_proj], layer, sizes, own_adapters))
+            (y,) = multiply(inner, [self.down_proj], layer, sizes, own_adapters)
             # Gathering in the order of top-k fixes the order of the sum, which a scatter-add would not.
             for place, weight in zip((places - first).T, weights.T, strict=True):
                 is_here = (place >= 0) & (place < size)

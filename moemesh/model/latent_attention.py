@@ -79,17 +79,34 @@ class LatentAttention(nnx.Module):
         entry = jnp.concatenate([self.kv_norm(latent, site), k_shared], axis=-1)
         pages = write_entries(pages, site.layer, batch.places, entry)
 
-        stack = self.kv_b_proj.stack
-        expansion = take_rows(stack, site.layer, 0, stack.shape[1]).reshape(q_own.shape[1], -1, self.rank)
-        to_key, to_value = jnp.split(expansion, [self.own], axis=1)  # each [heads, width, rank]
-        q = jnp.concatenate([einsum("thd,hdr->thr", q_own, to_key, target.dtype), q_shared], axis=-1)
+        q = jnp.concatenate([self._absorb(q_own, site, into_queries=True), q_shared], axis=-1)
         arguments = self.scale * q[:, None], pages, site.layer, batch.sequences, EntryLayout(0, self.rank)
         if self.indexer is None:
-            attended = paged_attention(*arguments, version=target.kernels.attention)
+            attended = paged_attention(*arguments, version=site.version(target.kernels.attention))
         else:
             index, index_cache = self.indexer(x, query_latent, index_cache, site)
-            attended = sparse_attention(*arguments, index, self.indexer.budget)
-        y = einsum("thr,hvr->thv", attended[:, 0], to_value, target.dtype).reshape(len(x), -1)
+            attended = sparse_attention(
+                *arguments, index, self.indexer.budget, version=site.version(target.kernels.sparse_attention)
+            )
+        y = self._absorb(attended[:, 0], site, into_queries=False).reshape(len(x), -1)
         if self.g_proj is not None:
             y *= jax.nn.sigmoid(self.g_proj(x, site))
         return self.o_proj(y, site), (pages, index_cache)
+
+    def _absorb(self, x: Array, site: Site, *, into_queries: bool) -> Array:
+        """Takes x [tokens, heads, width] through the key part of `kv_b_proj` backwards, or through its value part."""
+        stack, adapters, dtype = self.kv_b_proj.stack, site.batch.adapters, self.scope.target.dtype
+
+        def by_head(y: Array, matrix: Array) -> Array:
+            to_key, to_value = jnp.split(matrix.reshape(x.shape[1], -1, matrix.shape[1]), [self.own], axis=1)
+            return (
+                einsum("thd,hdr->thr", y, to_key, dtype) if into_queries else einsum("thr,hvr->thv", y, to_value, dtype)
+            )
+
+        y = by_head(x, take_rows(stack, site.layer, 0, stack.shape[1]))
+        if adapters is None or self.kv_b_proj.name not in adapters.factors:
+            return y
+        a, b = (factor[site.layer] for factor in adapters.factors[self.kv_b_proj.name][:2])
+        if into_queries:
+            return y + einsum("thk,kr->thr", adapters.own_part(by_head(x, b)), a, dtype)
+        return y + by_head(adapters.own_part(einsum("thr,kr->thk", x, a, dtype)), b)

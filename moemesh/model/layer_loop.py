@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 
 def for_each_layer[Kind: Hashable, State](
-    kinds: Sequence[Kind], run: Callable[[Kind, Array, State], State], state: State
+    kinds: Sequence[Kind], run: Callable[[Kind, Array, State], State], state: State, *, is_differentiable: bool = False
 ) -> State:
     """Computes `state = run(kinds[layer], layer, state)` for each layer in turn.
 
@@ -29,10 +29,12 @@ def for_each_layer[Kind: Hashable, State](
 
     def run_round(bounds: Array | np.ndarray, state: State) -> State:
         for index, kind in enumerate(distinct):
+            if isinstance(bounds, np.ndarray) and bounds[index, 0] == bounds[index, 1]:
+                continue
             state = lax.fori_loop(bounds[index, 0], bounds[index, 1], partial(run, kind), state)
         return state
 
     table = np.array(rounds, np.int32)  # [rounds, kinds, 2]
-    if len(table) == 1:
-        return run_round(table[0], state)
+    if len(table) == 1 or is_differentiable:  # which needs loops of fixed lengths
+        return reduce(lambda state, bounds: run_round(bounds, state), table, state)
     return lax.fori_loop(0, len(table), lambda i, state: run_round(jnp.asarray(table)[i], state), state)

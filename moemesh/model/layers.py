@@ -30,7 +30,7 @@ class Linear(Matrix):
 
 def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
     """Applies several layers to one input [tokens, in], in a single kernel call."""
-    products = multiply(x, linears, site.layer, site.batch.size[None])
+    products = multiply(x, linears, site.layer, site.batch.size[None], site.batch.adapters)
     results = []
     for linear, y in zip(linears, products, strict=True):
         y = lax.psum(y, TENSOR) if linear.is_partial else y

@@ -12,6 +12,7 @@ from jax import Array
 from moemesh.errors import InputError
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack
+from moemesh.model.adapters import Adapters
 from moemesh.model.weights import Scope, Source, Weight
 from moemesh.sharding.mesh import Axis
 
@@ -28,6 +29,8 @@ class Matrix(nnx.Module):
         quantization, mesh = scope.target.quantization, scope.target.mesh
         self.weights_each = len(scope.layers) * axes[-2].size * axes[-1].size  # for one expert, if it has them
         names = [source.name.format(layer=next(iter(scope.layers), 0), expert=0) for source in sources]
+        self.name, self.sources, self.axes = names[0], tuple(sources), axes
+        self.is_routed, self.adapter_version = axes[0].name == "slots", scope.target.kernels.grouped_matmul
         scale_type = quantization.scale_type(names, by_default=quantize) if quantization else None
         if quantization is None or scale_type is None:
             self.weight = scope.weight(sources, *axes, dtype=dtype)
@@ -72,8 +75,18 @@ class Matrix(nnx.Module):
         return Packed(self.weight[...], self.scales[...], self.encoding)
 
 
-def multiply(x: Array, matrices: Sequence[Matrix], layer: Array | int, sizes: Array) -> list[Array]:
+def matrices_of(model: nnx.Module) -> list[Matrix]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, Matrix)]
+
+
+def multiply(
+    x: Array, matrices: Sequence[Matrix], layer: Array | int, sizes: Array, adapters: Adapters | None
+) -> list[Array]:
     """`grouped_matmul` for each of the matrices, in a single call if they run on the same kernel."""
     if len({matrix.version for matrix in matrices}) > 1:
-        return [multiply(x, [matrix], layer, sizes)[0] for matrix in matrices]
-    return grouped_matmul(x, [matrix.stack for matrix in matrices], layer, sizes, version=matrices[0].version)
+        return [multiply(x, [matrix], layer, sizes, adapters)[0] for matrix in matrices]
+    products = grouped_matmul(x, [matrix.stack for matrix in matrices], layer, sizes, version=matrices[0].version)
+    for index, matrix in enumerate(matrices):
+        if adapters and matrix.name in adapters.factors:
+            products[index] += adapters.change(matrix.name, x, layer, sizes, matrix.adapter_version)
+    return products

@@ -54,26 +54,26 @@ class SparseMoE(nnx.Module):
         )
         self.scope = scope
 
-    def __call__(self, x: Array, site: Site) -> Array:
+    def __call__(self, x: Array, site: Site) -> tuple[Array, Array]:
+        """The output, and the slots that this device's share of the tokens went to."""
         with jax.named_scope("route"):
             slots, weights = self.router(x, site)
         if self.bottleneck is None:
             y = self._routed(x, slots, weights, site)
         else:
             y = self.bottleneck.widen(self._routed(self.bottleneck.down_proj(x, site), slots, weights, site), site)
-        return y if self.shared is None else y + self.shared(x, site)
+        return y if self.shared is None else y + self.shared(x, site), slots
 
     def _routed(self, x: Array, slots: Array, weights: Array, site: Site) -> Array:
         """The weighted sum over all devices' experts, the same on every device of the tensor group."""
-        target = self.scope.target
+        target, ranges = self.scope.target, site.batch.adapters.ranges if site.batch.adapters else None
 
-        def run_experts(local_slots: Array, payloads: tuple[Array, Array]) -> Array:
-            arrived, arrived_weights = payloads
-            return self.experts(arrived, local_slots, arrived_weights, site.layer)
+        def run_experts(local_slots: Array, payloads: tuple[Array, Array, Array | None]) -> Array:
+            return self.experts(payloads[0], local_slots, *payloads[1:], site)
 
         share = exchange(
             slots,
-            (own_share(x).astype(target.dtype), weights),
+            (own_share(x).astype(target.dtype), weights, None if ranges is None else own_share(ranges)),
             run_experts,
             slots_per_device=self.experts.slots_per_device,
             wire_dtype=jnp.dtype(target.dtype),

@@ -18,6 +18,8 @@ _GAUGES = {
     "total_pages": "Pages of the cache",
     "free_pages": "Pages that no request uses",
     "cached_pages": "Free pages that still hold a prefix",
+    "is_paused": "Whether generation is paused",
+    "weight_version": "Updates that the weights have had",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens in prompts",
@@ -26,6 +28,8 @@ _COUNTERS = {
     "preemptions": "Times that a sequence gave up its pages",
     "steps": "Steps run",
     "compilations": "Programs compiled",
+    "rebalances": "Rebalances that moved experts",
+    "moved_slots": "Slots that rebalances changed",
     "busy_seconds": "Time spent running steps",
 }
 
@@ -57,5 +61,10 @@ class Metrics:
         for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning in fields.items():
                 yield family(f"moemesh_{name}", meaning, value=getattr(stats, name))
+        yield GaugeMetricFamily("moemesh_rebalance_failed", "Whether the latest did", value=bool(stats.rebalance_error))
+        utilization = GaugeMetricFamily("moemesh_expert_utilization", "Mean over largest device load", labels=["steps"])
+        for steps, value in stats.utilization.items():
+            utilization.add_metric([str(steps)], value)
+        yield utilization
         in_use = 1 - stats.free_pages / stats.total_pages
         yield GaugeMetricFamily("moemesh_cache_usage_ratio", "The share of the pages in use", value=in_use)

@@ -16,6 +16,10 @@ class Unauthenticated(MoemeshError):
     pass
 
 
+class Forbidden(MoemeshError):
+    pass
+
+
 class QueueFull(MoemeshError):
     pass
 
@@ -38,6 +42,7 @@ _STATUSES = {
     InputError: Status(400, "INVALID_ARGUMENT", _INVALID),
     CheckpointError: Status(400, "INVALID_ARGUMENT", _INVALID),
     Unauthenticated: Status(401, "UNAUTHENTICATED", "authentication_error"),
+    Forbidden: Status(403, "PERMISSION_DENIED", "permission_error"),
     QueueFull: Status(429, "RESOURCE_EXHAUSTED", "rate_limit_error"),
     Unavailable: Status(503, "UNAVAILABLE", "server_error"),
     Exception: Status(500, "INTERNAL", "server_error"),

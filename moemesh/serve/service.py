@@ -16,7 +16,7 @@ from moemesh.engine.requests import Generation, Request, is_last
 from moemesh.engine.results import Completion, Delta
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.serve.metrics import Metrics
-from moemesh.serve.refusals import NotFound, QueueFull, Unauthenticated, Unavailable
+from moemesh.serve.refusals import Forbidden, NotFound, QueueFull, Unauthenticated, Unavailable
 from moemesh.serve.settings import MAX_N, Settings, bears_key
 
 THREADS = 64  # that tokenise and compile grammars; enough that a few slow requests hold up nobody
@@ -65,13 +65,29 @@ class Service:
         """Why the server is not healthy."""
         return "the server is shutting down" if self.is_draining else self.engine._worker.problem
 
-    def authenticate(self, authorization: str | None) -> None:
-        if self.settings.api_key and not bears_key(authorization, self.settings.api_key):
+    def authenticate(self, authorization: str | None, *, is_admin: bool = False, is_from_page: bool = False) -> None:
+        """Admin calls read the server's files. A web page can reach loopback too, so it counts as a stranger."""
+        settings = self.settings
+        if bears_key(authorization, settings.admin_key):
+            return
+        if settings.api_key and not bears_key(authorization, settings.api_key):
             raise Unauthenticated("this server needs its API key, as 'Authorization: Bearer KEY'")
+        if is_admin and settings.admin_key:
+            raise Forbidden("this call needs the admin key, as 'Authorization: Bearer KEY'")
+        if is_admin and (is_from_page or not settings.is_loopback):
+            raise Forbidden("this call is off, except to programs on loopback, unless the server has an --admin-key")
 
-    def check_model(self, model: Any) -> None:
-        if model not in (None, "", "default", self.name):
+    def adapter_for(self, model: Any) -> str | None:
+        """A model's name is the served one, an adapter's, or both as "model:adapter"."""
+        if model in (None, "", "default", self.name):
+            return None
+        if not isinstance(model, str) or (adapter := model.removeprefix(f"{self.name}:")) not in self.engine.adapters:
             raise NotFound(f"the model {brief(model)} is not served here; {self.name!r} is")
+        return adapter
+
+    async def administer(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Changes wait for each other, so they get threads of their own. One goes on even if its client leaves."""
+        return await asyncio.shield(asyncio.to_thread(function, *arguments))
 
     def run[T](self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """For whatever may take long, or wait for the engine."""
@@ -102,10 +118,14 @@ class Service:
         async with self._job(build, len(inputs) * checks.integer("n", n, 1, MAX_N), request_id) as job:
             yield job
 
-    async def read(self, prompts: Sequence[Any], pooling: Any = None, request_id: str = "") -> Sequence[Any]:
+    async def read(
+        self, prompts: Sequence[Any], pooling: Any = None, adapter: Any = None, request_id: str = ""
+    ) -> Sequence[Any]:
         """A finished `Reading` of each prompt."""
         pooling = None if pooling is None else checks.choice("pooling", pooling, POOLINGS)
-        async with self._job(partial(self.engine._intake.readings, prompts, pooling), len(prompts), request_id) as job:
+        async with self._job(
+            partial(self.engine._intake.readings, prompts, pooling, adapter), len(prompts), request_id
+        ) as job:
             async for _ in job:
                 pass
             return job.requests

@@ -22,6 +22,7 @@ class Settings:
     grpc_port: int = 50051
     served_model_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
     tls_cert: str | os.PathLike[str] | None = None
     tls_key: str | os.PathLike[str] | None = None
     max_queue: int = 4096  # sequences, running ones included
@@ -35,6 +36,7 @@ class Settings:
         checks.integer("max_queue", self.max_queue, 1)
         checks.number("drain_seconds", self.drain_seconds, 0, 86400)
         _check_key("api_key", self.api_key)
+        _check_key("admin_key", self.admin_key)
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InputError("tls_cert and tls_key go together")
         self.tls_context()

@@ -83,6 +83,11 @@ class Axis:
             shard = shard * units // shards  # each device keeps a copy of the head that its queries use
         return range(min(shard * length, self.size), min((shard + 1) * length, self.size))
 
+    def stored_indices(self, mesh: MeshShape) -> np.ndarray:
+        """For each place along the axis on the mesh, shard by shard, its place as published; -1 for padding."""
+        spans = [self.span(mesh, shard) for shard in range(self.shards(mesh))]
+        return np.array([[*span, *[-1] * (self.shard_size(mesh) - len(span))] for span in spans], np.int32).ravel()
+
 
 def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Places an array that every process has. `jax.device_put` would first compare their copies, which waits."""

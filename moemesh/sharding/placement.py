@@ -46,7 +46,10 @@ class Placement:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Placement":
-        content = read_json_object(Path(path).expanduser())
+        return cls._from_json(read_json_object(Path(path).expanduser()), path)
+
+    @classmethod
+    def _from_json(cls, content: dict[str, Any], path: object) -> "Placement":
         if content.get("format", FORMAT) != FORMAT or "physical_to_logical" not in content:
             raise InputError(f"{path} is not a placement: that has the key 'physical_to_logical'")
         if (version := content.get("version", VERSION)) != VERSION:
@@ -69,7 +72,8 @@ class Placement:
     def __repr__(self) -> str:
         layers, slots = self._table.shape
         experts = self._table.max(initial=EMPTY) + 1
-        return f"Placement(moe_layers={layers}, slots={slots}, experts={experts})"
+        replicas = np.count_nonzero(self._table[:1] != EMPTY) - experts
+        return f"Placement(moe_layers={layers}, slots={slots}, experts={experts}, replicas={replicas})"
 
 
 def slots_needed(experts: int, devices: int, redundant_experts: int) -> int:

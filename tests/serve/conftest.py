@@ -1,23 +1,14 @@
-import time
-
 import openai
 import pytest
 
 import moemesh
-from tests.support import copy_model, load_tiny
+from tests.support import copy_model, load_tiny, wait_until
 
 LOCAL = {"port": 0, "grpc_port": 0, "served_model_name": "tiny"}
 MESSAGES = [{"role": "user", "content": "Hello"}]
 THINK, END_THINK = 297, 298
 UNTHINKING = {"logit_bias": {THINK: -900}, "temperature": 10, "seed": 0}  # or a random model would think for ever
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
-
-
-def wait_until(is_true, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 import openai
 import requests
 
-from tests.serve.conftest import wait_until
-from tests.support import free_port, fresh_environment
+from tests.support import free_port, fresh_environment, wait_until
 
 
 @contextmanager

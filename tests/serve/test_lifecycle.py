@@ -21,8 +21,8 @@ from moemesh import InputError, RpcError
 from moemesh.engine.runner import Runner
 from moemesh.engine.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
-from tests.serve.conftest import ENDLESS, LOCAL, wait_until
-from tests.support import fresh_environment, load_tiny
+from tests.serve.conftest import ENDLESS, LOCAL
+from tests.support import fresh_environment, load_tiny, wait_until
 
 
 def post_and_keep_open(server, body):

@@ -10,9 +10,9 @@ from smg_grpc_proto.generated import common_pb2, sglang_scheduler_pb2_grpc
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 from tests.schemas import WEATHER
-from tests.serve.conftest import MESSAGES, wait_until
+from tests.serve.conftest import MESSAGES
 from tests.serve.gateway import gateway
-from tests.support import assert_close
+from tests.support import assert_close, wait_until
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from moemesh.errors import LimitError, brief
-from moemesh.serve.http import completions, embeddings, responses
+from moemesh.serve.http import admin, completions, embeddings, responses
 from moemesh.serve.http.wire import error_body
 from moemesh.serve.refusals import Unavailable
 from moemesh.serve.service import Service
@@ -36,9 +36,11 @@ async def _models(service: Service, request: web.Request) -> web.Response:
         return {"id": name, "object": "model", **details}
 
     if name := request.match_info.get("name"):
-        service.check_model(name)
+        service.adapter_for(name)
         return web.json_response(card(name))
-    return web.json_response({"object": "list", "data": [card(service.name)]})
+    return web.json_response(
+        {"object": "list", "data": [card(name) for name in (service.name, *service.engine.adapters)]}
+    )
 
 
 ROUTES: dict[tuple[str, str], Callable[[Service, web.Request], Awaitable[web.StreamResponse]]] = {
@@ -50,6 +52,7 @@ ROUTES: dict[tuple[str, str], Callable[[Service, web.Request], Awaitable[web.Str
     ("POST", "/v1/completions"): completions.complete,
     ("POST", "/v1/embeddings"): embeddings.embed,
     ("POST", "/v1/responses"): responses.respond,
+    **{(method, path): admin.administer for path in admin.ROUTES for method in admin.methods_of(path)},
 }
 
 
@@ -85,7 +88,10 @@ async def _answer(service: Service, request: web.Request, handler: Any) -> web.S
     too_large = LimitError(f"a request may have {MAX_MESSAGE_BYTES >> 20} MiB at most")
     try:
         if request.path != "/health":
-            service.authenticate(request.headers.get("Authorization"))
+            resource, headers = request.match_info.route.resource, request.headers
+            is_admin = resource is not None and resource.canonical in admin.ROUTES
+            is_from_page = "Origin" in headers or "Sec-Fetch-Site" in headers
+            service.authenticate(headers.get("Authorization"), is_admin=is_admin, is_from_page=is_from_page)
         if (request.content_length or 0) > MAX_MESSAGE_BYTES:
             raise too_large
         return await handler(request)
@@ -98,5 +104,5 @@ async def _answer(service: Service, request: web.Request, handler: Any) -> web.S
         status, body = error.status, {"error": {"message": message, "type": "invalid_request_error"}}
     except Exception as error:
         status, body = error_body(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-    return web.json_response(body, status=status, headers=headers)
+    advice = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return web.json_response(body, status=status, headers=advice)

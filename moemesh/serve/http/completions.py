@@ -32,7 +32,7 @@ _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, _CHAT, modalities=["text"])
-    options = sampling_options(body) | format_options(body.get("response_format"))
+    options = sampling_options(service, body) | format_options(body.get("response_format"))
     options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
     options["template_options"] = body.get("chat_template_kwargs", options["template_options"])
     options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
@@ -43,7 +43,11 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(request, (*_COMMON, "prompt", "echo"), best_of=1, suffix="")
-    options = sampling_options(body) | format_options(body.get("response_format")) | {"logprobs": body.get("logprobs")}
+    options = (
+        sampling_options(service, body)
+        | format_options(body.get("response_format"))
+        | {"logprobs": body.get("logprobs")}
+    )
     prompts = prompt if is_batch(prompt := required(body, "prompt")) else [prompt]
     answer = _TextAnswer(service, body)
     if checks.flag("echo", body.get("echo", False)):
@@ -59,7 +63,6 @@ class _Answer(ABC):
 
     def __init__(self, service: Service, body: Json) -> None:
         self.service, self.tokenizer, self._body = service, service.engine.tokenizer, body
-        service.check_model(body.get("model"))
         self._head = {
             "id": f"{self.names[0]}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -82,7 +85,7 @@ class _Answer(ABC):
             if is_streamed:
                 return await send_events(request, self._chunks(job, wants_usage), lambda error: error)
             whole = [self.kept(completion) for completion in await job.completions()]
-            choices = [{"index": i, **self.whole(i, c), "finish_reason": c.finish_reason} for i, c in enumerate(whole)]
+            choices = [{"index": i, **self.whole(i, c), **_ending(c)} for i, c in enumerate(whole)]
             usage = _usage(whole, job.requests[0].options.n)
             return json_response(self._head | {"object": self.names[1], "choices": choices, "usage": usage})
 
@@ -95,8 +98,8 @@ class _Answer(ABC):
             if delta.completion:
                 whole[delta.index] = self.kept(delta.completion)
             if (piece := self.piece(delta)) is not None:
-                reason = whole[delta.index].finish_reason if delta.completion else None
-                yield [head | {"choices": [{"index": delta.index, **piece, "finish_reason": reason}]}]
+                ending = _ending(whole[delta.index]) if delta.completion else {"finish_reason": None}
+                yield [head | {"choices": [{"index": delta.index, **piece, **ending}]}]
         usage = _usage([whole[index] for index in sorted(whole)], job.requests[0].options.n)
         yield [*([head | {"choices": [], "usage": usage}] if wants_usage else []), "[DONE]"]
 
@@ -146,9 +149,12 @@ class _TextAnswer(_Answer):
         if top is None:
             readings = await self.service.run(engine._intake.readings, prompts)
         else:
-            top, readings = checks.integer("logprobs", top, 0, MAX_LOGPROBS), await self.service.read(prompts)
+            top, readings = (
+                checks.integer("logprobs", top, 0, MAX_LOGPROBS),
+                await self.service.read(prompts, None, options["adapter"]),
+            )
         for prompt, reading in zip(prompts, readings, strict=True):
-            scores = [] if top is None else await self.service.run(engine._score, reading.tokens, reading.result, top)
+            scores = [] if top is None else await self.service.run(engine._score, reading, top)
             text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) if self.tokenizer else ""
             self._echoes.append((text, reading.tokens[0], scores))
 
@@ -187,6 +193,11 @@ class _TextAnswer(_Answer):
 
     def _by_text(self, top: dict[int, float]) -> Json:
         return {token_text(self.tokenizer, token): max(logprob, LEAST_LOGPROB) for token, logprob in top.items()}
+
+
+def _ending(completion: Completion) -> Json:
+    experts = {} if completion.experts is None else {"experts": completion.experts.tolist()}
+    return {"finish_reason": completion.finish_reason, "weight_version": completion.weight_version, **experts}
 
 
 def _usage(completions: Sequence[Completion], n: int) -> Json:

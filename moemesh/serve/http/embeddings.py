@@ -8,18 +8,20 @@ from aiohttp import web
 
 from moemesh import checks
 from moemesh.engine.prompts import is_batch
+from moemesh.serve.http.shapes import adapter_of
 from moemesh.serve.http.wire import json_response, read_body, required
 from moemesh.serve.service import Service
 
 
 async def embed(service: Service, request: web.Request) -> web.Response:
-    body = await read_body(request, ("model", "input", "encoding_format", "dimensions", "pooling"))
-    service.check_model(body.get("model"))
+    body = await read_body(
+        request, ("model", "input", "encoding_format", "dimensions", "pooling", "adapter", "lora_path")
+    )
     encoding = checks.choice("encoding_format", body.get("encoding_format", "float"), ("float", "base64"))
     width = service.engine.model.hidden_size
     width = checks.integer("dimensions", body.get("dimensions", width), 1, width)
     texts = given if is_batch(given := required(body, "input")) else [given]
-    readings = await service.read(texts, body.get("pooling", "mean"))
+    readings = await service.read(texts, body.get("pooling", "mean"), adapter_of(service, body))
 
     def encode(vector: np.ndarray) -> Any:
         if width < len(vector):

@@ -37,9 +37,8 @@ _KINDS = {
 
 
 async def respond(service: Service, request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _FIELDS, n=1, **_UNSUPPORTED)
-    service.check_model(body.get("model"))
-    options = sampling_options(body) | format_options(as_object("text", body.get("text", {})).get("format"))
+    body = await read_body(request, _FIELDS, n=1, return_experts=False, **_UNSUPPORTED)
+    options = sampling_options(service, body) | format_options(as_object("text", body.get("text", {})).get("format"))
     wants_logprobs = "message.output_text.logprobs" in _as_list("include", body.get("include", []))
     options |= {
         "max_tokens": body.get("max_output_tokens", options.get("max_tokens")),
@@ -183,6 +182,7 @@ class _ResponseWriter:
         yield from self._close(status)
         self.response |= {
             "status": status,
+            "weight_version": completion.weight_version,
             "incomplete_details": {"reason": "max_output_tokens"} if completion.finish_reason == "length" else None,
             "usage": {
                 "input_tokens": completion.prompt_tokens,

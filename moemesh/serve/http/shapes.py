@@ -8,15 +8,22 @@ from moemesh.engine.options import OPTION_NAMES
 from moemesh.engine.results import TokenLogprob
 from moemesh.errors import InputError
 from moemesh.serve.http.wire import Json, as_object
+from moemesh.serve.service import Service
 from moemesh.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
-SAMPLING_FIELDS = tuple(name for name in OPTION_NAMES if name != "logprobs")
+SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora_path")
 
 
-def sampling_options(body: Json) -> Json:
+def adapter_of(service: Service, body: Json) -> Any:
+    """SGLang's clients name it as `lora_path`."""
+    return service.adapter_for(body.get("model")) or body.get("adapter", body.get("lora_path"))
+
+
+def sampling_options(service: Service, body: Json) -> Json:
     """Each of the engine's options is a field of the same name. Other servers' ways to say "off" work too."""
-    options = {name: body[name] for name in SAMPLING_FIELDS if name in body}
+    options = {name: body[name] for name in OPTION_NAMES if name in body and name != "logprobs"}
+    options["adapter"] = adapter_of(service, body)
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if options.get("top_p") == 0:  # only the likeliest token

@@ -13,9 +13,11 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 from moemesh import checks
+from moemesh.convert.safetensors import DTYPES
 from moemesh.engine.prompts import Messages, Prompt, as_list, is_batch, is_conversation
-from moemesh.engine.results import Delta
-from moemesh.errors import InputError, MoemeshError
+from moemesh.engine.results import Delta, Rebalance
+from moemesh.errors import InputError, MoemeshError, brief
+from moemesh.files import read_json_object, write_json
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages as wire
 from moemesh.text.answer import choose_tools
@@ -23,6 +25,7 @@ from moemesh.text.messages import map_strings
 from moemesh.text.tokenizer import check_text
 from moemesh.text.tools.base import read_tools
 
+PART_BYTES = 2**22
 _SERVICE = proto.DESCRIPTOR.services_by_name["Moemesh"]
 
 
@@ -50,6 +53,8 @@ class ModelInfo:
     devices: int
     tp: int
     moemesh_version: str
+    weight_version: int
+    adapters: list[str]
 
 
 class Client:
@@ -95,13 +100,16 @@ class Client:
         texts: Prompt | Sequence[Prompt],
         *,
         pooling: str = "mean",
+        adapter: str | None = None,
         timeout: float | None = None,
         request_id: str = "",
     ) -> np.ndarray:
         is_many = is_batch(texts := as_list(texts))
         prompts = map(wire.write_prompt, texts if is_many else [texts])
         response = self._call(
-            "Embed", proto.EmbedRequest(prompts=prompts, pooling=pooling, request_id=request_id), timeout
+            "Embed",
+            proto.EmbedRequest(prompts=prompts, pooling=pooling, adapter=adapter, request_id=request_id),
+            timeout,
         )
         vectors = np.array([embedding.values for embedding in response.embeddings], np.float32)
         return vectors if is_many else vectors[0]
@@ -123,6 +131,55 @@ class Client:
         info = self._call("GetModelInfo", proto.Empty())
         values = {field.name: getattr(info, field.name) for field in fields(ModelInfo)}
         return ModelInfo(**{k: v if isinstance(v, str | int) else list(v) for k, v in values.items()})  # type: ignore[arg-type]
+
+    def expert_load(self, *, reset: bool = False) -> np.ndarray:
+        return wire.read_table(self._call("GetExpertLoad", proto.ExpertLoadRequest(reset=reset)))
+
+    def start_expert_record(self) -> None:
+        self._call("StartExpertRecord", proto.Empty())
+
+    def stop_expert_record(self) -> None:
+        self._call("StopExpertRecord", proto.Empty())
+
+    def dump_expert_record(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """`path` is on this machine."""
+        record = json.loads(self._call("DumpExpertRecord", proto.Empty()).text)
+        if path is not None:
+            write_json(path, record)
+        return record
+
+    def rebalance(self, placement: Any = None, *, max_moves: int | None = None) -> Rebalance:
+        """`placement` is a `Placement`, a load record, or a file of either on this machine."""
+        request = proto.RebalanceRequest(max_moves=max_moves and checks.integer("max_moves", max_moves, 0))
+        if isinstance(placement, str | os.PathLike):
+            placement = read_json_object(Path(placement).expanduser())
+        if hasattr(placement, "physical_to_logical"):
+            request.placement.CopyFrom(wire.write_table(placement.physical_to_logical))
+        elif placement is not None:
+            request.load_record = json.dumps(map_strings(placement, str))
+        response = self._call("Rebalance", request)
+        return Rebalance(**{field.name: getattr(response, field.name) for field in fields(Rebalance)})
+
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> int:
+        """From a checkpoint that the server can read, or from arrays, which are sent to it."""
+        if isinstance(source, Mapping):
+            return self._call("UpdateTensors", _tensor_parts(source)).weight_version
+        return self._call("UpdateWeights", proto.UpdateWeightsRequest(source=os.fspath(source))).weight_version
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        self._call("LoadAdapter", proto.AdapterRequest(name=name, source=os.fspath(source)))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call("UnloadAdapter", proto.AdapterRequest(name=name))
+
+    def pause(self, mode: str = "in_place") -> None:
+        self._call("Pause", proto.PauseRequest(mode=mode))
+
+    def resume(self) -> None:
+        self._call("Resume", proto.Empty())
+
+    def flush_cache(self) -> None:
+        self._call("FlushCache", proto.Empty())
 
     def close(self) -> None:
         self._channel.close()
@@ -153,17 +210,9 @@ class Client:
     def _calling(self, name: str, request: Any, timeout: float | None) -> Iterator[Any]:
         """However the block ends, by Ctrl-C too, the server stops working on the call."""
         method = _SERVICE.methods_by_name[name]
-        arguments = (
-            f"/{_SERVICE.full_name}/{name}",
-            type(request).SerializeToString,
-            GetMessageClass(method.output_type).FromString,
-        )
-        start: Any = (
-            self._channel.unary_stream(*arguments)
-            if method.server_streaming
-            else self._channel.unary_unary(*arguments).future
-        )
-        call = start(request, timeout=timeout, metadata=self._metadata)
+        codecs = GetMessageClass(method.input_type).SerializeToString, GetMessageClass(method.output_type).FromString
+        start = getattr(self._channel, wire.kind_of(method))(f"/{_SERVICE.full_name}/{name}", *codecs)
+        call = (start if method.server_streaming else start.future)(request, timeout=timeout, metadata=self._metadata)
         try:
             yield call
         except grpc.RpcError:
@@ -201,6 +250,26 @@ def _chat_request(
         reasoning_effort=reasoning_effort and check_text("reasoning_effort", reasoning_effort),
         template_options=json.dumps(map_strings(template_options, str)) if template_options else None,
     )
+
+
+def _tensor_parts(arrays: Mapping[str, Any]) -> Iterator[proto.TensorPart]:
+    """Checks at once what it can: gRPC would hide an error that came while it was sending."""
+    spellings = {dtype: name for name, dtype in DTYPES.items()}
+    for name, array in arrays.items():
+        if not isinstance(name, str) or getattr(array, "dtype", None) not in spellings:
+            raise InputError(f"each new weight needs a name and a NumPy or JAX array; got {brief((name, array))}")
+
+    def parts() -> Iterator[proto.TensorPart]:
+        for number, (name, array) in enumerate(arrays.items(), 1):
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            for start in range(0, len(data) or 1, PART_BYTES):
+                is_last = number == len(arrays) and start + PART_BYTES >= len(data)
+                own = data[start : start + PART_BYTES].tobytes()
+                yield proto.TensorPart(
+                    name=name, dtype=spellings[array.dtype], shape=array.shape, data=own, is_last=is_last
+                )
+
+    return parts()
 
 
 def _read_certificate(path: str | os.PathLike) -> bytes:

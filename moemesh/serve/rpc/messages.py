@@ -1,8 +1,11 @@
 """The engine's values as the messages of moemesh.proto, and back. Server and client both use it; it needs no JAX."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from moemesh.engine.options import check_options
 from moemesh.engine.prompts import as_list
@@ -14,6 +17,11 @@ from moemesh.text.reply import ToolCall
 from moemesh.text.tokenizer import check_text
 
 MAX_TOKEN_ID = 2**31 - 1
+
+
+def kind_of(method: Any) -> str:
+    """As gRPC names it, such as "unary_stream"."""
+    return "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
 
 
 def write_prompt(prompt: Any) -> proto.Prompt:
@@ -73,15 +81,27 @@ def read_json(name: str, text: str) -> Any:
         raise LimitError(f"{name} is nested too deeply") from None
 
 
+def write_table(array: np.ndarray) -> proto.Table:
+    return proto.Table(shape=array.shape, values=array.ravel().tolist())
+
+
+def read_table(table: proto.Table) -> np.ndarray:
+    if len(table.shape) > 3 or math.prod(table.shape) != len(table.values):
+        raise InputError(f"a table of shape {brief(list(table.shape))} cannot have {len(table.values)} values")
+    return np.array(table.values, np.int64).reshape(table.shape)
+
+
 def write_completion(completion: Completion) -> proto.Completion:
     stop: dict[str, Any] = {"stop_string" if isinstance(completion.stop, str) else "stop_token_id": completion.stop}
-    return proto.Completion(**_write_shared(completion), **_copy_totals(completion), **stop)
+    experts = None if completion.experts is None else write_table(completion.experts)
+    return proto.Completion(**_write_shared(completion), **_copy_totals(completion), **stop, experts=experts)
 
 
 def read_completion(message: proto.Completion) -> Completion:
     stop = getattr(message, kind) if (kind := message.WhichOneof("stop")) else None
     fields: dict[str, Any] = _read_shared(message) | _copy_totals(message) | {"reasoning": message.reasoning or None}
-    return Completion(**fields, stop=stop)
+    experts = read_table(message.experts).astype(np.int32) if message.HasField("experts") else None
+    return Completion(**fields, stop=stop, experts=experts)
 
 
 def write_delta(delta: Delta) -> proto.Delta:
@@ -95,7 +115,7 @@ def read_delta(message: proto.Delta) -> Delta:
 
 
 def _copy_totals(completion: Any) -> dict[str, Any]:
-    names = "finish_reason", "prompt_tokens", "cached_tokens", "reasoning_tokens"
+    names = "finish_reason", "prompt_tokens", "cached_tokens", "reasoning_tokens", "weight_version"
     return {name: getattr(completion, name) for name in names}
 
 

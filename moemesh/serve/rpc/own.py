@@ -7,15 +7,12 @@ from typing import Any
 import moemesh
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
-from moemesh.serve.service import Service
+from moemesh.serve.rpc.admin import AdminMethods
 
 type Asking = proto.GenerateRequest | proto.ChatRequest
 
 
-class OwnService:
-    def __init__(self, service: Service) -> None:
-        self._service, self._engine = service, service.engine
-
+class OwnService(AdminMethods):
     async def Generate(self, request: Asking) -> proto.Completions:
         async with self._start(request, is_streamed=False) as job:
             return proto.Completions(completions=map(messages.write_completion, await job.completions()))
@@ -29,7 +26,9 @@ class OwnService:
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.Embeddings:
         prompts = [messages.read_prompt(prompt) for prompt in request.prompts]
-        readings = await self._service.read(prompts, request.pooling or "mean", request.request_id)
+        readings = await self._service.read(
+            prompts, request.pooling or "mean", request.adapter or None, request.request_id
+        )
         embeddings = (proto.Embedding(values=r.result.tolist(), prompt_tokens=r.prompt_length) for r in readings)
         return proto.Embeddings(embeddings=embeddings)
 
@@ -57,6 +56,8 @@ class OwnService:
             devices=model.target.mesh.devices,
             tp=model.target.mesh.tp,
             moemesh_version=moemesh.__version__,
+            weight_version=engine._worker.weights.version,
+            adapters=engine.adapters,
         )
 
     def _tokenizer(self) -> Any:

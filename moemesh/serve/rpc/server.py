@@ -15,6 +15,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.refusals import NotFound, describe
+from moemesh.serve.rpc.admin import needs_admin
+from moemesh.serve.rpc.messages import kind_of
 from moemesh.serve.rpc.own import OwnService
 from moemesh.serve.rpc.sglang import SglangService
 from moemesh.serve.service import Service
@@ -92,9 +94,11 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
     async def handle(message: Any, context: Any) -> Any:
         code = "CANCELLED"
         try:
+            request = message if method.client_streaming else _parse(request_type, message)
             if method.containing_service is not _HEALTH:
-                service.authenticate(dict(context.invocation_metadata()).get("authorization"))
-            result = answer(message if method.client_streaming else _parse(request_type, message))
+                authorization = dict(context.invocation_metadata()).get("authorization")
+                service.authenticate(authorization, is_admin=needs_admin(method.name, request))
+            result = answer(request)
             if method.server_streaming:
                 async with aclosing(result) as responses:
                     async for response in responses:
@@ -109,11 +113,10 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
         finally:
             service.metrics.requests.labels(method.full_name, code).inc()
 
-    kind = "_".join(
-        "stream" if is_stream else "unary" for is_stream in (method.client_streaming, method.server_streaming)
-    )
     parse = request_type.FromString if method.client_streaming else None
-    return getattr(grpc, f"{kind}_rpc_method_handler")(handle, parse, lambda response: response.SerializeToString())
+    return getattr(grpc, f"{kind_of(method)}_rpc_method_handler")(
+        handle, parse, lambda response: response.SerializeToString()
+    )
 
 
 def _parse(request_type: Any, message: bytes) -> Any:

@@ -29,6 +29,7 @@ _NUMBERS = ("top_p", "min_p", "frequency_penalty", "presence_penalty", "repetiti
 class SglangService:
     def __init__(self, service: Service) -> None:
         self._service, self._engine = service, service.engine
+        self._loads: dict[str, Any] = {}  # the request that loaded each adapter, which gave it an id
 
     async def Generate(self, request: Any) -> AsyncIterator[Any]:
         _refuse(request, _UNSUPPORTED)
@@ -56,7 +57,7 @@ class SglangService:
 
     async def Embed(self, request: Any) -> Any:
         _refuse(request, ("mm_inputs", "is_cross_encoder"))
-        (reading,) = await self._service.read([list(request.tokenized.input_ids)], "mean", request.request_id)
+        (reading,) = await self._service.read([list(request.tokenized.input_ids)], "mean", None, request.request_id)
         vector = reading.result.tolist()
         return proto.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=reading.prompt_length)
 
@@ -71,6 +72,19 @@ class SglangService:
         await self._service.run(self._engine.flush_cache)
         return common.FlushCacheResponse(success=True)
 
+    async def LoadLoRAAdapter(self, request: Any) -> Any:
+        await self._service.administer(self._engine.load_adapter, request.lora_name, request.lora_path)
+        self._loads[request.lora_name] = request
+        return proto.LoadLoRAAdapterResponse(success=True, loaded_lora_ids=[a.lora_id for a in self._adapters()])
+
+    async def UnloadLoRAAdapter(self, request: Any) -> Any:
+        await self._service.administer(self._engine.unload_adapter, request.lora_name)
+        self._loads.pop(request.lora_name, None)
+        return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=[a.lora_id for a in self._adapters()])
+
+    async def ListLoadedLoRAAdapters(self, request: Any) -> Any:
+        return proto.ListLoadedLoRAAdaptersResponse(loaded_adapters=self._adapters())
+
     async def GetModelInfo(self, request: Any) -> Any:
         engine, files = self._engine, self._engine._description.files
         defaults = {name: value for name, value in engine._intake.default_options.items() if name != "max_tokens"}
@@ -80,6 +94,7 @@ class SglangService:
             served_model_name=self._service.name,
             model_type=engine._description.model_type,
             is_generation=True,
+            weight_version=str(engine._worker.weights.version),
             max_context_length=engine.max_context,
             max_req_input_len=engine.max_context - 1,
             vocab_size=engine.model.vocab_size,
@@ -91,6 +106,7 @@ class SglangService:
         engine, stats = self._engine, await self._service.run(self._engine.stats)
         response = proto.GetServerInfoResponse(
             active_requests=stats.running + stats.waiting,
+            is_paused=stats.is_paused,
             uptime_seconds=time.time() - self._service.started,
             sglang_version=f"moemesh {moemesh.__version__}",
             server_type="grpc",
@@ -125,6 +141,18 @@ class SglangService:
             digest = hashlib.sha256(archive).hexdigest() if start + ZIP_CHUNK_BYTES >= len(archive) else ""
             yield common.GetTokenizerChunk(data=archive[start : start + ZIP_CHUNK_BYTES], sha256=digest)
 
+    def _adapters(self) -> list[Any]:
+        """One that was loaded in another way has its name as its id."""
+        loads = [
+            self._loads.get(name) or proto.LoadLoRAAdapterRequest(lora_name=name) for name in self._engine.adapters
+        ]
+        return [
+            proto.LoadedLoRAAdapter(
+                lora_id=load.lora_id or load.lora_name, lora_name=load.lora_name, lora_path=load.lora_path
+            )
+            for load in loads
+        ]
+
     def _zip_tokenizer(self) -> bytes:
         folder, content = self._engine._description.files.folder, io.BytesIO()
         with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
@@ -147,6 +175,9 @@ class SglangService:
             "logit_bias": dict(given.logit_bias),
             "logprobs": max(request.top_logprobs_num, 0) if request.return_logprob else None,
         }
+        if request.lora_id:
+            names = {adapter.lora_id: adapter.lora_name for adapter in self._adapters()}
+            options["adapter"] = names.get(request.lora_id, request.lora_id)
         if (kind := given.WhichOneof("constraint")) == "structural_tag":
             tokenizer = self._engine._prompts.need_tokenizer("structured output")
             options["grammar"] = tags_to_lark(read_json(kind, given.structural_tag), tokenizer)

@@ -1,0 +1,202 @@
+"""What the step reads and changes can replace: the weights, the placement and the adapters.
+
+Every process has one of these. A change is first *staged*, on any thread and without touching them; only once all
+processes have staged it is it committed, between two steps.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from moemesh.convert.loader import held_experts, place_shards, read_shards, set_placement
+from moemesh.convert.matching import Binding, bind_weights
+from moemesh.convert.peft import read_adapter
+from moemesh.convert.updates import Arrays, bind_update, open_update
+from moemesh.engine.bank import Bank, bank_buffers, build_bank
+from moemesh.engine.change_programs import lower_move, lower_write
+from moemesh.engine.cluster import Cluster, everywhere
+from moemesh.engine.compiler import Compiler
+from moemesh.engine.step import weights
+from moemesh.errors import CheckpointError, MoemeshError, one_line
+from moemesh.model.decoder import Decoder
+from moemesh.model.matrix import matrices_of
+from moemesh.sharding.mesh import ALL_DEVICES, put
+from moemesh.sharding.moves import plan_rounds
+from moemesh.sharding.placement import EMPTY, Placement
+
+type Commit = Callable[[Mapping[str, jax.Array]], None]  # takes the JAX arrays of an update, which only process 0 has
+
+logger = logging.getLogger(__name__)
+
+
+class LiveWeights:
+    def __init__(
+        self, model: Decoder, bindings: list[Binding], placement: Placement, compiler: Compiler, cluster: Cluster
+    ) -> None:
+        self.model, self.placement, self.arrays, self.version = model, placement, weights(model), 0
+        self.bank, self.cluster = Bank({}, {}, {}), cluster
+        self._bindings, self._compiler, self._programs = bindings, compiler, compiler.programs
+        self._experts = [binding.weight for binding in bind_weights(model) if binding.experts is not None]
+        self._routed = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
+        self._staged: Commit | None = None
+        self._tickets, self._stager = itertools.count(), ThreadPoolExecutor(1, "moemesh-staging")
+        if self._experts and self._programs.shape.devices > 1:
+            self._move_program()
+
+    def warm_up(self) -> None:
+        if self._experts:
+            self._move_program()
+        if self._experts and self._programs.lora_rank:
+            self._bank_move_program()
+        for binding in self._bindings:
+            origin = binding.weight.origin
+            for dtype in {origin.dtype, np.dtype(self.model.target.dtype)} if binding.is_float else [origin.dtype]:
+                self._write_program(binding, dtype)
+
+    def stage(self, kind: str, *arguments: Any) -> None:
+        """Has every process prepare a change, and raises if any cannot."""
+        self.cluster.send([type(self).__name__, "_stage_as_follower", ticket := next(self._tickets), kind, *arguments])
+        self._staged = getattr(self, f"_stage_{kind}")(*arguments)
+        for process, problem in self.cluster.replies_to(ticket).items():
+            if problem:
+                raise CheckpointError(f"in process {process}, {problem}")
+
+    def discard(self) -> None:
+        self.cluster.send([type(self).__name__, "_discard_as_follower"])
+        self._staged = None
+
+    def commit(self, on_devices: Mapping[str, jax.Array]) -> None:
+        if self.cluster.process == 0:
+            self.cluster.send([type(self).__name__, "commit", {}])
+        assert self._staged is not None
+        self._staged(on_devices)
+
+    @everywhere
+    def move(self, layers: list[int], rows: np.ndarray) -> Any:
+        """Gives these layers their rows of a new placement. The result is ready once the devices have done so."""
+        table, done = self.placement.physical_to_logical.copy(), None
+        try:
+            for layer, row in zip(layers, rows, strict=True):
+                done = self._move_layer(layer, plan_rounds(table[layer], row, self._programs.shape.devices))
+                table[layer] = row
+        except Exception as error:
+            self.cluster.fail(error)
+            raise
+        finally:
+            self.placement = Placement(table)
+            set_placement(self.model, self._programs.mesh, self.placement)
+            self.arrays = weights(self.model)
+        return done
+
+    def close(self) -> None:
+        self._stager.shutdown(wait=False)
+        self.arrays, self.bank, self._staged, self._experts, self._bindings = [], Bank({}, {}, {}), None, [], []
+        del self.model
+
+    def _move_layer(self, layer: int, rounds: np.ndarray) -> Any:
+        move, factors = self._move_program(), self.bank.factors
+        arguments = [put(x, self._programs.replicated) for x in (np.array(layer, np.int32), rounds)]
+        stacks, done = move([weight.get_value() for weight in self._experts], *arguments)
+        for weight, stack in zip(self._experts, stacks, strict=True):
+            weight.set_value(stack)
+        if factors:
+            stacks, done = self._bank_move_program()(
+                [x for name in self._routed for x in factors[name][:2]], *arguments
+            )
+            for name, (a, b) in zip(self._routed, itertools.batched(stacks, 2), strict=True):
+                factors[name] = factors[name]._replace(a=a, b=b)
+        return done
+
+    def _stage_as_follower(self, ticket: int, kind: str, *arguments: Any) -> None:
+        def stage() -> None:
+            problem = None
+            try:
+                self._staged = getattr(self, f"_stage_{kind}")(*arguments)
+            except Exception as error:
+                logger.warning("A change failed here: %s", error, exc_info=not isinstance(error, MoemeshError))
+                problem = one_line(error)
+            self.cluster.send([ticket, problem])
+
+        self._stager.submit(stage)
+
+    def _discard_as_follower(self) -> None:
+        self._stager.submit(setattr, self, "_staged", None)
+
+    def _stage_adapter(self, name: str, source: str | None) -> Commit:
+        """With no source the adapter is left out."""
+        adapters = {key: adapter for key, adapter in self.bank.adapters.items() if key != name}
+        adapters |= {} if source is None else {name: read_adapter(source, self.model)}
+        bank = build_bank(adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement)
+        if self._experts and adapters:
+            self._bank_move_program()
+        return lambda _: setattr(self, "bank", bank)
+
+    def _stage_weights(self, source: str | dict[str, np.ndarray], described: dict[str, Any]) -> Commit:
+        """`described` has the type and shape of each tensor that is on the devices already."""
+        model, mesh = self.model, self._programs.mesh
+        update = open_update(source, model) if isinstance(source, str) else Arrays(source, described)
+        bindings = bind_update(model, update, held_experts(mesh, self.placement))
+        to_read = update.tensors.keys() - described.keys()
+        from_host = [binding for binding in bindings if not to_read.isdisjoint(binding.names())]
+        shards = list(read_shards(model, from_host, update, mesh, self.placement, only=to_read))
+        writes = [
+            (name, partial(self._write, self._write_program(binding, np.dtype(described[name][0])), binding, place))
+            for binding in (bindings if described else ())
+            for name, place in binding.places()
+            if name in described
+        ]
+
+        def commit(on_devices: Mapping[str, jax.Array]) -> None:
+            self.arrays = []  # so that each old weight is freed before its successor is placed
+            place_shards(model, shards, mesh)
+            for name, write in writes:
+                write(on_devices[name] if on_devices else np.zeros(described[name][1], described[name][0]))
+            self.arrays, self.version = weights(model), self.version + 1
+
+        return commit
+
+    def _write(self, program: Any, binding: Binding, place: tuple[int, int], tensor: Any) -> None:
+        (entry, expert), mesh, replicated = place, self._programs.mesh, self._programs.replicated
+        if binding.experts is None:
+            sources = np.zeros(mesh.size, np.int32)
+        else:
+            row = self.placement.physical_to_logical[entry]
+            sources = row if binding.is_fused else np.where(row == expert, 0, EMPTY).astype(np.int32)
+        if isinstance(tensor, jax.Array):
+            tensor = _on_one_device(tensor)
+        copies = [jax.device_put(tensor, device) for device in mesh.local_devices]
+        tensor = jax.make_array_from_single_device_arrays(tensor.shape, replicated, copies)
+        where = put(np.array(entry, np.int32), replicated), put(sources, NamedSharding(mesh, P(ALL_DEVICES)))
+        # Waiting keeps the copies of one tensor alive at a time.
+        binding.weight.set_value(jax.block_until_ready(program(binding.weight.get_value(), tensor, *where)))
+
+    def _move_program(self) -> jax.stages.Compiled:
+        return self._compiler.get("the move of experts", lower_move, self._programs, [w.buffer for w in self._experts])
+
+    def _bank_move_program(self) -> jax.stages.Compiled:
+        def lower() -> jax.stages.Lowered:
+            buffers = bank_buffers(self.model, self._programs.lora_rank)
+            return lower_move(self._programs, [buffer for name in self._routed for buffer in buffers[name][:2]])
+
+        return self._compiler.get("the move of adapters", lower)
+
+    def _write_program(self, binding: Binding, dtype: np.dtype) -> jax.stages.Compiled:
+        name = f"the write of {next(binding.names())} {binding.tensor_shape} {dtype}, part {binding.source.part}"
+        return self._compiler.get(name, lower_write, self._programs, binding, dtype)
+
+
+def _on_one_device(array: jax.Array) -> jax.Array:
+    """`jax.device_put` would gather a sharded array on the host."""
+    if not array.is_fully_replicated:
+        devices = getattr(array.sharding, "mesh", None)
+        assert devices is not None
+        array = jax.jit(jax.lax.stop_gradient, out_shardings=NamedSharding(devices, P()))(array)
+    return array.addressable_data(0)

@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from moemesh import CapacityError, CheckpointError, InputError
+from tests.support import ADAPTERS, FIXTURES, assert_close, assert_matches_reference, load_tiny, no_compilations
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+
+def assert_matches_peft(engine, name, folder):
+    reference = np.load(folder / "expected.npz")
+    assert_close(engine.logits(reference["token_ids"], adapter=name), reference["logits"])
+
+
+def changed_adapter(folder, change=None, source="fused", **settings):
+    shutil.copytree(ADAPTERS / source, folder, dirs_exist_ok=True)
+    save_file(change(load_file(folder / WEIGHTS)) if change else load_file(folder / WEIGHTS), folder / WEIGHTS)
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | settings))
+    return folder
+
+
+def test_several_at_once_match_peft_and_compile_nothing(engine):
+    folders = {"a": ADAPTERS / "fused", "b": ADAPTERS / "down_only", "ours": FIXTURES / "formats" / "adapter-v1"}
+    with no_compilations():
+        for name, folder in folders.items():
+            engine.load_adapter(name, folder)
+        for name, folder in folders.items():
+            assert_matches_peft(engine, name, folder)
+        engine.unload_adapter("a")
+        assert_matches_peft(engine, "b", folders["b"])
+        assert_matches_reference(engine, "granitemoe")
+    with pytest.raises(InputError, match="'a' is not loaded"):
+        engine.generate([5], adapter="a")
+
+
+@pytest.mark.parametrize(("adapter", "model", "tp"), [("per_expert", "qwen3_moe", 4), ("latent", "deepseek_v3", 2)])
+def test_other_layouts_match_peft(adapter, model, tp):
+    with load_tiny(model, devices=4, tp=tp, lora_rank=3) as engine:
+        engine.load_adapter("x", ADAPTERS / adapter)
+        assert_matches_peft(engine, "x", ADAPTERS / adapter)
+
+
+def test_square_experts_in_both_of_pefts_layouts(tmp_path):
+    def as_before_0_19(tensors):
+        """[experts * rank, in] and [out, rank * experts] were [experts * rank, out] and [in, rank * experts]."""
+        swapped = {}
+        for name in (name for name in tensors if "lora_A" in name):
+            a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+            swapped[name] = b.reshape(len(b), 2, 10).T.reshape(20, -1).copy()
+            swapped[other] = a.reshape(10, 2, -1).T.reshape(-1, 20).copy()
+        return swapped
+
+    with load_tiny("square", lora_rank=2) as engine:
+        for folder in (ADAPTERS / "square", changed_adapter(tmp_path, as_before_0_19, "square", peft_version="0.18.1")):
+            engine.load_adapter("x", folder)
+            assert_matches_peft(engine, "x", folder)
+
+
+def test_a_mixed_batch_equals_each_alone_and_a_replacement_drops_its_prefixes(engine):
+    engine.load_adapter("a", ADAPTERS / "fused")
+    engine.load_adapter("b", ADAPTERS / "down_only")
+    prompt, options = list(range(20)), {"max_tokens": 25, "ignore_eos": True, "logprobs": 0}
+
+    def logprobs(completion):
+        return [step.logprob for step in completion.logprobs]
+
+    alone = {name: engine.generate(prompt, adapter=name, **options) for name in (None, "a", "b")}
+    assert {completion.cached_tokens for completion in alone.values()} == {0}
+    streams = {name: engine.stream(prompt, adapter=name, **options) for name in alone}
+    for stream in streams.values():
+        next(stream)
+    engine.load_adapter("a", ADAPTERS / "down_only")
+    for name, stream in streams.items():
+        assert_close(logprobs(list(stream)[-1].completion), logprobs(alone[name]))
+    replaced = engine.generate(prompt, adapter="a", **options)
+    assert_close(logprobs(replaced), logprobs(alone["b"]))
+    assert (replaced.cached_tokens, engine.generate(prompt, adapter="b", max_tokens=1).cached_tokens) == (0, 16)
+
+
+def test_bad_adapters_leave_the_loaded_one(engine, tmp_path):
+    engine.load_adapter("a", ADAPTERS / "fused")
+    key = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+    for change, settings, cause in [
+        (lambda t: t | {"base_model.model.lm_head.lora_A.weight": t[key]}, {}, "such as lm_head.lora_A"),
+        (lambda t: {name: x for name, x in t.items() if name != key}, {}, "fit no matrix"),
+        (lambda t: t | {key: t[key][:, 1:].copy()}, {}, "have shapes"),
+        (lambda t: t | {key: t[key] * np.nan}, {}, "finite"),
+        (lambda t: {}, {}, "no tensors"),
+        (None, {"target_parameters": None}, "fit no matrix"),
+        (None, {"use_dora": True}, "use_dora is not supported"),
+        (None, {"peft_type": "IA3"}, "peft_type"),
+        (None, {"alpha_pattern": {"(": 1}}, "pattern"),
+    ]:
+        with pytest.raises(CheckpointError, match=cause):
+            engine.load_adapter("a", changed_adapter(tmp_path, change, **settings))
+    engine.load_adapter("b", ADAPTERS / "fused")
+    with pytest.raises(CapacityError, match="add up to 9, but there is room for 8"):
+        engine.load_adapter("c", ADAPTERS / "fused")
+    assert_matches_peft(engine, "a", ADAPTERS / "fused")
