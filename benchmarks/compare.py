@@ -5,11 +5,13 @@ docs/performance.md says how to set up the peers.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,21 +23,53 @@ from moemesh.text.loading import load_tokenizer
 
 TEXT = Path(__file__).parents[1] / "LICENSE"  # any English will do: real text routes unevenly, random ids do not
 SETTLE_SECONDS = 0.3  # for the last engine's threads to stop spinning
+EDITED = """def total_price(items, tax_rate):
+    \"\"\"Return the price of all the items, with tax.\"\"\"
+    subtotal = 0
+    for item in items:
+        if item.quantity < 0:
+            raise ValueError("a quantity must not be negative")
+        subtotal += item.unit_price * item.quantity
+    if subtotal > FREE_SHIPPING_THRESHOLD:
+        shipping = 0
+    else:
+        shipping = STANDARD_SHIPPING_COST
+    return round(subtotal * (1 + tax_rate) + shipping, 2)
+"""
 
 
 @dataclass(frozen=True)
 class Work:
+    """A target is for a phase, and is a ratio to the fastest of the engines whose names start so."""
+
     batch: int
     prompt_tokens: int
-    decode_steps: int  # 0 measures the prefill
-    peer: str
-    target: float
+    decode_steps: int
+    targets: tuple[tuple[str, tuple[str, ...], float], ...] = ()
+    ours: str = "moemesh"
+    question: str | None = None  # in place of prompts cut from `TEXT`
 
 
+LLAMA, EITHER, PLAIN = ("llama.cpp",), ("llama.cpp", "transformers"), ("moemesh/plain",)
 WORK = {
-    "decode, batch 1": Work(1, 32, 32, "llama.cpp", 1.0),
-    "decode, batch 16": Work(16, 32, 32, "llama.cpp", 1.3),
-    "prefill, 512 tokens": Work(1, 512, 0, "transformers", 1.2),
+    "batch 1": Work(1, 32, 64, (("decode", LLAMA, 1.2), ("decode", ("bandwidth",), 0.8))),
+    "batch 16": Work(16, 32, 32, (("decode", LLAMA, 1.7),)),
+    "512 tokens": Work(1, 512, 1, (("prefill", EITHER, 1.5),)),
+    "4096 tokens": Work(1, 4096, 32, (("prefill", EITHER, 1.2), ("decode", EITHER, 1.2))),
+    "int8": Work(1, 32, 64, (("decode", PLAIN, 1.3), ("decode", ("Q8_0",), 1.0)), "moemesh/int8"),
+    "speculation, editing": Work(
+        1,
+        0,
+        110,
+        (("decode", PLAIN, 1.8),),
+        "moemesh/speculate",
+        f"Rename tax_rate to vat. Give only the code.\n\n{EDITED}",
+    ),
+    "speculation, prose": Work(
+        1, 0, 160, (("decode", PLAIN, 0.97),), "moemesh/speculate", "Write an essay on the history of bridges."
+    ),
+    "2 devices": Work(16, 32, 32, (("decode", PLAIN, 0.8),), "moemesh/2 devices"),
+    "start": Work(1, 8, 0, (("start", ("transformers",), 1.0),)),
 }
 
 
@@ -45,74 +79,88 @@ def english_tokens(model: str, count: int) -> list[int]:
 
 
 class EngineProcess:
-    def __init__(self, name: str, python: str, model: str, log: object) -> None:
-        command = [python, str(Path(__file__).with_name("engines.py")), name, model]
-        self.name, self.log = name, log
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
+    def __init__(self, name: str, python: str, model: str, work: Work) -> None:
+        self.name, self.work, self.log = name, work, tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.command, self.process = [python, str(Path(__file__).with_name("engines.py")), name, model], None
 
-    def generate(self, prompts: list[list[int]], new_tokens: int) -> dict:
+    def run(self, prompts: list[list[int]]) -> dict:
+        """The tokens, and each phase's speed. With no decode steps, every run is a new process."""
+        work = self.work
         time.sleep(SETTLE_SECONDS)
-        print(json.dumps({"prompts": prompts, "new_tokens": new_tokens}), file=self.process.stdin, flush=True)
-        if not (reply := self.process.stdout.readline()):
+        start, sizes = time.perf_counter(), {"SEQUENCES": str(work.batch), "CONTEXT": str(len(prompts[0]) + 256)}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True}
+        self.process = self.process or subprocess.Popen(self.command, env=os.environ | sizes, **pipes)
+        print(
+            json.dumps({"prompts": prompts, "new_tokens": 1 + work.decode_steps}), file=self.process.stdin, flush=True
+        )
+        if not (reply := json.loads(self.process.stdout.readline() or "{}")):
             self.log.seek(0)
             raise SystemExit(f"{self.name} failed:\n{self.log.read()[-2000:]}")
-        return json.loads(reply)
+        done = {"prefill": work.batch * len(prompts[0]), "decode": work.batch * work.decode_steps}
+        speeds = {phase: count / reply[phase] for phase, count in done.items()} | {
+            "start": 1 / (time.perf_counter() - start)
+        }
+        if not work.decode_steps:
+            self.close()
+        return reply | speeds
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def speed(self, work: Work, prompts: list[list[int]]) -> float:
-        """Tokens a second. Decode time is what the further tokens add to a request for one."""
-        prefill = self.generate(prompts, 1)["seconds"]
-        if not work.decode_steps:
-            return work.batch * work.prompt_tokens / prefill
-        return work.batch * work.decode_steps / (self.generate(prompts, 1 + work.decode_steps)["seconds"] - prefill)
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        self.process = None
 
 
-def measure(title: str, work: Work, engines: list[EngineProcess], text: list[int], rounds: int) -> None:
-    prompts = [text[i * work.prompt_tokens : (i + 1) * work.prompt_tokens] for i in range(work.batch)]
+def measure(title: str, work: Work, engines: list[EngineProcess], prompts: list[list[int]], rounds: int) -> None:
     # This warms every engine up, and shows that they all run the same model.
-    first = {e.name: [tokens[0] for tokens in e.generate(prompts, 3)["tokens"]] for e in engines}
-    speeds: dict[str, list[float]] = {engine.name: [] for engine in engines}
+    first = {engine.name: [tokens[0] for tokens in engine.run(prompts)["tokens"]] for engine in engines}
+    runs: dict[str, list[dict]] = {engine.name: [] for engine in engines}
     for turn in range(rounds):
         for engine in engines[:: -1 if turn % 2 else 1]:
-            speeds[engine.name].append(engine.speed(work, prompts))
+            runs[engine.name].append(engine.run(prompts))
 
-    print(f"\n{title}: median (slowest, fastest) tokens/s")
-    for name, runs in speeds.items():
-        same = sum(a == b for a, b in zip(first[name], first[engines[0].name], strict=True))
-        figures = f"{statistics.median(runs):7.1f} ({min(runs):.1f}, {max(runs):.1f})"
-        print(f"  {name:22}{figures:28}first token agrees in {same} of {work.batch}")
-    if settings := [runs for name, runs in speeds.items() if name.startswith(work.peer)]:
-        best = max(settings, key=statistics.median)
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(speeds[engines[0].name], best, strict=True))
-        print(f"  {ratio:.2f}x {work.peer} at its best setting; the target is {work.target}x", flush=True)
+    for phase in dict.fromkeys(phase for phase, _, _ in work.targets):
+        print(f"\n{title}, {phase}: median (slowest, fastest) {'starts' if phase == 'start' else 'tokens'}/s")
+        speeds = {name: [run[phase] for run in own] for name, own in runs.items()}
+        for name, own in speeds.items():
+            same = sum(a == b for a, b in zip(first[name], first[work.ours], strict=False))
+            figures = f"{statistics.median(own):8.2f} ({min(own):.2f}, {max(own):.2f})"
+            print(f"  {name:22}{figures:30}", f"first token agrees in {same} of {work.batch}" * bool(first[name]))
+        for _, peers, target in (target for target in work.targets if target[0] == phase):
+            if best := max(
+                (n for n in speeds if n.startswith(peers)), key=lambda n: statistics.median(speeds[n]), default=""
+            ):
+                ratio = statistics.median(a / b for a, b in zip(speeds[work.ours], speeds[best], strict=True))
+                print(f"  {ratio:.2f}x {best}; the target is {target}x", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--peer-python", help="a Python with the reference group; without it moemesh runs alone")
+    parser.add_argument("--peer-python", help="a Python with the reference group; without it there are no peers")
     parser.add_argument("--gguf", help="the model as a BF16 GGUF; without it llama.cpp is left out")
-    parser.add_argument("--ours", nargs="+", default=["moemesh"], choices=[n for n in ENGINES if "moemesh" in n])
+    parser.add_argument("--q8-gguf", help="the same as Q8_0")
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=list(WORK))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    models = {"transformers": arguments.model, "llama.cpp": arguments.gguf} if arguments.peer_python else {}
-    for title in arguments.work:
-        work = WORK[title]
-        text = english_tokens(arguments.model, work.batch * work.prompt_tokens)
-        peers = [name for name in ENGINES if name.startswith(work.peer) and models.get(work.peer)]
-        with tempfile.TemporaryFile("w+") as log:
-            engines = [EngineProcess(name, sys.executable, arguments.model, log) for name in arguments.ours]
-            engines += [EngineProcess(name, arguments.peer_python, models[work.peer], log) for name in peers]
-            try:
-                measure(title, work, engines, text, arguments.rounds)
-            finally:
-                for engine in engines:
-                    engine.close()
+    peers = {"transformers": arguments.model, "llama.cpp": arguments.gguf, "Q8_0": arguments.q8_gguf}
+    tokenizer = load_tokenizer(ModelFiles.find(arguments.model).folder)
+    for title, work in ((title, WORK[title]) for title in arguments.work):
+        text, size = english_tokens(arguments.model, work.batch * work.prompt_tokens), work.prompt_tokens
+        prompts = [text[i * size : (i + 1) * size] for i in range(work.batch)]
+        prompts = [tokenizer.encode_chat([{"role": "user", "content": work.question}])] if work.question else prompts
+        wanted = tuple(start for _, starts, _ in work.targets for start in starts)
+        with ExitStack() as stack:
+            engines = []
+            for name in [work.ours, *(name for name in ENGINES if name.startswith(wanted) and "random" not in name)]:
+                kind = name.partition("/")[0]
+                python, model = (
+                    (arguments.peer_python, peers[kind]) if kind in peers else (sys.executable, arguments.model)
+                )
+                if python and model:
+                    engines.append(stack.enter_context(closing(EngineProcess(name, python, model, work))))
+            measure(title, work, engines, prompts, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -8,24 +8,38 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]  # greedy: prompts, new tokens -> those tokens
 THREADS = len(os.sched_getaffinity(0))
-SEQUENCES, CONTEXT = 16, 1024
+SEQUENCES, CONTEXT = int(os.environ.get("SEQUENCES", 16)), int(os.environ.get("CONTEXT", 1024))
+
+
+_marks: list[float] = []
+
+
+def mark_first_token() -> None:
+    """Each engine calls this once the prefill is over. Only the first call for a request counts."""
+    _marks.append(time.perf_counter())
 
 
 def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
 
-    engine = moemesh.load(model, devices=1, prefix_cache=False, **settings)
+    engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, **settings})
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        completions = engine.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
-        engine.stats()  # waits until the engine is idle
-        return [completion.token_ids for completion in completions]
+        requests = engine._intake.continuations(
+            prompts, {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        )
+        requests[-1].is_streamed = True
+        for delta in engine._results(requests):
+            if delta.index == len(prompts) - 1:
+                mark_first_token()
+        return [request.tokens[-new_tokens:] for request in requests]
 
     return generate
 
@@ -45,14 +59,19 @@ def transformers_engine(model: str, experts: str, random_weights: bool = False) 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         ids = torch.tensor(prompts, device=network.device)
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-        output = network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        marker = [lambda _, scores: (scores[0, 0].item(), mark_first_token(), scores)[-1] if not _marks else scores]
+        output = network.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=marker, **lengths
+        )
         return output[:, -new_tokens:].tolist()
 
     return generate
 
 
 def random_moemesh_engine(model: str) -> Generate:
-    return moemesh_engine(model, random_weights=True, cache_tokens=64 * CONTEXT)
+    return moemesh_engine(
+        model, random_weights=True, cache_tokens=SEQUENCES * CONTEXT, max_batch_tokens=SEQUENCES * CONTEXT
+    )
 
 
 def random_transformers_engine(model: str) -> Generate:
@@ -69,6 +88,7 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
         raise SystemExit(f"llama.cpp cannot load {gguf}")
     settings = llama.llama_context_default_params()
     settings.n_ctx, settings.n_seq_max = SEQUENCES * CONTEXT, SEQUENCES
+    settings.n_batch = max(settings.n_batch, CONTEXT)
     settings.n_threads = settings.n_threads_batch = THREADS
     settings.flash_attn_type = int(flash_attention)
     context = llama.llama_init_from_model(model, settings)
@@ -95,6 +115,7 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         steps = [next_tokens(prompts, 0)]
+        mark_first_token()
         while len(steps) < new_tokens:
             steps.append(next_tokens([[token] for token in steps[-1]], len(prompts[0]) + len(steps) - 1))
         return np.transpose(steps).tolist()
@@ -102,14 +123,41 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
     return generate
 
 
+def bandwidth_limit(model: str) -> Generate:
+    """No model: for each step, all threads only read as many bytes as the step must, from memory beyond any cache."""
+    from moemesh.convert.hub import ModelFiles
+    from moemesh.engine.forecast import Traffic, decode_bytes
+    from moemesh.engine.loading import read_config
+    from moemesh.model.families import build_model
+    from moemesh.model.weights import Target
+
+    size = decode_bytes(build_model(read_config(ModelFiles.find(model)), Target()), Traffic(SEQUENCES, 64))
+    parts, pool = (
+        np.random.default_rng(0).integers(256, size=(THREADS, int(size) // THREADS), dtype=np.uint8),
+        ThreadPoolExecutor(THREADS),
+    )
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        mark_first_token()
+        list(pool.map(lambda part: [part.max() for _ in range(new_tokens - 1)], parts))
+        return []
+
+    return generate
+
+
 ENGINES: dict[str, Callable[[str], Generate]] = {
     "moemesh": moemesh_engine,
-    "moemesh/avx2": partial(moemesh_engine, kernels="native_avx2"),
-    "moemesh/xla": partial(moemesh_engine, kernels="xla"),
+    "moemesh/plain": moemesh_engine,
+    "bandwidth": bandwidth_limit,
+    "moemesh/int8": partial(moemesh_engine, quantize="int8"),
+    "moemesh/2 devices": partial(moemesh_engine, devices=2),
+    "moemesh/speculate": partial(moemesh_engine, speculate=True),
     "moemesh/random": random_moemesh_engine,
     "transformers/random": random_transformers_engine,
     "llama.cpp/flash": partial(llama_cpp_engine, flash_attention=True),
     "llama.cpp/plain": partial(llama_cpp_engine, flash_attention=False),
+    "Q8_0/flash": partial(llama_cpp_engine, flash_attention=True),
+    "Q8_0/plain": partial(llama_cpp_engine, flash_attention=False),
     "transformers/eager": partial(transformers_engine, experts="eager"),
     "transformers/grouped": partial(transformers_engine, experts="grouped_mm"),
 }
@@ -120,9 +168,10 @@ def main(name: str, model: str) -> None:
     os.dup2(2, 1)  # whatever the libraries print stays out of the replies
     generate = ENGINES[name](model)
     for line in sys.stdin:
-        start = time.perf_counter()
-        tokens = generate(**json.loads(line))
-        print(json.dumps({"seconds": time.perf_counter() - start, "tokens": tokens}), file=replies, flush=True)
+        _marks.clear()
+        start, tokens = time.perf_counter(), generate(**json.loads(line))
+        reply = {"prefill": _marks[0] - start, "decode": time.perf_counter() - _marks[0], "tokens": tokens}
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -40,16 +40,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     config = json.loads(CONFIG.read_text()) | (SMALL if arguments.small else {})
-    work = Work(arguments.batch, *((8, 32) if arguments.small else (128, 128)), "transformers", 5)
+    work = Work(arguments.batch, *((8, 32) if arguments.small else (128, 128)))
     prompts = np.random.default_rng(0).integers(config["vocab_size"], size=(work.batch, work.prompt_tokens)).tolist()
     pythons = {"moemesh/random": sys.executable, "transformers/random": arguments.peer_python}
     speeds: dict[str, list[float]] = {name: [] for name, python in pythons.items() if python}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         for name in [*speeds] * arguments.rounds:
-            with closing(EngineProcess(name, pythons[name], folder, log)) as engine:
-                engine.speed(work, prompts)  # compiles
-                speeds[name].append(statistics.median(engine.speed(work, prompts) for _ in range(3)))
+            with closing(EngineProcess(name, pythons[name], folder, work)) as engine:
+                engine.run(prompts)  # compiles
+                speeds[name].append(statistics.median(engine.run(prompts)["decode"] for _ in range(3)))
 
     # In a process of its own, since JAX keeps a GPU's memory until it exits.
     device, bandwidth = subprocess.check_output([sys.executable, "-c", BANDWIDTH], text=True).strip().rsplit(" ", 1)
@@ -59,7 +59,7 @@ def main() -> None:
     print(f"{device}, {float(bandwidth) / 1e9:.0f} GB/s measured; decode at batch {work.batch}: {ours:.0f} tokens/s")
     print(f"  {ours / limit:.0%} of the bandwidth limit under even routing ({limit:.0f}); the target is 70%")
     for theirs in peer:
-        print(f"  {ours / theirs:.2f}x transformers ({theirs:.0f}); the target is {work.target}x")
+        print(f"  {ours / theirs:.2f}x transformers ({theirs:.0f}); the target is 5x")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "devices": {"type": int, "help": "use the first N devices; on CPU they are virtual (default: all)"},
     "tp": {"type": int, "help": "devices that split attention and dense layers (default: 1)"},
     "dtype": {"choices": DTYPES, "help": "default: bfloat16"},
+    "quantize": {"choices": ["int8"], "help": "quantise the experts as they are loaded"},
+    "speculate": {"type": int, "nargs": "?", "const": True, "help": "guess up to N tokens from earlier text (15)"},
     "redundant_experts": {"type": int, "help": "spare slots in each layer, for replicas"},
     "placement": {"metavar": "FILE", "help": "a saved placement, or a load record to plan one from"},
     "enable_eplb": {"action": "store_true", "help": "rebalance experts automatically"},

@@ -30,8 +30,9 @@ class Binding:
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
-        """The shape of the weight before it is split, for one layer and one expert."""
-        return tuple(axis.size for axis in self.weight.buffer.axes[1 if self.experts is None else 2 :])
+        """The shape in the checkpoint, before it is split, for one layer and one expert."""
+        shape = tuple(axis.size for axis in self.weight.buffer.axes[1 if self.experts is None else 2 :])
+        return (shape[0], derive.columns) if (derive := self.weight.origin.derive) else shape
 
     @property
     def tensor_shape(self) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class Read:
     name: str
     start: int  # the first element, in the flattened tensor
     shape: tuple[int, int]  # of what is read
-    taken: Any  # the index into that which gives `into`
+    taken: Any  # the index into that, or the function of it, which gives `into`
     into: np.ndarray
 
 
@@ -45,12 +45,12 @@ def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
 def run_reads(reader: Reader, group: list[Read]) -> int:
     """Returns the number of bytes read."""
     first, dtype = group[0], reader.dtype(group[0].name)
-    is_whole = isinstance(first.taken[1], slice) and first.into.shape == first.shape
+    is_whole = not callable(first.taken) and isinstance(first.taken[1], slice) and first.into.shape == first.shape
     is_direct = is_whole and first.into.dtype == dtype and first.into.flags.c_contiguous
     rows = first.into if is_direct else np.empty(first.shape, dtype)
     reader.read(first.name, first.start, rows)
     for read in group[is_direct:]:
-        read.into[:] = rows[read.taken]
+        read.into[:] = read.taken(rows) if callable(read.taken) else rows[read.taken]
     return rows.nbytes
 
 
@@ -59,7 +59,7 @@ def plan_reads(
 ) -> Iterator[Read]:
     """The reads that fill `shard`, which is number `shard_index` along each axis. Padding is left alone."""
     spans = [axis.span(mesh, index) for axis, index in zip(binding.weight.buffer.axes, shard_index, strict=True)]
-    if shard.dtype == np.uint8:  # it may hold float8, as bits
+    if shard.dtype == np.uint8 and not binding.weight.origin.derive:  # it may hold float8, as bits
         shard = shard.view(binding.weight.origin.dtype)
     for entry, layer in enumerate(binding.weight.origin.layers):
         if binding.experts is None:
@@ -83,7 +83,8 @@ def _matrix_reads(binding: Binding, name: str, index: int, spans: list[range], i
     if (down, across) != (1, 1):  # only scales are repeated, and they are small
         yield Read(name, start, (height, width), np.ix_(np.array(rows) // down, np.array(columns) // across), into)
         return
-    step, taken = max(ELEMENTS_PER_READ // width, 1), np.s_[:, columns.start : columns.stop]
+    step = max(ELEMENTS_PER_READ // width, 1)
+    taken = derive.function if (derive := binding.weight.origin.derive) else np.s_[:, columns.start : columns.stop]
     for row in range(0, len(rows), step):
         part = into[row : row + step]
         yield Read(name, start + (rows.start + row) * width, (len(part), width), taken, part)

@@ -41,8 +41,8 @@ def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.st
     shape = count or 1, source.parts, -(-height // down), -(-math.prod(rest) // across)
 
     def own_block(matrix: Array) -> Array:
-        is_bits = buffer.dtype == jnp.uint8
-        matrix = matrix.view(jnp.uint8) if is_bits else matrix.astype(buffer.dtype)
+        matrix = origin.derive.function(matrix) if origin.derive else matrix
+        matrix = matrix.view(jnp.uint8) if buffer.dtype == jnp.uint8 else matrix.astype(buffer.dtype)
         for number, (axis, repeats) in enumerate(zip(axes[: 2 if len(axes) == 2 else 1], origin.repeats, strict=False)):
             if repeats > 1 or axis.shards(mesh) > 1 or axis.shard_size(mesh) != axis.size:
                 at = _own_indices(axis, mesh)

@@ -219,6 +219,8 @@ class Engine:
                 prompt_tokens=worker.prompt_tokens,
                 cached_tokens=scheduler.reused_tokens,
                 generated_tokens=worker.generated_tokens,
+                drafted_tokens=worker.drafted_tokens,
+                accepted_tokens=worker.accepted_tokens,
                 busy_seconds=worker.busy_seconds,
                 is_paused=worker.gate.is_paused,
                 weight_version=worker.weights.version,

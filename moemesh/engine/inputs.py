@@ -108,8 +108,8 @@ def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> Non
     sequences, count = batch.sequences, len(chunks)
     token_ids: list[int] = []
     pages: list[int] = []  # those that each chunk touches
-    for sequence, start, stop, _ in chunks:
-        token_ids += sequence.tokens[start:stop] or [ON_DEVICE]
+    for sequence, start, stop, _, draft in chunks:
+        token_ids += sequence.tokens[start:stop] or [ON_DEVICE if draft is None else draft]
         pages += sequence.pages[start // page_size : (stop - 1) // page_size + 1]
     starts = np.array([chunk.start for chunk in chunks], np.int32)
     stops = sequences.length[:count] = np.array([chunk.stop for chunk in chunks], np.int32)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from moemesh import checks
-from moemesh.engine.options import Options, resolve_options
+from moemesh.engine.drafts import Drafter
+from moemesh.engine.options import NO_SPECULATION, Options, resolve_options
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.requests import Generation, Reading
 from moemesh.errors import InputError, brief
@@ -42,6 +43,7 @@ class Intake:
     eos_token_ids: frozenset[int]
     shares_prefixes: bool
     has_experts: bool
+    is_recurrent: bool
     adapters: Callable[[], Collection[str]]
 
     def continuations(self, prompts: Sequence[Any], given: Mapping[str, Any], *, may_think: bool = False) -> list[Any]:
@@ -81,6 +83,8 @@ class Intake:
             self.prompts.need_tokenizer("a stop string" if options.stop else "structured output")
         if options.return_experts and not self.has_experts:
             raise InputError("return_experts needs a model with experts")
+        if options.speculate and self.is_recurrent:
+            raise InputError(NO_SPECULATION)
         if options.adapter is not None and options.adapter not in (loaded := self.adapters()):
             raise InputError(f"the adapter {brief(options.adapter)} is not loaded; {brief(sorted(loaded))} are")
         return options
@@ -102,6 +106,8 @@ class Intake:
                 request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
                 request.constraint = constraint.copy() if constraint else None
                 request.cache_space = request.cache_space if self.shares_prefixes else None
+                if options.speculate and not constraint and not options.return_experts:
+                    request.drafter = Drafter(request.tokens, options.speculate)
                 requests.append(request)
         return requests
 

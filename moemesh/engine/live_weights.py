@@ -189,7 +189,8 @@ class LiveWeights:
         return self._compiler.get("the move of adapters", lower)
 
     def _write_program(self, binding: Binding, dtype: np.dtype) -> jax.stages.Compiled:
-        name = f"the write of {next(binding.names())} {binding.tensor_shape} {dtype}, part {binding.source.part}"
+        name = f"the write of {next(binding.names())} {binding.tensor_shape} {dtype}"
+        name += f", part {binding.source.part}, as {binding.weight.dtype}"
         return self._compiler.get(name, lower_write, self._programs, binding, dtype)
 
 

@@ -26,7 +26,7 @@ from moemesh.engine.engine import Description, Engine
 from moemesh.engine.intake import Intake
 from moemesh.engine.ledger import Ledger
 from moemesh.engine.live_weights import LiveWeights
-from moemesh.engine.options import checkpoint_defaults
+from moemesh.engine.options import NO_SPECULATION, check_options, checkpoint_defaults
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.runner import Runner
 from moemesh.engine.scheduler import Scheduler
@@ -54,6 +54,8 @@ def load(
     devices: int | None = None,
     tp: int = 1,
     dtype: str = "bfloat16",
+    quantize: str | None = None,
+    speculate: bool | int = False,
     redundant_experts: int = 0,
     placement: Placement | str | os.PathLike[str] | None = None,
     max_context: int | None = None,
@@ -90,6 +92,8 @@ def load(
     given, weight_type = read_placement(placement), _read_dtype(dtype)
     checks.flag("random_weights", random_weights)
     checks.flag("prefix_cache", prefix_cache)
+    if quantize is not None:
+        checks.choice("quantize", quantize, ["int8"])
     checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
     found = runtime.find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
     shape = MeshShape(len(found), checks.integer("tp", tp, 1))
@@ -103,8 +107,10 @@ def load(
         config = read_config(files)
         slots = given.physical_to_logical.shape[1] if isinstance(given, Placement) else None
         chosen = _choose_kernels(mesh.local_devices[0], weight_type, kernels, cluster)
-        target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange)
+        target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange, quantize=quantize)
         decoder = build_model(config, target)
+        if (drafts := check_options({"speculate": speculate or 0}, 0))["speculate"] and decoder.is_recurrent:
+            raise InputError(NO_SPECULATION)
         plan = planner(decoder, mesh)
         placed = _first_placement(given, decoder, plan)
         check_placement(placed, *decoder.moe_shape, shape.devices)
@@ -152,7 +158,13 @@ def load(
     cluster.on_loss = worker.abort
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
     intake = Intake(
-        prompts, default_options, eos_token_ids, prefix_cache, bool(decoder.moe), lambda: weights.bank.adapters
+        prompts,
+        default_options | drafts,
+        eos_token_ids,
+        prefix_cache,
+        bool(decoder.moe),
+        decoder.is_recurrent,
+        lambda: weights.bank.adapters,
     )
     description = Description(files, config.fields["model_type"], np.sum(bytes_read, 0).tolist())
     return Engine(decoder, worker, intake, Balancer(worker, policy, plan, shape.devices), description)

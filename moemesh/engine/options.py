@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from moemesh import checks
+from moemesh.engine.drafts import MAX_DRAFT
 from moemesh.errors import CheckpointError, InputError, LimitError, brief
 from moemesh.text.schemas import Schema, check_size, read_schema
 from moemesh.text.tokenizer import check_text
@@ -14,6 +15,8 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+DRAFT_TOKENS = 15  # for speculate=True
+NO_SPECULATION = "speculate needs a model with attention alone; this one has recurrent layers"
 _FORMS = ("json_schema", "json_mode", "regex", "grammar")
 _FILTERS = ("top_p", "top_k", "min_p")
 
@@ -41,6 +44,7 @@ class Options:
     grammar: str | None = None
     adapter: str | None = None
     return_experts: bool = False
+    speculate: int = 0  # the most tokens to guess at once
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
@@ -108,6 +112,8 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
             return checks.flag(name, value)
         case "logprobs":
             return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)
+        case "speculate":
+            return DRAFT_TOKENS * value if isinstance(value, bool) else checks.integer(name, value, 0, MAX_DRAFT)
         case "logit_bias":
             return _check_logit_bias(value, vocab_size)
         case "repetition_penalty":

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from moemesh.engine.drafts import Drafter
 from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
 from moemesh.engine.sampler import Draws, pack_settings
@@ -52,6 +53,7 @@ class Generation(Request):
         self.settings = pack_settings(self.options, self.prompt_length, entropy.generate_state(2))
         self.is_streamed = False
         self.masks_to_watch = 0
+        self.drafter: Drafter | None = None
         self.first_token_time: float | None = None
         self._pieces: list[Piece] = []
         self._experts: list[np.ndarray] = []

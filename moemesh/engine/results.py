@@ -103,6 +103,8 @@ class Stats:
     prompt_tokens: int
     cached_tokens: int  # of those, the ones found in the prefix cache
     generated_tokens: int
+    drafted_tokens: int  # guesses of `speculate`
+    accepted_tokens: int  # of those, the right ones
     busy_seconds: float  # spent with requests in hand, compiling excluded
     is_paused: bool
     weight_version: int

@@ -23,6 +23,7 @@ class Sequence:
     reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
     pages: list[int] = field(default_factory=list, init=False)
     seat: int = field(default=NO_SEAT, init=False)
+    drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
     stops_to_save: list[int] = field(default_factory=list, init=False)  # where its recurrent state is worth keeping
 
     @property
@@ -33,7 +34,9 @@ class Sequence:
     def tokens_to_run(self) -> int:
         """The last token that a sequence may sample is never run."""
         length = len(self.tokens) + self.in_flight
-        must_wait = self.is_held or (self.in_flight and (length == self.max_length or not self.runs_ahead))
+        must_wait = self.is_held or (
+            self.in_flight and (length == self.max_length or self.drafts or not self.runs_ahead)
+        )
         return 0 if must_wait else length - self.cached
 
 
@@ -44,6 +47,7 @@ class Chunk[S: Sequence](NamedTuple):
     start: int
     stop: int
     samples: bool  # whether the step's draw is the sequence's next token
+    draft: int | None = None  # its one token, if that is only a guess
 
 
 class SeatCopy(NamedTuple):
@@ -145,7 +149,16 @@ class Scheduler[S: Sequence]:
                 break
             step[offer.row].append(chunk := self._take_chunk(offer.row, sequence, budgets[offer.row]))
             budgets[offer.row] -= chunk.stop - chunk.start
+        for row, chunks in step.items():
+            self._add_drafts(row, chunks, budgets[row])
         return list(step.values())
+
+    def confirm(self, chunk: Chunk[S]) -> bool:
+        """Whether a guess was right. If so, the draw after it is the next token to `record`."""
+        sequence = chunk.sequence
+        if is_right := (len(sequence.tokens), sequence.tokens[-1]) == (chunk.stop, chunk.draft):
+            sequence.in_flight, sequence.cached = 1, chunk.stop if sequence in self._homes else 0
+        return is_right
 
     def record(self, sequence: S, token: int) -> None:
         sequence.tokens.append(token)
@@ -170,6 +183,18 @@ class Scheduler[S: Sequence]:
                 chunks.append(chunk := self._take_chunk(row, sequence, budget))
                 budget -= chunk.stop - chunk.start
         return chunks
+
+    def _add_drafts(self, row: Row[S], chunks: list[Chunk[S]], budget: int) -> None:
+        """Guesses take only the room that is left over."""
+        room = min(budget, self.seats - len(chunks))
+        for sequence, _, stop, _, _ in [
+            chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples
+        ]:
+            places = (len(sequence.pages) + row.pages.available) * self.page_size
+            drafts = sequence.drafts[: min(room, places - stop, sequence.max_length - stop - 1)]
+            row.pages.extend(row.running[sequence], -(-(stop + len(drafts)) // self.page_size) - len(sequence.pages))
+            chunks += [Chunk(sequence, at, at + 1, True, draft) for at, draft in enumerate(drafts, stop)]
+            room -= len(drafts)
 
     def _best_offer(self, sequence: S, rows: list[Row[S]]) -> _Offer[S] | None:
         offers = []

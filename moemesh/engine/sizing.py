@@ -66,7 +66,7 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
     seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
     seats = sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
-    if any(buffer.is_by_seat for buffer in jax.tree.leaves(model.cache_buffers(Capacity(1, PAGE_SIZE, 1, context)))):
+    if model.is_recurrent:
         seats += max(sequences // SEQUENCES_PER_SAVED_STATE, 2)
     pages_that_fit = (room - weights - cache_of(0, seats)) // cache_of(1, 0)
     if limits.cache_tokens:

@@ -26,7 +26,7 @@ CLOSED = "the engine is closed; load the model again"
 class Worker:
     def __init__(self, runner: Runner, scheduler: Scheduler[Request], ledger: Ledger) -> None:
         self.runner, self.scheduler, self.ledger, self.weights = runner, scheduler, ledger, runner.weights
-        self.steps = self.prompt_tokens = self.generated_tokens = 0
+        self.steps = self.prompt_tokens = self.generated_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.busy_seconds = 0.0
         self.failure: str | None = None  # why the engine cannot go on
         self.changing = threading.RLock()  # held through each change to the weights, so that there is one at a time
@@ -206,6 +206,11 @@ class Worker:
                 start, end = end, end + chunk.stop - chunk.start
                 if request not in self.scheduler:  # it finished, or was cancelled, after the launch
                     continue
+                if chunk.draft is not None:
+                    is_right = self.scheduler.confirm(chunk)
+                    self.drafted_tokens, self.accepted_tokens = self.drafted_tokens + 1, self.accepted_tokens + is_right
+                    if not is_right:
+                        continue
                 if isinstance(request, Reading):
                     is_finished = request.accept(chunk.start, launched.hidden[row, start:end])
                 elif isinstance(request, Generation):
@@ -225,6 +230,8 @@ class Worker:
         is_finished = request.accept(draws, column)
         if request.constraint and not is_finished:
             self._masks.update(request)
+        if request.drafter:
+            request.drafts = request.drafter.propose()
         return is_finished
 
     def _cut_short(self, requests: Sequence[Request]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from moemesh.kernels import native
@@ -66,7 +67,7 @@ def _fast_version(version: str) -> tuple[Callable[[Stack], bool], Callable[..., 
         from moemesh.kernels.matmul_gpu import takes
 
         return takes, _on_gpu
-    return lambda stack: version != XLA and not isinstance(stack, Packed) and stack.dtype == jnp.bfloat16, _native
+    return lambda stack: version != XLA and _native_takes(stack), _native
 
 
 def _on_gpu(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
@@ -81,11 +82,21 @@ def _in_xla(x: Array, stacks: list[Stack], layer: Array, sizes: Array) -> list[A
     return _tile_loop(x, stacks, layer * len(sizes), sizes)
 
 
+def _native_takes(stack: Stack) -> bool:
+    widths = (stack.encoding.block[1], stack.shape[-1]) if isinstance(stack, Packed) else ()
+    return stack.dtype == jnp.bfloat16 and not any(width % native.INPUT_ALIGNMENT for width in widths)
+
+
 def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % native.INPUT_ALIGNMENT)))
+    formats = [(s.encoding.code, *s.encoding.block) if isinstance(s, Packed) else ("bfloat16", 1, 1) for s in stacks]
+    if formats[0][0] == "int8" and len(x) <= len(sizes):  # only AVX2 multiplies int8 as it reads it
+        version = native.AVX2
+    depth, x = x.shape[1], x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
-    return list(jax.ffi.ffi_call(native.GROUPED_MATMUL, results)(x, sizes, layer, *stacks))
+    words = np.array([(native.CODES.index(code), *block) for code, *block in formats], np.int64).ravel()
+    call = jax.ffi.ffi_call(native.GROUPED_MATMUL, results)
+    return list(call(x, sizes, layer, *jax.tree.leaves(stacks), depth=np.int64(depth), formats=words))
 
 
 def _multiply(x: Array, stack: Stack, index: Array) -> Array:

@@ -39,6 +39,8 @@ def takes(stack: Stack) -> bool:
     if not isinstance(stack, Packed):
         return True
     height, width = stack.encoding.block
+    if stack.encoding.code == "int8":
+        return True
     if stack.encoding.code == "fp8":
         return height % WGMMA_ROWS == 0 and width % STEP_BYTES == 0
     blocks = stack.scales.shape[-1]  # a row of them is one copy, which has these limits
@@ -52,6 +54,7 @@ def matmul_on_gpu(x: Array, stack: Stack, layer: Array, sizes: Array, version: s
     weights, *scales = (array.reshape(-1, array.shape[-1]) for array in jax.tree.leaves(stack))
     (out, depth), planes = stack.shape[-2:], STORAGE[encoding.code][1] if encoding else 1
     has_row_scales, step = planes > 1, STEP_BYTES // weights.dtype.itemsize
+    is_int8 = encoding is not None and encoding.code == "int8"  # its scales are applied to the product
     width = _tile_rows(len(x), len(sizes), widest=64 if has_row_scales else 128)
     height = 2 * WGMMA_ROWS if encoding is None and width == 128 and out % 128 == 0 else WGMMA_ROWS
     stages = min(STAGE_BYTES // (height * STEP_BYTES + planes * width * step * 2), 8)
@@ -79,7 +82,7 @@ def matmul_on_gpu(x: Array, stack: Stack, layer: Array, sizes: Array, version: s
 
         def multiply(total: Any) -> Array:
             def add_step(index: Array, stage: Array, _: None) -> None:
-                scale = step_scales(encoding, index) if encoding else 1
+                scale = step_scales(encoding, index) if encoding and not is_int8 else 1
                 plgpu.barrier_wait(arrived.at[stage])
                 for plane in range(planes):
                     operand = weights_smem.at[stage]
@@ -120,7 +123,10 @@ def matmul_on_gpu(x: Array, stack: Stack, layer: Array, sizes: Array, version: s
     by_plane = by_plane.reshape(len(by_plane), -1, planes).transpose(2, 0, 1)
     result, blocks = jax.ShapeDtypeStruct((len(x), out), jnp.float32), len(tiles.start) * (out // height)
     kernel = mosaic.launch(grouped_matmul, result, blocks=blocks, scratch=scratch, version=version)
-    return kernel(jnp.stack(tiles), by_plane, weights, *scales)
+    if not is_int8:
+        return kernel(jnp.stack(tiles), by_plane, weights, *scales)
+    group = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)).sum(1)
+    return kernel(jnp.stack(tiles), by_plane, weights) * scales[0].reshape(-1, out)[layer * len(sizes) + group]
 
 
 def _step_depth(stack: Stack) -> int:

@@ -5,15 +5,17 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-type Code = Literal["fp8", "mxfp4", "int4"]
+type Code = Literal["fp8", "mxfp4", "int4", "int8"]
 
 # For each code: the type of the array that holds it, and the weights in one element, lowest bits first.
 STORAGE: dict[Code, tuple[Any, int]] = {
     "fp8": (jnp.uint8, 1),  # as bits: to take a slice of a float8 array, XLA:CPU widens all of it
     "mxfp4": (jnp.uint8, 2),
     "int4": (jnp.int32, 8),
+    "int8": (jnp.uint8, 1),  # made at load, with one scale for each row
 }
 
 
@@ -67,6 +69,8 @@ def code_values(codes: Array, code: Code, place: Array | int) -> Array:
     """float32: weight number `place` of each element, before its scale. This runs inside GPU kernels too."""
     if code == "fp8":
         return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    if code == "int8":
+        return ((codes.astype(jnp.int32) ^ 128) - 128).astype(jnp.float32)
     nibbles = codes.astype(jnp.int32) >> 4 * place & 15
     if code == "int4":
         return (nibbles - 8).astype(jnp.float32)
@@ -80,3 +84,13 @@ def scale_values(scales: Array, code: Code) -> Array:
     if code == "mxfp4":
         return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
     return scales.astype(jnp.float32)
+
+
+def int8_scales(matrix: Any) -> Any:
+    """float32 [rows, 1], from floats [rows, columns]. NumPy or JAX, as is `int8_codes`."""
+    return abs(matrix.astype(np.float32)).max(1, keepdims=True) * np.float32(1 / 127) + np.float32(1e-30)
+
+
+def int8_codes(matrix: Any) -> Any:
+    wide = matrix.astype(np.float32)
+    return (wide / int8_scales(wide)).round().astype(np.int8).view(np.uint8)

@@ -47,4 +47,4 @@ def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kerne
     if wanted != "auto" and wanted not in usable:
         raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
     version = wanted if wanted != "auto" else next(iter(usable), XLA)
-    return Kernels(grouped_matmul=version, attention=version)
+    return Kernels(grouped_matmul=version, quantized_matmul=version, attention=version)

@@ -99,14 +99,17 @@ def matmul_trial(code: Code | None, phase: str, sizes: list[int], out: int, dept
     shape, dtype = (2, len(sizes), out, depth), jnp.dtype(jnp.bfloat16)
     stack: Any = _noise(shape, dtype)
     if code:
-        (storage, per_element), block = STORAGE[code], (128, 128) if code == "fp8" else (1, 32)
+        storage, per_element = STORAGE[code]
+        block = {"fp8": (128, 128), "int8": (1, depth)}.get(code, (1, 32))
         random = np.random.default_rng(0)
         words = np.frombuffer(random.bytes(100_003 * 4), storage)
         codes = np.resize(
             np.where(words & 0x7F == 0x7F, 0, words) if code == "fp8" else words, (*shape[:3], depth // per_element)
         )
         exponents = random.integers(118, 122, (*shape[:2], out // block[0], depth // block[1]), np.uint8)
-        scales = exponents if code == "mxfp4" else (exponents / 4096).astype("float32" if code == "fp8" else dtype)
+        # XLA rounds each scaled int8 weight, and the kernels do not. With powers of two that makes no difference.
+        floats = 2.0 ** (exponents - 127.0) if code == "int8" else exponents / 4096
+        scales = exponents if code == "mxfp4" else floats.astype(dtype if code == "int4" else "float32")
         stack = Packed(codes, scales, Encoding(code, block, depth, dtype))  # type: ignore[arg-type]
     rows, share_read = sum(sizes), np.count_nonzero(sizes) / (2 * len(sizes))
     moved = int(share_read * sum(array.nbytes for array in jax.tree.leaves(stack))) + rows * (2 * depth + 4 * out)

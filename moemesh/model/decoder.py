@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.model.batch import Batch, Capacity, Site
+from moemesh.model.batch import PAGE_SIZE, Batch, Capacity, Site
 from moemesh.model.config import MAX_LAYERS, Config
 from moemesh.model.layer_loop import for_each_layer
 from moemesh.model.layers import RMSNorm, Vocabulary
@@ -70,6 +70,11 @@ class Decoder(nnx.Module):
     def moe_shape(self) -> tuple[int, int]:
         """The number of MoE layers, and of experts in each."""
         return len(self.moe_layers), self.moe.router.experts if self.moe else 0
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state for each sequence, which unlike pages cannot be rewound."""
+        return any(buffer.is_by_seat for buffer in jax.tree.leaves(self.cache_buffers(Capacity(1, PAGE_SIZE, 1, 1))))
 
     def cache_buffers(self, capacity: Capacity) -> Cache:
         return [mixer.cache_buffers(capacity) for mixer in self.mixers]

@@ -11,9 +11,9 @@ from jax import Array
 
 from moemesh.errors import InputError
 from moemesh.kernels.matmul import grouped_matmul
-from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack
+from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack, int8_codes, int8_scales
 from moemesh.model.adapters import Adapters
-from moemesh.model.weights import Scope, Source, Weight
+from moemesh.model.weights import Derive, Scope, Source, Weight
 from moemesh.sharding.mesh import Axis
 
 _RANDOM_SCALES = {"fp8": 1.0, "mxfp4": 120, "int4": 2**-8}  # give random codes the spread of random weights
@@ -26,12 +26,16 @@ class Matrix(nnx.Module):
         self, scope: Scope, sources: Sequence[Source], *axes: Axis, dtype: Any = None, quantize: bool = True
     ) -> None:
         self.scales: Weight | None
+        self.encoding: Encoding | None
         quantization, mesh = scope.target.quantization, scope.target.mesh
         self.weights_each = len(scope.layers) * axes[-2].size * axes[-1].size  # for one expert, if it has them
         names = [source.name.format(layer=next(iter(scope.layers), 0), expert=0) for source in sources]
         self.name, self.sources, self.axes = names[0], tuple(sources), axes
         self.is_routed, self.adapter_version = axes[0].name == "slots", scope.target.kernels.grouped_matmul
         scale_type = quantization.scale_type(names, by_default=quantize) if quantization else None
+        if self.is_routed and scope.target.quantize:
+            self._quantize_at_load(scope, is_packed=scale_type is not None)
+            return
         if quantization is None or scale_type is None:
             self.weight = scope.weight(sources, *axes, dtype=dtype)
             self.scales, self.encoding, self.version = nnx.data(None), None, scope.target.kernels.grouped_matmul
@@ -66,6 +70,16 @@ class Matrix(nnx.Module):
         )
         decoded_type = jnp.dtype(dtype or scope.target.dtype)
         self.encoding = Encoding(quantization.code, (height, width), in_.shard_size(mesh), decoded_type)
+        self.version = scope.target.kernels.quantized_matmul
+
+    def _quantize_at_load(self, scope: Scope, *, is_packed: bool) -> None:
+        if is_packed:
+            raise InputError("quantize is for experts that are stored as floats, and these are quantised already")
+        *outer, in_ = self.axes
+        codes, scales = Derive(in_.size, int8_codes), Derive(in_.size, int8_scales)
+        self.weight = scope.weight(self.sources, *self.axes, dtype=jnp.uint8, derive=codes)
+        self.scales = scope.weight(self.sources, *outer, Axis("one", 1), dtype=jnp.float32, derive=scales)
+        self.encoding = Encoding("int8", (1, in_.size), in_.size, jnp.dtype(scope.target.dtype))
         self.version = scope.target.kernels.quantized_matmul
 
     @property

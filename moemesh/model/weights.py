@@ -1,7 +1,7 @@
 """How a module declares a weight: its axes, and where in a checkpoint it comes from."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,7 @@ class Target:
     placed_slots: int | None = None  # the slots of a placement that the user gave
     exchange: str = PADDED
     quantization: Quantization | None = None  # `build_model` reads it from the config
+    quantize: str | None = None  # the format that experts are given as they are loaded
 
     def slots(self, experts: int) -> int:
         return self.placed_slots or slots_needed(experts, self.mesh.devices, self.redundant_experts)
@@ -75,12 +76,21 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Derive:
+    """For a weight that is computed, row by row, from a matrix of floats in the checkpoint."""
+
+    columns: int  # of that matrix
+    function: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
 class Origin:
     sources: tuple[Source, ...]  # the first that the checkpoint has is used
     layers: tuple[int, ...]  # the model's layer for each entry of the stack
     dtype: jnp.dtype  # in published checkpoints; any float type is accepted for another
     fill: float | None  # the value in a model with random weights; None for random numbers
     repeats: tuple[int, int]  # the times that each of the tensor's rows, and each column, is repeated
+    derive: Derive | None = None
 
 
 class Weight(nnx.Param):
@@ -139,11 +149,12 @@ class Scope:
         published: DTypeLike = jnp.bfloat16,
         fill: float | None = None,
         repeats: tuple[int, int] = (1, 1),
+        derive: Derive | None = None,
     ) -> Weight:
         """`sources` may be a name in this scope. `dtype` is the type on the device; by default the model's."""
         spellings = tuple(self.sources(sources) if isinstance(sources, str) else sources)
         buffer = self.buffer(*axes, dtype=dtype)
-        origin = Origin(spellings, self.layers, jnp.dtype(published), fill, repeats)
+        origin = Origin(spellings, self.layers, jnp.dtype(published), fill, repeats, derive)
         return Weight(buffer.abstract(self.target.mesh), buffer=buffer, origin=origin)
 
 

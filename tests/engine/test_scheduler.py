@@ -17,6 +17,14 @@ def next_token(space, context):
     return hash((space, *context)) % 1000
 
 
+def guesses(sequence):
+    """Up to three, of which some are wrong."""
+    tokens = list(sequence.tokens)
+    for _ in range(tokens[-1] % 4):
+        tokens.append(next_token(sequence.cache_space, tokens) + (tokens[-1] % 5 == 0))
+    return tokens[len(sequence.tokens) :]
+
+
 class FakeDevice:
     """Keeps tokens in pages and seats as the cache does, so one that is mixed up changes the output."""
 
@@ -27,15 +35,17 @@ class FakeDevice:
     def run(self, copies, chunks):
         for source, target, pages in copies:
             self.page_tables[target], self.states[target] = dict(enumerate(pages)), self.states.get(source)
-        for sequence, start, stop, _ in chunks:
-            tokens = sequence.tokens[start:stop] or [self.last_tokens[sequence.seat]]
+        for sequence, start, stop, _, draft in chunks:
+            tokens = sequence.tokens[start:stop] or [self.last_tokens[sequence.seat] if draft is None else draft]
             for position, token in zip(range(start, stop), tokens, strict=True):
                 page = sequence.pages[position // PAGE_SIZE]
                 self.page_tables.setdefault(sequence.seat, {})[position // PAGE_SIZE] = page
                 self.places[page, position % PAGE_SIZE] = sequence.cache_space, token
             if self.is_recurrent:
                 self.states[sequence.seat] = [*(self.states[sequence.seat] if start else []), *tokens]
-        for sequence, _, stop, _ in chunks:
+        results = []
+        for chunk in chunks:
+            sequence, stop = chunk.sequence, chunk.stop
             table = self.page_tables[sequence.seat]
             spaces, context = zip(
                 *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
@@ -43,7 +53,8 @@ class FakeDevice:
             assert set(spaces) == {sequence.cache_space}
             assert not self.is_recurrent or self.states[sequence.seat] == list(context)
             self.last_tokens[sequence.seat] = next_token(sequence.cache_space, context)
-        return [(chunk, self.last_tokens[chunk.sequence.seat]) for chunk in chunks]
+            results.append((chunk, self.last_tokens[sequence.seat]))
+        return results
 
 
 @settings(max_examples=600)
@@ -70,8 +81,11 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
         runs = zip(devices, scheduler.rows, step, strict=True)
         launched = [result for device, row, chunks in runs for result in device.run(row.copies, chunks)]
         for chunk, token in in_flight:
-            if chunk.samples and chunk.sequence in scheduler:
+            if chunk.sequence not in scheduler or (chunk.draft is not None and not scheduler.confirm(chunk)):
+                continue
+            if chunk.samples:
                 scheduler.record(chunk.sequence, token)
+                chunk.sequence.drafts = [] if saved_states else guesses(chunk.sequence)
             if chunk.stop + chunk.samples == chunk.sequence.max_length:
                 scheduler.remove(chunk.sequence)
         in_flight = launched

@@ -43,6 +43,7 @@ DECODE, PREFILL, CONTEXTS, CHUNK = [2, 0, 9], [150, 130], [(1, 700), (1, 3)], [(
 REAL_SHAPES = {
     "qwen3 experts, decode": partial(trials.matmul_trial, None, "", DECODE, 768, 2048),
     "qwen3 experts, prefill": partial(trials.matmul_trial, None, "", PREFILL, 2048, 768),
+    "qwen3 int8 experts, decode": partial(trials.matmul_trial, "int8", "", DECODE, 768, 2048),
     "k2 experts, decode": partial(trials.matmul_trial, "fp8", "", DECODE, 2048, 7168),
     "k2 experts, prefill": partial(trials.matmul_trial, "fp8", "", PREFILL, 7168, 2048),
     "k2.5 experts, decode": partial(trials.matmul_trial, "int4", "", DECODE, 2048, 7168),

@@ -11,7 +11,7 @@ from moemesh.kernels.packed import STORAGE, Encoding, Packed
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
 
-BLOCKS = {"fp8": (16, 32), "mxfp4": (1, 32), "int4": (1, 32)}
+BLOCKS = {"fp8": (16, 32), "mxfp4": (1, 32), "int4": (1, 32), "int8": (1, 8192)}
 
 
 def random_packed(code, groups, out, depth, dtype, block=None):
@@ -22,6 +22,12 @@ def random_packed(code, groups, out, depth, dtype, block=None):
     if code == "fp8":
         codes = random.choice([*range(0x7F), *range(0x80, 0xFF)], (2, groups, out, depth)).astype(np.uint8)
         values = codes.view(ml_dtypes.float8_e4m3fn)
+    elif code == "int8":
+        values = random.integers(-127, 128, (2, groups, out, depth), dtype=np.int8)
+        codes, stored = (
+            values.view(np.uint8),
+            (scales := np.float32(2) ** random.integers(-12, -8, grid).astype(np.float32)),
+        )
     else:
         nibbles = random.integers(16, size=(2, groups, out, depth), dtype=np.uint8)
         codes = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(STORAGE[code][0])
@@ -38,6 +44,16 @@ def random_packed(code, groups, out, depth, dtype, block=None):
 def test_matches_numpy_beside_a_plain_stack(version_and_dtype, code, sizes, monkeypatch):
     monkeypatch.setattr(matmul, "DECODED_AT_ONCE", 16 * 72)  # two whole tiles and a part
     assert_matches_numpy(version_and_dtype[0], sizes, *random_packed(code, len(sizes), 37, 72, version_and_dtype[1]))
+
+
+@pytest.mark.parametrize("sizes", [[9], [3, 0, 6], [1] * 9], ids=["dense", "grouped", "one each"])
+@pytest.mark.parametrize("code", BLOCKS)
+def test_matches_numpy_at_a_depth_that_the_native_kernel_takes(version_and_dtype, code, sizes):
+    packed, decoded = random_packed(
+        code, len(sizes), 37, 160, version_and_dtype[1], (16, 64) if code == "fp8" else None
+    )
+    assert matmul._native_takes(packed) == (version_and_dtype[1] == "bfloat16")
+    assert_matches_numpy(version_and_dtype[0], sizes, packed, decoded)
 
 
 @needs_wgmma_interpreter

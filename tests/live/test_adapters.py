@@ -54,7 +54,7 @@ def test_square_experts_in_both_of_pefts_layouts(tmp_path):
             swapped[other] = a.reshape(10, 2, -1).T.reshape(-1, 20).copy()
         return swapped
 
-    with load_tiny("square", lora_rank=2) as engine:
+    with load_tiny(ADAPTERS / "square_model", lora_rank=2) as engine:
         for folder in (ADAPTERS / "square", changed_adapter(tmp_path, as_before_0_19, "square", peft_version="0.18.1")):
             engine.load_adapter("x", folder)
             assert_matches_peft(engine, "x", folder)

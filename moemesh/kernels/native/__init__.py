@@ -11,6 +11,7 @@ LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
 GROUPED_MATMUL, PAGED_ATTENTION = "moemesh_grouped_matmul", "moemesh_paged_attention"
 AVX512, AVX2 = "native_avx512_bf16", "native_avx2"
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
+CODES = ("bfloat16", "fp8", "mxfp4", "int4", "int8")  # Code in matmul.h
 # Each instruction set, best first, with the type in which its matmul takes activations.
 INPUT_TYPES = {AVX512: "bfloat16", AVX2: "float32"}
 

@@ -7,6 +7,7 @@ namespace {
 
 struct Avx2 {
   using Input = float;
+  using Weight = uint16_t;
   using Operand = __m256;
   using Sum = __m256;
   static constexpr int kStep = 8;
@@ -27,8 +28,18 @@ struct Avx2 {
   static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(a, b, c, d); }
 };
 
+struct Avx2Int8 : Avx2 {
+  using Weight = int8_t;
+
+  static Operand LoadWeights(const int8_t* w) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(w))));
+  }
+  static Operand LoadFirstWeights(const int8_t* w, int64_t) { return LoadWeights(w); }  // its rows have no ragged end
+};
+
 }  // namespace
 
+void MultiplyInt8Avx2(const Block& block) { Multiply<Avx2Int8>(block); }
 void MultiplyAvx2(const Block& block) { Multiply<Avx2>(block); }
 void AttendAvx2(const QueryTile& tile, float* scratch) { Attend<Avx2>(tile, scratch); }
 

@@ -7,6 +7,7 @@ namespace {
 
 struct Avx512 {
   using Input = uint16_t;
+  using Weight = uint16_t;
   using Operand = __m512i;
   using Sum = __m512;
   static constexpr int kStep = 32;

@@ -17,38 +17,74 @@ constexpr int64_t kBlockColumns = 32;  // few enough rows of weights to stay in 
 // One group's rows times one matrix. It owns the work items from `first_item` on, one to a block of columns.
 struct Product {
   Block whole;
+  Packing packing;
   int64_t first_item;
 };
 
+void MultiplyColumns(const Product& product, int64_t column, bool is_avx512) {
+  const Packing& packing = product.packing;
+  Block block = product.whole;
+  block.y += column;
+  block.columns = std::min(kBlockColumns, block.columns - column);
+  auto multiply = is_avx512 ? MultiplyAvx512 : MultiplyAvx2;
+  if (packing.code == kBfloat16) {
+    block.w = packing.codes + 2 * column * block.depth;
+  } else if (packing.code == kInt8 && !is_avx512) {
+    block.w = packing.codes + column * block.depth, multiply = MultiplyInt8Avx2;
+  } else {
+    thread_local std::vector<uint16_t> decoded;
+    decoded.resize(std::max<size_t>(decoded.size(), kBlockColumns * block.depth));
+    DecodeRows(packing, column, block.columns, block.depth, decoded.data());
+    block.w = decoded.data();
+  }
+  multiply(block);
+  if (packing.code != kInt8) return;
+  const float* scales = reinterpret_cast<const float*>(packing.scales) + column;
+  for (int64_t row = 0; row < block.rows; row++) {
+    for (int64_t i = 0; i < block.columns; i++) block.y[row * block.y_stride + i] *= scales[i];
+  }
+}
+
+// Each result has one operand, its weights; or two if they are packed. `formats` has a code and a block for each.
 ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<ffi::S32> sizes,
-                         ffi::BufferR0<ffi::S32> layer_index, ffi::RemainingArgs stacks,
-                         ffi::RemainingRets results) {
+                         ffi::BufferR0<ffi::S32> layer_index, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         int64_t depth, ffi::Span<const int64_t> formats) {
   const int64_t rows = x.dimensions()[0], x_stride = x.dimensions()[1];
   const int64_t groups = sizes.element_count(), layer = *layer_index.typed_data();
   const int64_t x_row_bytes = x_stride * ffi::ByteWidth(x.element_type());
 
   std::vector<Product> products;
   int64_t items = 0;
-  for (size_t i = 0; i < stacks.size(); i++) {
-    auto stack = stacks.get<ffi::Buffer<ffi::BF16>>(i);
+  for (size_t i = 0, operand = 0; i < results.size(); i++) {
+    const Code code = static_cast<Code>(formats[3 * i]);
+    const int64_t height = formats[3 * i + 1], width = formats[3 * i + 2];
+    auto codes = operands.get<ffi::AnyBuffer>(operand++);
+    auto scales = code == kBfloat16 ? codes : operands.get<ffi::AnyBuffer>(operand++);
     auto result = results.get<ffi::BufferR2<ffi::F32>>(i);
-    if (!stack.has_value() || !result.has_value()) return ffi::Error::InvalidArgument("wrong operand types");
-    const int64_t columns = (*result)->dimensions()[1], depth = stack->dimensions().back();
-    const int64_t group_elements = columns * depth;
+    if (!codes.has_value() || !scales.has_value() || !result.has_value()) {
+      return ffi::Error::InvalidArgument("wrong operand types");
+    }
+    const int64_t columns = (*result)->dimensions()[1], scale_bytes = ffi::ByteWidth(scales->element_type());
+    const int64_t matrix_bytes = code == kBfloat16 ? 2 * columns * depth : columns * depth / WeightsPerByte(code);
+    const int64_t grid_bytes = (columns + height - 1) / height * ((depth + width - 1) / width) * scale_bytes;
+    const size_t matrices = (layer + 1) * groups;
     if (x_stride % kInputAlignment || x_stride < depth || (*result)->dimensions()[0] != rows || layer < 0 ||
-        (layer + 1) * groups * group_elements > static_cast<int64_t>(stack->element_count())) {
+        matrices * matrix_bytes > codes->size_bytes() || matrices * grid_bytes > scales->size_bytes()) {
       return ffi::Error::InvalidArgument("wrong shape, or layer out of range");
     }
     float* y = (*result)->typed_data();
     int64_t row = 0;
     for (int64_t group = 0; group < groups; group++) {
-      const int64_t size = sizes.typed_data()[group];
+      const int64_t size = sizes.typed_data()[group], matrix = layer * groups + group;
       if (size < 0 || size > rows - row) return ffi::Error::InvalidArgument("group sizes exceed the rows");
       if (size == 0) continue;
-      const Block whole{static_cast<const char*>(x.untyped_data()) + row * x_row_bytes,
-                        stack->typed_data() + (layer * groups + group) * group_elements,
-                        y + row * columns, size, columns, depth, x_stride, columns};
-      products.push_back({whole, items});
+      const auto at = [](const ffi::AnyBuffer& buffer, int64_t byte) {
+        return static_cast<const uint8_t*>(buffer.untyped_data()) + byte;
+      };
+      const Block whole{at(x, row * x_row_bytes), nullptr, y + row * columns, size, columns, depth, x_stride, columns};
+      const Packing packing{code, at(*codes, matrix * matrix_bytes), at(*scales, matrix * grid_bytes), scale_bytes,
+                            height, width};
+      products.push_back({whole, packing, items});
       items += (columns + kBlockColumns - 1) / kBlockColumns;
       row += size;
     }
@@ -56,16 +92,11 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<f
   }
 
   // The caller chooses the instruction set, and with it the type of x.
-  const auto multiply = x.element_type() == ffi::BF16 ? MultiplyAvx512 : MultiplyAvx2;
+  const bool is_avx512 = x.element_type() == ffi::BF16;
   ParallelFor(pool, items, [&](int64_t item) {
     const auto starts_later = [](int64_t i, const Product& product) { return i < product.first_item; };
     const Product& product = *(std::upper_bound(products.begin(), products.end(), item, starts_later) - 1);
-    const int64_t column = (item - product.first_item) * kBlockColumns;
-    Block block = product.whole;
-    block.w += column * block.depth;
-    block.y += column;
-    block.columns = std::min(kBlockColumns, block.columns - column);
-    multiply(block);
+    MultiplyColumns(product, (item - product.first_item) * kBlockColumns, is_avx512);
   });
   return ffi::Error::Success();
 }
@@ -82,6 +113,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_grouped_matmul, moemesh::GroupedMatmul,
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .RemainingArgs()
-                                  .RemainingRets());
+                                  .RemainingRets()
+                                  .Attr<int64_t>("depth")
+                                  .Attr<ffi::Span<const int64_t>>("formats"));
 
 #pragma GCC visibility pop

@@ -31,8 +31,9 @@ template <class Isa, int kRows, int kPrefetches>
 inline void Tile(const Block& block, int64_t row, int64_t column, Prefetcher& ahead) {
   const int64_t columns = block.columns - column < kTileColumns ? block.columns - column : kTileColumns;
   const auto* x = static_cast<const typename Isa::Input*>(block.x) + row * block.x_stride;
-  const uint16_t* w[kTileColumns];
-  for (int c = 0; c < kTileColumns; c++) w[c] = block.w + (column + (c < columns ? c : 0)) * block.depth;
+  const auto* weights = static_cast<const typename Isa::Weight*>(block.w);
+  const typename Isa::Weight* w[kTileColumns];
+  for (int c = 0; c < kTileColumns; c++) w[c] = weights + (column + (c < columns ? c : 0)) * block.depth;
 
   typename Isa::Sum sums[kRows][kTileColumns] = {};
   auto accumulate = [&](int64_t k, auto load_weights) __attribute__((always_inline)) {
@@ -49,10 +50,10 @@ inline void Tile(const Block& block, int64_t row, int64_t column, Prefetcher& ah
   int64_t k = 0;
   for (; k + Isa::kStep <= block.depth; k += Isa::kStep) {
     for (int i = 0; i < kPrefetches; i++) ahead.Advance();
-    accumulate(k, [](const uint16_t* at) { return Isa::LoadWeights(at); });
+    accumulate(k, [](const auto* at) { return Isa::LoadWeights(at); });
   }
   if (const int64_t left = block.depth - k) {
-    accumulate(k, [left](const uint16_t* at) { return Isa::LoadFirstWeights(at, left); });
+    accumulate(k, [left](const auto* at) { return Isa::LoadFirstWeights(at, left); });
   }
 
   const __m128i wanted = _mm_cmpgt_epi32(_mm_set1_epi32(columns), _mm_setr_epi32(0, 1, 2, 3));
@@ -79,14 +80,14 @@ void Pass(const Block& block, int64_t row, int64_t rows, Prefetcher& shared) {
 
 template <class Isa>
 void Multiply(const Block& block) {
-  constexpr int64_t kBytesPerStep = Isa::kStep * kTileColumns * sizeof(uint16_t);
-  constexpr int kLinesPerStep = kBytesPerStep / kCacheLine;
+  constexpr int64_t kBytesPerStep = Isa::kStep * kTileColumns * sizeof(typename Isa::Weight);
+  constexpr int kLinesPerStep = (kBytesPerStep + kCacheLine - 1) / kCacheLine;
   const char* weights = reinterpret_cast<const char*>(block.w);
   const int64_t passes = (block.rows + Isa::kMaxRows - 1) / Isa::kMaxRows;
   // A single pass is bound by memory and fetches just ahead of itself. Several passes find this block
   // in the cache, and share out the fetching of the next one.
   Prefetcher ahead{weights + kStreamAhead, kCacheLine};
-  if (passes > 1) ahead.next = weights + block.columns * block.depth * sizeof(uint16_t);
+  if (passes > 1) ahead.next = weights + block.columns * block.depth * sizeof(typename Isa::Weight);
   const bool sparse = passes >= kLinesPerStep;
   ahead.stride = kBytesPerStep / passes / (sparse ? 1 : kLinesPerStep);
   for (int64_t pass = 0; pass < passes; pass++) {

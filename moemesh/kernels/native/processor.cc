@@ -1,7 +1,9 @@
 // Which versions of the kernels this processor can run.
 #pragma GCC visibility push(default)
 
-extern "C" int moemesh_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+extern "C" int moemesh_has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+}
 
 extern "C" int moemesh_has_avx512_bf16() {
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&

@@ -87,7 +87,11 @@ class SglangService:
 
     async def GetModelInfo(self, request: Any) -> Any:
         engine, files = self._engine, self._engine._description.files
-        defaults = {name: value for name, value in engine._intake.default_options.items() if name != "max_tokens"}
+        defaults = {
+            name: value
+            for name, value in engine._intake.default_options.items()
+            if name not in ("max_tokens", "speculate")
+        }
         return proto.GetModelInfoResponse(
             model_path=files.name,
             tokenizer_path=str(files.folder),
