@@ -123,10 +123,8 @@ def place_shards(model: Decoder, read: Iterable[Shards], mesh: Mesh) -> None:
         for shards in group:
             weight = shards.binding.weight
             weight.set_value(weight.buffer.abstract(model.target.mesh))
-            # A CPU device cannot change in place the memory that it has adopted, and experts move.
-            may_alias = None if shards.binding.experts is None or mesh.size == 1 else False
             for array, devices in zip(shards.arrays, shards.holders.values(), strict=True):
-                placed += jax.block_until_ready([jax.device_put(array, d, may_alias=may_alias) for d in devices])
+                placed += jax.block_until_ready([jax.device_put(array, device) for device in devices])
         sharding = NamedSharding(mesh, weight.buffer.spec)
         weight.set_value(jax.make_array_from_single_device_arrays(weight.shape, sharding, placed))
 

@@ -81,10 +81,8 @@ class Balancer:
             old, table = current.physical_to_logical, new.physical_to_logical
             if table.shape != old.shape:
                 raise InputError(f"the placement has {table.shape[1]} slots, but the engine has {old.shape[1]}")
-            for chunk in itertools.batched(
-                np.flatnonzero((old != table).any(1)).tolist(), self._policy.layers_per_step
-            ):
-                self._move(list(chunk), table[list(chunk)])
+            if layers := np.flatnonzero((old != table).any(1)).tolist():
+                self._move(layers, table)
             moved = int((old != table).sum())
             self.rebalances, self.moved_slots, self.error = (
                 self.rebalances + bool(moved),
@@ -94,12 +92,18 @@ class Balancer:
         before, after = (utilization(device_loads(load, one, self._devices)) for one in (current, new))
         return Rebalance(moved_slots=moved, utilization_before=before, utilization_after=after)
 
-    def _move(self, layers: list[int], rows: np.ndarray) -> None:
+    def _move(self, layers: list[int], table: np.ndarray) -> None:
+        worker, weights = self._worker, self._worker.weights
         try:
-            jax.block_until_ready(self._worker.change(partial(self._worker.weights.move, layers, rows)))
+            weights.stage("moves")
+            worker.change(partial(weights.commit, {}))
+            for chunk in map(list, itertools.batched(layers, self._policy.layers_per_step)):
+                jax.block_until_ready(worker.change(partial(weights.move, chunk, table[chunk])))
         except Exception as error:
             self.error = f"moving experts failed: {one_line(error)}"
             raise MoemeshError(self.error) from error
+        finally:
+            weights.discard()
 
     def _start_if_due(self) -> None:
         if self._worker.steps >= self._due and not (self._thread and self._thread.is_alive()):

@@ -16,7 +16,7 @@ from moemesh.model.adapters import Factors, rank_range
 from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Buffer
-from moemesh.sharding.mesh import MESH_AXES, Axis, MeshShape, put
+from moemesh.sharding.mesh import MESH_AXES, Axis, MeshShape, owned, put
 from moemesh.sharding.placement import Placement
 
 
@@ -54,8 +54,9 @@ def build_bank(adapters: Mapping[str, Adapter], model: Decoder, rank: int, mesh:
             for start, part in parts:
                 own = shard.swapaxes(along, 0)[start : start + part.shape[along]].swapaxes(along, 0)
                 own[...] = as_stored(part, buffer.axes, shape, placement.physical_to_logical, index)
-            shards.append(jax.device_put(shard, device, may_alias=shape.devices == 1))  # or it could not be moved
-        return jax.make_array_from_single_device_arrays(whole, sharding, shards)
+            shards.append(jax.device_put(shard, device))
+        array = jax.make_array_from_single_device_arrays(whole, sharding, shards)
+        return owned(array) if shape.devices > 1 else array
 
     for name, buffers in bank_buffers(model, rank).items() if adapters else ():
         pairs = [(starts[key], adapter.factors[name]) for key, adapter in adapters.items() if name in adapter.factors]

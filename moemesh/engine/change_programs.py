@@ -17,16 +17,24 @@ from moemesh.sharding.mesh import ALL_DEVICES, MESH_AXES, Axis, MeshShape
 from moemesh.sharding.moves import most_rounds, move_experts
 
 
+def scratch_for(buffer: Buffer, mesh: MeshShape) -> Buffer:
+    """Room for one layer of a stack of experts to arrive. It is kept through a rebalance, as making it is slow."""
+    _, slots, *matrix = buffer.axes
+    return Buffer((Axis("slots", slots.size + mesh.devices), *matrix), buffer.dtype)
+
+
 def lower_move(programs: Programs, buffers: list[Buffer]) -> jax.stages.Lowered:
-    """(stacks of experts, a layer, the rounds of `plan_rounds`) -> (the stacks, a scalar to wait for)"""
+    """(stacks of experts, their scratch, a layer, the rounds of `plan_rounds`) -> (both again, a scalar to wait for)"""
 
-    def move(stacks: list[Array], layer: Array, rounds: Array) -> tuple[list[Array], Array]:
-        return move_experts(stacks, layer, rounds), layer + 1
+    def move(stacks: list[Array], scratch: list[Array], layer: Array, rounds: Array) -> tuple[Any, ...]:
+        moved = [move_experts(*pair, layer, rounds) for pair in zip(stacks, scratch, strict=True)]
+        return [stack for stack, _ in moved], [room for _, room in moved], layer + 1
 
-    stacks, mesh = [programs.abstract(buffer) for buffer in buffers], programs.shape
+    mesh = programs.shape
+    arrays = [[programs.abstract(b) for b in own] for own in (buffers, [scratch_for(b, mesh) for b in buffers])]
     rounds = _everywhere(programs, (most_rounds(buffers[0].shard_shape(mesh)[1]), 3, mesh.devices))
-    results = [stack.sharding for stack in stacks], programs.replicated
-    return programs.lower(move, (stacks, _everywhere(programs, ()), rounds), results, donate=(0,))
+    results = *jax.tree.map(lambda array: array.sharding, arrays), programs.replicated
+    return programs.lower(move, (*arrays, _everywhere(programs, ()), rounds), results, donate=(0, 1))
 
 
 def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.stages.Lowered:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,13 @@ def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False) ->
 
 def in_batch_order(chunks: list[Chunk[Request]]) -> list[Chunk[Request]]:
     """Decodes first, and by length, as attention wants them."""
-    return sorted(chunks, key=lambda chunk: (chunk.stop - chunk.start > 1, chunk.stop))
+    prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
+    decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1] if prefills else chunks
+    return sorted(decodes, key=attrgetter("stop")) + prefills
+
+
+def count_tokens(chunks: list[Chunk[Request]]) -> int:
+    return sum([chunk.stop - chunk.start for chunk in chunks])
 
 
 def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
@@ -78,7 +85,7 @@ def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
 
 def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     """int32 [rows, sequences, 2, MAX_LOGIT_BIASES]: token ids, then the bits of their biases. None if all are 0."""
-    if not any(chunk.sequence.options.logit_bias for chunks in step for chunk in chunks):
+    if not [chunk for chunks in step for chunk in chunks if chunk.sequence.options.logit_bias]:
         return None
     biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
     for row, chunks in zip(biases, step, strict=True):
@@ -94,7 +101,7 @@ def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
         (row, column): chunk.sequence.constraint.banned
         for row, chunks in enumerate(step)
         for column, chunk in enumerate(chunks)
-        if chunk.sequence.constraint and chunk.samples
+        if chunk.sequence.constraint is not None and chunk.samples
     }
     if not masks:
         return None
@@ -106,16 +113,20 @@ def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
 
 def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
     sequences, count = batch.sequences, len(chunks)
-    token_ids: list[int] = []
-    pages: list[int] = []  # those that each chunk touches
-    for sequence, start, stop, _, draft in chunks:
-        token_ids += sequence.tokens[start:stop] or [ON_DEVICE if draft is None else draft]
-        pages += sequence.pages[start // page_size : (stop - 1) // page_size + 1]
     starts = np.array([chunk.start for chunk in chunks], np.int32)
     stops = sequences.length[:count] = np.array([chunk.stop for chunk in chunks], np.int32)
     queries = sequences.queries[:count] = stops - starts
+    decodes = chunks[: np.count_nonzero(queries == 1)]
+    token_ids = [
+        c.sequence.tokens[c.start] if c.start < len(c.sequence.tokens) else ON_DEVICE if c.draft is None else c.draft
+        for c in decodes
+    ]
+    pages = [chunk.sequence.pages[chunk.start // page_size] for chunk in decodes]  # those that each chunk touches
+    for chunk in chunks[len(decodes) :]:
+        token_ids += chunk.sequence.tokens[chunk.start : chunk.stop]
+        pages += chunk.sequence.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]
     sequences.first_query[:count] = np.cumsum(queries) - queries
-    sequences.size[...], sequences.decodes[...] = count, np.count_nonzero(queries == 1)
+    sequences.size[...], sequences.decodes[...] = count, len(decodes)
     sequences.seats[:count], sequences.seats[count:] = [chunk.sequence.seat for chunk in chunks], -1
 
     tokens = batch.size[...] = len(token_ids)

@@ -21,14 +21,15 @@ from moemesh.convert.matching import Binding, bind_weights
 from moemesh.convert.peft import read_adapter
 from moemesh.convert.updates import Arrays, bind_update, open_update
 from moemesh.engine.bank import Bank, bank_buffers, build_bank
-from moemesh.engine.change_programs import lower_move, lower_write
+from moemesh.engine.change_programs import lower_move, lower_write, scratch_for
 from moemesh.engine.cluster import Cluster, everywhere
 from moemesh.engine.compiler import Compiler
 from moemesh.engine.step import weights
 from moemesh.errors import CheckpointError, MoemeshError, one_line
 from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import matrices_of
-from moemesh.sharding.mesh import ALL_DEVICES, put
+from moemesh.model.weights import Buffer
+from moemesh.sharding.mesh import ALL_DEVICES, owned, put
 from moemesh.sharding.moves import plan_rounds
 from moemesh.sharding.placement import EMPTY, Placement
 
@@ -47,6 +48,8 @@ class LiveWeights:
         self._experts = [binding.weight for binding in bind_weights(model) if binding.experts is not None]
         self._routed = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
         self._staged: Commit | None = None
+        self._scratch: list[list[jax.Array]] = []  # during a rebalance: for the experts, and for their adapters
+        self._owned_version = -1
         self._tickets, self._stager = itertools.count(), ThreadPoolExecutor(1, "moemesh-staging")
         if self._experts and self._programs.shape.devices > 1:
             self._move_program()
@@ -71,7 +74,7 @@ class LiveWeights:
 
     def discard(self) -> None:
         self.cluster.send([type(self).__name__, "_discard_as_follower"])
-        self._staged = None
+        self._staged, self._scratch = None, []
 
     def commit(self, on_devices: Mapping[str, jax.Array]) -> None:
         if self.cluster.process == 0:
@@ -102,18 +105,36 @@ class LiveWeights:
         del self.model
 
     def _move_layer(self, layer: int, rounds: np.ndarray) -> Any:
-        move, factors = self._move_program(), self.bank.factors
+        factors, scratch = self.bank.factors, self._scratch
         arguments = [put(x, self._programs.replicated) for x in (np.array(layer, np.int32), rounds)]
-        stacks, done = move([weight.get_value() for weight in self._experts], *arguments)
+        stacks, scratch[0], done = self._move_program()([w.get_value() for w in self._experts], scratch[0], *arguments)
         for weight, stack in zip(self._experts, stacks, strict=True):
             weight.set_value(stack)
         if factors:
-            stacks, done = self._bank_move_program()(
-                [x for name in self._routed for x in factors[name][:2]], *arguments
-            )
+            stacks = [x for name in self._routed for x in factors[name][:2]]
+            stacks, scratch[1], done = self._bank_move_program()(stacks, scratch[1], *arguments)
             for name, (a, b) in zip(self._routed, itertools.batched(stacks, 2), strict=True):
                 factors[name] = factors[name]._replace(a=a, b=b)
         return done
+
+    def _stage_moves(self) -> Commit:
+        """A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move."""
+        mesh, shape = self._programs.mesh, self._programs.shape
+
+        def blank(buffer: Buffer) -> jax.Array:
+            zeros, whole = np.zeros(buffer.shard_shape(shape), buffer.dtype), buffer.abstract(shape).shape
+            return owned(jax.make_array_from_callback(whole, NamedSharding(mesh, buffer.spec), lambda _: zeros))
+
+        buffers = [weight.buffer for weight in self._experts], self._bank_buffers() if self.bank.factors else []
+        scratch = [[blank(scratch_for(buffer, shape)) for buffer in own] for own in buffers]
+        stacks = [w.get_value() if self._owned_version == self.version else owned(w.get_value()) for w in self._experts]
+
+        def commit(_: object) -> None:
+            for weight, stack in zip(self._experts, stacks, strict=True):
+                weight.set_value(stack)
+            self._scratch, self._owned_version, self.arrays = scratch, self.version, weights(self.model)
+
+        return commit
 
     def _stage_as_follower(self, ticket: int, kind: str, *arguments: Any) -> None:
         def stage() -> None:
@@ -128,6 +149,7 @@ class LiveWeights:
         self._stager.submit(stage)
 
     def _discard_as_follower(self) -> None:
+        self._scratch = []
         self._stager.submit(setattr, self, "_staged", None)
 
     def _stage_adapter(self, name: str, source: str | None) -> Commit:
@@ -182,11 +204,11 @@ class LiveWeights:
         return self._compiler.get("the move of experts", lower_move, self._programs, [w.buffer for w in self._experts])
 
     def _bank_move_program(self) -> jax.stages.Compiled:
-        def lower() -> jax.stages.Lowered:
-            buffers = bank_buffers(self.model, self._programs.lora_rank)
-            return lower_move(self._programs, [buffer for name in self._routed for buffer in buffers[name][:2]])
+        return self._compiler.get("the move of adapters", lambda: lower_move(self._programs, self._bank_buffers()))
 
-        return self._compiler.get("the move of adapters", lower)
+    def _bank_buffers(self) -> list[Buffer]:
+        buffers = bank_buffers(self.model, self._programs.lora_rank)
+        return [buffer for name in self._routed for buffer in buffers[name][:2]]
 
     def _write_program(self, binding: Binding, dtype: np.dtype) -> jax.stages.Compiled:
         name = f"the write of {next(binding.names())} {binding.tensor_shape} {dtype}"

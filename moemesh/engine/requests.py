@@ -14,7 +14,7 @@ from moemesh.engine.sampler import Draws, pack_settings
 from moemesh.engine.scheduler import Sequence
 from moemesh.errors import MoemeshError
 from moemesh.text.grammar import Constraint
-from moemesh.text.reply import Piece, join
+from moemesh.text.reply import NOTHING, Piece, join
 from moemesh.text.stream import TextStream
 
 type Emit = Callable[[Any], None]  # takes each result, or an exception; called on the engine's thread
@@ -34,6 +34,10 @@ class Request(Sequence):
         # These are set when it is submitted.
         self.emit: Emit
         self.rank_range = self.weight_version = 0
+
+    def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
+        """If `reads_trace`: takes its own tokens of a step's trace, and says whether that has finished it."""
+        raise NotImplementedError
 
     def abort(self) -> None:
         self.emit(MoemeshError("the request was aborted"))
@@ -55,41 +59,50 @@ class Generation(Request):
         self.masks_to_watch = 0
         self.drafter: Drafter | None = None
         self.first_token_time: float | None = None
-        self._pieces: list[Piece] = []
+        self._is_quiet = False  # nobody looks at its further tokens until the end, so they are decoded together then
+        self._pieces: list[Piece] = []  # one for each token until then
         self._experts: list[np.ndarray] = []
         self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
 
-    def note_experts(self, start: int, experts: np.ndarray) -> None:
+    def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         if start == 0:  # again, after a preemption
             self._experts.clear()
-        self._experts.append(experts)
+        self._experts.append(launched.experts(row, own))
+        return False
 
-    def accept(self, draws: Draws, column: int) -> bool:
+    def accept(self, token: int, draws: Draws, column: int) -> bool:
         """Takes the token that was just recorded, and says whether it was the last."""
-        token, stream = self.tokens[-1], self.text_stream
-        self.first_token_time = self.first_token_time or time.monotonic()
+        is_end, is_full, stream = token in self.end_tokens, len(self.tokens) == self.max_length, self.text_stream
+        if self._is_quiet and not is_end and not is_full:
+            return False
         if self._logprobs is not None:
             top = zip(draws.top_tokens[column].tolist(), draws.top_logprobs[column].tolist(), strict=True)
             best = dict(list(top)[: self.options.logprobs])
             self._logprobs.append(TokenLogprob(token_id=token, logprob=float(draws.logprobs[column]), top=best))
-        is_end = token in self.end_tokens
-        piece = stream.add(token) if stream and not is_end else Piece()
-        if is_end or (stream and stream.stop) or (self.constraint and self.constraint.accept(token)):
-            self._finish(piece, [token], "stop")
-        elif len(self.tokens) == self.max_length:
-            self._finish(piece, [token], "length")
-        else:
-            self._pieces.append(piece)
-            if self.is_streamed:
-                self._emit_piece(piece, [token])
-            return False
-        return True
+        if self.first_token_time is None:
+            self.first_token_time = time.monotonic()
+        piece = NOTHING if stream is None or is_end or self._is_quiet else stream.add(token)
+        if is_end or (stream is not None and stream.stop) or (self.constraint and self.constraint.accept(token)):
+            return self._finish(piece, [token], "stop")
+        if is_full:
+            return self._finish(piece, [token], "length")
+        self._pieces.append(piece)
+        if self.is_streamed:
+            self._emit_piece(piece, [token])
+        elif self._logprobs is None and self.constraint is None and self.drafter is None:
+            self._is_quiet = stream is None or stream.is_plain
+        if self.drafter is not None:
+            self.drafts = self.drafter.propose()
+        return False
 
     def abort(self) -> None:
         self._finish(Piece(), [], "abort")
 
-    def _finish(self, piece: Piece, token_ids: list[int], reason: FinishReason) -> None:
+    def _finish(self, piece: Piece, token_ids: list[int], reason: FinishReason) -> bool:
         stream = self.text_stream
+        if stream is not None and self._is_quiet:
+            unread = self.tokens[self.prompt_length + len(self._pieces) :]
+            piece = stream.add_plain(unread[:-1] if token_ids and unread[-1] in self.end_tokens else unread)
         self._pieces.append(piece := join([piece, stream.finish()]) if stream else piece)
         whole, generated = join(self._pieces), self.tokens[self.prompt_length :]
         stop = (stream and stream.stop) or next((token for token in token_ids if token in self.end_tokens), None)
@@ -110,6 +123,7 @@ class Generation(Request):
             experts=np.concatenate(self._experts) if self._experts else None,
         )
         self._emit_piece(piece, token_ids, completion)
+        return True
 
     def _emit_piece(self, piece: Piece, token_ids: list[int], completion: Completion | None = None) -> None:
         self.emit(
@@ -139,8 +153,8 @@ class Reading(Request):
         self.reads_trace, self.cache_space = True, None
         self._chunks: list[np.ndarray] = []
 
-    def accept(self, start: int, hidden: np.ndarray) -> bool:
-        """Takes one chunk's states, and says whether it was the last."""
+    def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
+        hidden = launched.hidden[row, own]
         if start == 0:  # again, after a preemption
             self._chunks.clear()
         is_finished = start + len(hidden) == len(self.tokens)

@@ -59,7 +59,7 @@ class Completion:
         return len(self.token_ids)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)  # not frozen, which would triple the cost of making one
 class Delta:
     """A streamed piece of completion number `index`. Its last piece also carries the whole."""
 

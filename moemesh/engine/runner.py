@@ -10,7 +10,16 @@ import numpy as np
 
 from moemesh.engine.cluster import everywhere
 from moemesh.engine.compiler import Compiler
-from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
+from moemesh.engine.inputs import (
+    Bucket,
+    Step,
+    count_tokens,
+    in_batch_order,
+    make_buckets,
+    pack_banned,
+    pack_biases,
+    pack_step,
+)
 from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.sampler import Choice, Draws
 from moemesh.engine.scheduler import NO_SEAT, SeatCopy
@@ -46,9 +55,9 @@ class Launched:
         """[rows, tokens, hidden]"""
         return np.asarray(self.trace.hidden)
 
-    def experts(self, row: int, start: int, stop: int) -> np.ndarray:
+    def experts(self, row: int, own: slice) -> np.ndarray:
         """[tokens, moe_layers, top_k]"""
-        slots, table = np.asarray(self.trace.slots)[row, :, start:stop], self.placement.physical_to_logical
+        slots, table = np.asarray(self.trace.slots)[row, :, own], self.placement.physical_to_logical
         return table[np.arange(len(table))[:, None, None], slots].swapaxes(0, 1)
 
 
@@ -74,7 +83,7 @@ class Runner:
     def launch(self, step: Step) -> Launched:
         """Starts a step's forward pass. `sample` must follow."""
         step = [in_batch_order(chunks) for chunks in step]
-        tokens = max(sum(chunk.stop - chunk.start for chunk in chunks) for chunks in step)
+        tokens = max(map(count_tokens, step))
         is_adapted = bool(self.weights.bank.factors) and any(c.sequence.rank_range for row in step for c in row)
         index, bucket = next(
             (i, b) for i, b in enumerate(self._buckets) if b.tokens >= tokens and b.has_adapters == is_adapted

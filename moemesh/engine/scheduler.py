@@ -17,7 +17,8 @@ class Sequence:
     max_length: int  # nothing is sampled once the sequence is this long
     cache_space: Hashable = field(default=(), init=False)  # as in `Lease`
     runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that the host has not seen
-    is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run
+    is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run, ahead or otherwise
+    is_over: bool = field(default=False, init=False)  # it has been removed
     in_flight: int = field(default=0, init=False)  # tokens that launched steps will sample
     cached: int = field(default=0, init=False)  # tokens whose cache entries launched steps will have written
     reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
@@ -40,7 +41,8 @@ class Sequence:
         return 0 if must_wait else length - self.cached
 
 
-class Chunk[S: Sequence](NamedTuple):
+@dataclass(slots=True)
+class Chunk[S: Sequence]:
     """The tokens of one sequence in one step."""
 
     sequence: S
@@ -119,12 +121,13 @@ class Scheduler[S: Sequence]:
 
     def remove(self, sequence: S) -> None:
         """Frees whatever the sequence holds. Steps run in order, so one in flight is not disturbed."""
+        sequence.is_over = True
         self.waiting.pop(sequence, None)
         if row := self._homes.pop(sequence, None):
             row.release(sequence)
 
     def preempt(self, sequence: S) -> None:
-        self.remove(sequence)
+        self._homes.pop(sequence).release(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
@@ -137,8 +140,9 @@ class Scheduler[S: Sequence]:
         """The next step's chunks for each row. The step counts as launched, after each row's `copies`."""
         for row in self.rows:
             row.copies, row.saves = row.saves, []
-        step = {row: self._continue_running(row) for row in self.rows}
-        budgets = {row: self.step_tokens - sum(c.stop - c.start for c in chunks) for row, chunks in step.items()}
+        step, budgets = {}, {}
+        for row in self.rows:
+            step[row], budgets[row] = self._continue_running(row)
         while self.waiting:
             sequence = next(iter(self.waiting))
             # A preempted sequence waits for its last token, which its old seat held, to reach the host.
@@ -171,10 +175,17 @@ class Scheduler[S: Sequence]:
             assert sorted(row.free_seats + [sequence.seat for sequence in row.running]) == list(range(self.seats))
         assert not any(sequence.pages or sequence.cached for sequence in self.waiting)
 
-    def _continue_running(self, row: Row[S]) -> list[Chunk[S]]:
-        # Oldest first. Prefills are the newest, so the decodes are served before them.
-        chunks, budget = [], self.step_tokens
+    def _continue_running(self, row: Row[S]) -> tuple[list[Chunk[S]], int]:
+        """The chunks, and the tokens left over. Oldest first: prefills are the newest, so decodes come before them."""
+        chunks, budget, page_size = [], self.step_tokens, self.page_size
         for sequence in list(row.running):
+            # Nearly always it is a decode within the page in hand, which is worth a shortcut.
+            stop = sequence.cached + 1
+            is_decode = stop == len(sequence.tokens) + sequence.in_flight < sequence.max_length
+            if is_decode and budget and sequence.cached % page_size and sequence.runs_ahead and not sequence.drafts:
+                chunks.append(Chunk(sequence, sequence.cached, stop, True))
+                sequence.cached, sequence.in_flight, budget = stop, sequence.in_flight + 1, budget - 1
+                continue
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
             while sequence in row.running and self._pages_lacking(sequence) > row.pages.available:
@@ -182,14 +193,13 @@ class Scheduler[S: Sequence]:
             if sequence in row.running:
                 chunks.append(chunk := self._take_chunk(row, sequence, budget))
                 budget -= chunk.stop - chunk.start
-        return chunks
+        return chunks, budget
 
     def _add_drafts(self, row: Row[S], chunks: list[Chunk[S]], budget: int) -> None:
         """Guesses take only the room that is left over."""
         room = min(budget, self.seats - len(chunks))
-        for sequence, _, stop, _, _ in [
-            chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples
-        ]:
+        for chunk in [chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples]:
+            sequence, stop = chunk.sequence, chunk.stop
             places = (len(sequence.pages) + row.pages.available) * self.page_size
             drafts = sequence.drafts[: min(room, places - stop, sequence.max_length - stop - 1)]
             row.pages.extend(row.running[sequence], -(-(stop + len(drafts)) // self.page_size) - len(sequence.pages))

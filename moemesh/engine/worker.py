@@ -14,9 +14,9 @@ from typing import Any
 from moemesh.engine.gate import Change, Gate
 from moemesh.engine.ledger import Ledger
 from moemesh.engine.masks import Masks
-from moemesh.engine.requests import Emit, Generation, Reading, Request
+from moemesh.engine.requests import Emit, Request
 from moemesh.engine.runner import Launched, Runner
-from moemesh.engine.sampler import NO_TOKEN
+from moemesh.engine.sampler import NO_TOKEN, Draws
 from moemesh.engine.scheduler import Scheduler
 from moemesh.errors import InputError, MoemeshError, brief
 
@@ -199,40 +199,34 @@ class Worker:
         self.steps, self._step_error = self.steps + 1, None
         if launched.counts is not None:
             self.ledger.add(launched.counts, launched.placement)
-        for row, (chunks, draws) in enumerate(zip(launched.step, each_rows_draws, strict=True)):
-            end, tokens = 0, draws.tokens.tolist()
-            for column, chunk in enumerate(chunks):
-                request, is_finished = chunk.sequence, False
-                start, end = end, end + chunk.stop - chunk.start
-                if request not in self.scheduler:  # it finished, or was cancelled, after the launch
-                    continue
-                if chunk.draft is not None:
-                    is_right = self.scheduler.confirm(chunk)
-                    self.drafted_tokens, self.accepted_tokens = self.drafted_tokens + 1, self.accepted_tokens + is_right
-                    if not is_right:
-                        continue
-                if isinstance(request, Reading):
-                    is_finished = request.accept(chunk.start, launched.hidden[row, start:end])
-                elif isinstance(request, Generation):
-                    if request.options.return_experts:
-                        request.note_experts(chunk.start, launched.experts(row, start, end))
-                    is_finished = chunk.samples and self._accept(request, tokens[column], draws, column)
-                if is_finished:
-                    self.scheduler.remove(request)
+        for row, draws in enumerate(each_rows_draws):
+            self._deliver_row(launched, row, draws)
         self.after_step()
 
-    def _accept(self, request: Generation, token: int, draws: Any, column: int) -> bool:
-        if token == NO_TOKEN:
-            request.emit(MoemeshError("the model's logits hold NaN; its weights may be damaged"))
-            return True
-        self.scheduler.record(request, token)
-        self.generated_tokens += 1
-        is_finished = request.accept(draws, column)
-        if request.constraint and not is_finished:
-            self._masks.update(request)
-        if request.drafter:
-            request.drafts = request.drafter.propose()
-        return is_finished
+    def _deliver_row(self, launched: Launched, row: int, draws: Draws) -> None:
+        scheduler, end, taken = self.scheduler, 0, 0
+        for column, (chunk, token) in enumerate(zip(launched.step[row], draws.tokens.tolist(), strict=False)):
+            request: Any = chunk.sequence
+            start, end = end, end + chunk.stop - chunk.start
+            if request.is_over:  # it finished, or was cancelled, after the launch
+                continue
+            if chunk.draft is not None:
+                is_right = scheduler.confirm(chunk)
+                self.drafted_tokens, self.accepted_tokens = self.drafted_tokens + 1, self.accepted_tokens + is_right
+                if not is_right:
+                    continue
+            if request.reads_trace and request.read(chunk.start, launched, row, slice(start, end)):
+                scheduler.remove(request)
+            elif chunk.samples and token == NO_TOKEN:
+                self._fail(request, MoemeshError("the model's logits hold NaN; its weights may be damaged"))
+            elif chunk.samples:
+                scheduler.record(request, token)
+                taken += 1
+                if request.accept(token, draws, column):
+                    scheduler.remove(request)
+                elif request.constraint is not None:
+                    self._masks.update(request)
+        self.generated_tokens += taken
 
     def _cut_short(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -96,6 +96,14 @@ def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
+def owned(array: jax.Array) -> jax.Array:
+    """An array that a program can change in place, which one that shares NumPy's memory is not."""
+    if array.addressable_shards[0].device.platform != "cpu":
+        return array
+    copies = [jax.block_until_ready(jax.device_put(shard.data, may_alias=False)) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
+
+
 def partition_spec(axes: Sequence[Axis]) -> PartitionSpec:
     return PartitionSpec(*(MESH_AXES.get(axis.name) for axis in axes))
 

@@ -43,26 +43,22 @@ def plan_rounds(old: NDArray, new: NDArray, devices: int) -> NDArray[np.int32]:
     return rounds
 
 
-def move_experts(stacks: list[Array], layer: Array, rounds: Array) -> list[Array]:
-    """Runs inside `shard_map`, on stacks [layers, slots, ...]. It needs room for one more layer of one stack."""
+def move_experts(stack: Array, scratch: Array, layer: Array, rounds: Array) -> tuple[Array, Array]:
+    """Runs inside `shard_map`, on a stack [layers, slots, ...] and room for what arrives, [slots + 1, ...]."""
     own, count = rounds[:, :, lax.axis_index(ALL_DEVICES)], (rounds[:, TARGET] >= 0).any(1).sum()
 
-    def move(stack: Array) -> Array:
-        def receive(turn: Array, arrived: Array) -> Array:
-            expert = _pass_on(stack[layer, jnp.maximum(own[turn, SEND], 0)], rounds[turn, SENDER])
-            return lax.dynamic_update_index_in_dim(arrived, expert, own[turn, TARGET], 0)
+    def receive(turn: Array, arrived: Array) -> Array:
+        expert = _pass_on(stack[layer, jnp.maximum(own[turn, SEND], 0)], rounds[turn, SENDER])
+        return lax.dynamic_update_index_in_dim(arrived, expert, own[turn, TARGET], 0)
 
-        # Nothing is stored until all have arrived, since a slot may be both a source and a target.
-        arrived = lax.fori_loop(0, count, receive, lax.empty((stack.shape[1] + 1, *stack.shape[2:]), stack.dtype))
-        targets = jnp.sort(own[:, TARGET], descending=True)
+    # Nothing is stored until all have arrived, since a slot may be both a source and a target.
+    arrived, targets = lax.fori_loop(0, count, receive, scratch), jnp.sort(own[:, TARGET], descending=True)
 
-        def store(index: Array, stack: Array) -> Array:
-            corner: Any = layer, targets[index], *[0] * (stack.ndim - 2)
-            return lax.dynamic_update_slice(stack, arrived[targets[index]][None, None], corner)
+    def store(index: Array, stack: Array) -> Array:
+        corner: Any = layer, targets[index], *[0] * (stack.ndim - 2)
+        return lax.dynamic_update_slice(stack, arrived[targets[index]][None, None], corner)
 
-        return lax.fori_loop(0, (targets >= 0).sum(), store, stack)
-
-    return [move(stack) for stack in stacks]
+    return lax.fori_loop(0, (targets >= 0).sum(), store, stack), arrived
 
 
 def _pass_on(expert: Array, senders: Array) -> Array:

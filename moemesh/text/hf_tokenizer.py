@@ -45,8 +45,8 @@ class HuggingFaceTokenizer(Tokenizer):
         if token is None:
             return b""
         if self._is_byte_level:
-            is_literal = token in self._added_tokens or not all(char in _BYTE_OF for char in token)
-            return token.encode() if is_literal else bytes(_BYTE_OF[char] for char in token)
+            is_literal = token in self._added_tokens or not _BYTE_OF.keys() >= set(token)
+            return token.encode() if is_literal else bytes(map(_BYTE_OF.__getitem__, token))
         if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         decode = self._backend.decoder.decode if self._backend.decoder else " ".join

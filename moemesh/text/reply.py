@@ -22,6 +22,9 @@ class Piece(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
 
 
+NOTHING = Piece()
+
+
 def join(pieces: Iterable[Piece]) -> Piece:
     texts, reasonings, calls = zip(Piece(), *pieces, strict=True)
     parts: dict[tuple[int, str, str], list[str]] = {}

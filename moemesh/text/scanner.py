@@ -28,13 +28,18 @@ class Scanner:
         self.pending = ""
 
     def spelt(self, text: str) -> str:
-        return text.translate(self._spellings)
+        return text if text.isascii() else text.translate(self._spellings)
 
     def until(self, *ends: str, sink: Sink | None = None) -> Parsing[str]:
         """Passes text on up to the first of `ends`, which it consumes and returns."""
         sink, wanted = sink or len, {self._as_read(end): end for end in ends}
-        while not (found := [(at, -len(end), end) for end in wanted if (at := self.pending.find(end)) >= 0]):
-            certain = min((start_of_partial(self.pending, end) for end in wanted), default=len(self.pending))
+        first_letters = {end[0] for end in wanted}
+        while True:
+            certain = len(self.pending)
+            if not first_letters.isdisjoint(self.pending):
+                if found := [(at, -len(end), end) for end in wanted if (at := self.pending.find(end)) >= 0]:
+                    break
+                certain = min(start_of_partial(self.pending, end) for end in wanted)
             sink(self.spelt(self.take(certain)))
             try:
                 yield

@@ -14,7 +14,8 @@ type Parser = Callable[[Scanner, Reply], Parsing[object]]
 class TextStream:
     """The pieces that it returns join up to the whole reply, wherever the tokens cut characters or stops.
 
-    Without a parser everything is text. Stop strings apply only to the text. Special tokens have none, unless they
+    Without a parser, or once it has returned, everything is text.
+    Stop strings apply only to the text. Special tokens have none, unless they
     are among the parser's `markers`.
     """
 
@@ -28,23 +29,33 @@ class TextStream:
         continues_text: bool = False,
     ) -> None:
         self._tokenizer, self._is_first, self._stops = tokenizer, not continues_text, StopFinder(stops)
-        self._utf8, self._reply = codecs.getincrementaldecoder("utf-8")("replace"), Reply()
+        self._utf8, self._is_mid_character, self._reply = (
+            codecs.getincrementaldecoder("utf-8")("replace"),
+            False,
+            Reply(),
+        )
         self._scanner = Scanner(tokenizer._tokens_among(markers))
-        self._parsing = parser(self._scanner, self._reply) if parser else None
+        self._parsing = parser(self._scanner, self._reply) if parser else None  # None once it has returned
+        self.stop: str | None = None  # the stop string that was found
 
     @property
-    def stop(self) -> str | None:
-        """The stop string that was found."""
-        return self._stops.found
+    def is_plain(self) -> bool:
+        """Whether all further tokens are simply text."""
+        return self._parsing is None and not self._stops.stops and not self._is_first
 
     def add(self, token_id: int) -> Piece:
         """What is now certain."""
-        if stand_in := self._scanner.stand_ins.get(token_id):
-            return self._parse(self._utf8.decode(b"", final=True) + stand_in)
-        if token_id in self._tokenizer._special_ids:
-            return Piece()
-        is_first, self._is_first = self._is_first, False
-        return self._parse(self._utf8.decode(self._tokenizer.token_bytes(token_id, first=is_first)))
+        text = self._tokenizer._plain_texts[token_id]
+        if text is None or self._is_mid_character or self._is_first:
+            text = self._decode(token_id)
+        return self._parse(text)
+
+    def add_plain(self, token_ids: Sequence[int]) -> Piece:
+        """Many at once, when `is_plain`."""
+        texts = self._tokenizer._plain_texts
+        return Piece(
+            "".join([(not self._is_mid_character and texts[token]) or self._decode(token) for token in token_ids])
+        )
 
     def finish(self) -> Piece:
         """What was held back."""
@@ -55,35 +66,52 @@ class TextStream:
             pieces.append(self._take_reply())
         return join([*pieces, Piece(self._stops.release())])
 
+    def _decode(self, token_id: int) -> str:
+        if stand_in := self._scanner.stand_ins.get(token_id):
+            self._is_mid_character = False
+            return self._utf8.decode(b"", final=True) + (stand_in if self._parsing else self._scanner.spelt(stand_in))
+        if token_id in self._tokenizer._special_ids:
+            return ""
+        text = self._utf8.decode(self._tokenizer.token_bytes(token_id, first=self._is_first))
+        self._is_first, self._is_mid_character = False, bool(self._utf8.buffer)
+        return text
+
     def _parse(self, text: str) -> Piece:
         if self._parsing is None:
-            return Piece(self._stops.add(text))
+            return Piece(self._pass_stops(text))
         self._scanner.pending += text
-        next(self._parsing, None)
+        if next(self._parsing, True):
+            self._parsing = None
+            self._reply.text(self._scanner.spelt(self._scanner.pending))
         return self._take_reply()
 
     def _take_reply(self) -> Piece:
         pieces, self._reply.pieces = self._reply.pieces, []
         piece = pieces[0] if len(pieces) == 1 else join(pieces)
-        return Piece(self._stops.add(piece.text), piece.reasoning, piece.tool_calls)
+        return Piece(self._pass_stops(piece.text), *piece[1:]) if piece.text else piece
+
+    def _pass_stops(self, text: str) -> str:
+        if self._stops.stops:
+            text, self.stop = self._stops.add(text), self._stops.found
+        return text
 
 
 class StopFinder:
     """Passes text through up to the first stop string to be completed, holding back what could begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self.stops, self._first_letters = stops, {stop[0] for stop in stops}
         self._held = ""
         self.found: str | None = None
 
     def add(self, text: str) -> str:
-        if self.found or not self._stops:
+        if self.found or (not self._held and self._first_letters.isdisjoint(text)):
             return "" if self.found else text
         text, self._held = self._held + text, ""
-        if matches := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if matches := [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:
             _, start, self.found = min(matches)
             return text[:start]
-        certain = min(start_of_partial(text, stop) for stop in self._stops)
+        certain = min(start_of_partial(text, stop) for stop in self.stops)
         self._held = text[certain:]
         return text[:certain]
 

@@ -88,6 +88,10 @@ class Tokenizer(ABC):
         return self._make_grammar_tokenizer()
 
     @cached_property
+    def _plain_texts(self) -> Mapping[int, str | None]:
+        return _PlainTexts(self)
+
+    @cached_property
     def _guard(self) -> MarkerGuard:
         """Guards special tokens, and added ones such as `<tool_call>`. Some vocabularies add plain words too."""
         return MarkerGuard(
@@ -104,6 +108,21 @@ class Tokenizer(ABC):
     @cached_property
     def _no_guard(self) -> MarkerGuard:
         return MarkerGuard([])
+
+
+class _PlainTexts(dict[int, str | None]):
+    """Each token's text, found when first needed. None for an added token, or one that is not whole characters."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(dict.fromkeys(tokenizer._added_tokens.values()))
+        self._token_bytes = tokenizer.token_bytes
+
+    def __missing__(self, token_id: int) -> str | None:
+        try:
+            self[token_id] = self._token_bytes(token_id).decode()
+        except UnicodeDecodeError:
+            self[token_id] = None
+        return self[token_id]
 
 
 def check_text(name: str, text: object) -> str:

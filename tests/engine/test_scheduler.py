@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,7 +37,7 @@ class FakeDevice:
     def run(self, copies, chunks):
         for source, target, pages in copies:
             self.page_tables[target], self.states[target] = dict(enumerate(pages)), self.states.get(source)
-        for sequence, start, stop, _, draft in chunks:
+        for sequence, start, stop, draft in map(attrgetter("sequence", "start", "stop", "draft"), chunks):
             tokens = sequence.tokens[start:stop] or [self.last_tokens[sequence.seat] if draft is None else draft]
             for position, token in zip(range(start, stop), tokens, strict=True):
                 page = sequence.pages[position // PAGE_SIZE]

@@ -34,6 +34,11 @@ def test_each_character_arrives_whole_as_soon_as_its_bytes_have(tokenizer, text)
 @given(st.lists(st.integers(0, 320)))
 def test_any_tokens_stream_to_what_they_decode_to(tokenizer, token_ids):
     assert "".join(stream_pieces(tokenizer, token_ids)) == tokenizer.decode(token_ids)
+    stream = TextStream(tokenizer)
+    first = stream.add(ordinary := tokenizer.encode("a")[-1])
+    assert stream.is_plain
+    rest = stream.add_plain(token_ids).text + stream.finish().text
+    assert first.text + rest == tokenizer.decode([ordinary, *token_ids])
 
 
 def test_a_stop_inside_a_token_and_one_inside_a_run_of_bytes(tokenizer):

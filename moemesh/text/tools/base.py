@@ -69,9 +69,8 @@ class ToolFormat(ABC):
                 yield from scanner.skip_space()
                 yield from trimmed(scanner, [END_THINK], reply.reasoning)
                 yield from scanner.skip_space()
-            if not self.tools:
-                yield from scanner.until(sink=reply.text)
-            yield from self.parse_answer(scanner, reply)
+            if self.tools:
+                yield from self.parse_answer(scanner, reply)
         except EndOfReply:
             if not reply.calls:
                 reply.text(scanner.spelt(scanner.pending))
