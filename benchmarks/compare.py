@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--gguf", help="the model as a BF16 GGUF; without it llama.cpp is left out")
     parser.add_argument("--q8-gguf", help="the same as Q8_0")
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=list(WORK))
+    parser.add_argument("--without", nargs="+", default=[], help="leave out the engines whose names start so")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
@@ -154,6 +155,8 @@ def main() -> None:
         with ExitStack() as stack:
             engines = []
             for name in [work.ours, *(name for name in ENGINES if name.startswith(wanted) and "random" not in name)]:
+                if name.startswith(tuple(arguments.without)):
+                    continue
                 kind = name.partition("/")[0]
                 python, model = (
                     (arguments.peer_python, peers[kind]) if kind in peers else (sys.executable, arguments.model)

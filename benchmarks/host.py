@@ -1,0 +1,99 @@
+"""What the host spends on a step of 256 sequences, and how costs grow at ten times each size. On a tiny model."""
+
+import json
+import shutil
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import moemesh
+from moemesh.engine import runner, scheduler, worker
+
+FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
+SEQUENCES, STEPS = 256, 200
+PARTS = {
+    "scheduling": [(scheduler.Scheduler, "schedule")],
+    "input building": [(runner, name) for name in ("in_batch_order", "pack_step", "pack_biases", "pack_banned")],
+    "stop checks and text": [(worker.Worker, "_deliver")],
+}
+
+
+def tiny_engine(experts: int = 10) -> moemesh.Engine:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(FIXTURES / "tokenizers/byte_level", folder, dirs_exist_ok=True)
+        config = json.loads((FIXTURES / "models/granitemoe/config.json").read_text())
+        changes = {"num_local_experts": experts, "max_position_embeddings": 2**17}
+        Path(folder, "config.json").write_text(json.dumps(config | changes))
+        sizes = {"max_sequences": SEQUENCES, "cache_tokens": 2**17, "prefix_cache": False}
+        return moemesh.load(folder, devices=1, random_weights=True, **sizes)
+
+
+def host_time(engine: moemesh.Engine) -> None:
+    """Counts the CPU time of the engine's thread in those parts, which leaves out its wait for the device."""
+    spent: Counter[str] = Counter()
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start, result = time.thread_time(), function(*arguments)
+            spent[part] += time.thread_time() - start
+            return result
+
+        return run
+
+    for part, functions in PARTS.items():
+        for owner, name in functions:
+            setattr(owner, name, timed(part, getattr(owner, name)))
+    options = {"max_tokens": STEPS, "ignore_eos": True, "temperature": 1}
+    messages = [{"role": "user", "content": "Hi"}]
+    for title, run in {
+        "whole completions": lambda: engine.generate("The", n=SEQUENCES, **options),
+        "streamed chats with a stop string": lambda: list(
+            engine.stream(messages, n=SEQUENCES, stop="\n\nUser:", **options)
+        ),
+    }.items():
+        run()
+        spent.clear()
+        before, _, after = engine.stats(), run(), engine.stats()
+        steps, parts = (
+            after.steps - before.steps,
+            ", ".join(f"{k} {1e3 * v / (after.steps - before.steps):.2f}" for k, v in spent.items()),
+        )
+        share = spent.total() / (after.busy_seconds - before.busy_seconds)
+        print(f"{title}: {1e3 * spent.total() / steps:.2f} ms a step ({parts}), {share:.0%} of it; the target is 1 ms")
+
+
+def growth(title: str, run: Callable[[int], object]) -> None:
+    def cost(scale: int) -> tuple[float, int]:
+        times = []
+        for _ in range(3):
+            start, _ = time.perf_counter(), run(scale)
+            times.append(time.perf_counter() - start)
+        tracemalloc.start()
+        run(scale)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return statistics.median(times), peak
+
+    usual, tenfold = cost(1), cost(10)
+    print(f"ten times {title}: {tenfold[0] / usual[0]:.1f}x the time, {tenfold[1] / usual[1]:.1f}x the host's memory")
+
+
+def main() -> None:
+    engines = {1: tiny_engine(experts=90), 10: tiny_engine(experts=900)}
+    engine, options = tiny_engine(), {"ignore_eos": True, "stop": "never"}
+    growth("a prompt of 1,000 tokens", lambda scale: engine.generate([5] * 1000 * scale, max_tokens=1))
+    growth("a queue of 500", lambda scale: engine.generate([[5]] * 500 * scale, max_tokens=4, **options))
+    growth("an output of 200 tokens", lambda scale: engine.generate([5], max_tokens=200 * scale, **options))
+    growth(
+        "90 experts", lambda scale: engines[scale].generate([[n] for n in range(SEQUENCES)], max_tokens=20, **options)
+    )
+    host_time(engine)
+
+
+if __name__ == "__main__":
+    main()

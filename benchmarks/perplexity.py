@@ -1,0 +1,26 @@
+"""How much `quantize="int8"` changes the perplexity, on prose and on code."""
+
+import inspect
+import json.decoder
+
+import numpy as np
+from compare import TEXT
+
+import moemesh
+
+TOKENS = 1024
+texts, perplexities = {"prose": " ".join(TEXT.read_text().split()), "code": inspect.getsource(json.decoder)}, {}
+for quantize in (None, "int8"):
+    with moemesh.load(devices=1, quantize=quantize) as engine:
+        for kind, text in texts.items():
+            tokens = engine.tokenizer.encode(text)[:TOKENS]
+            logits = engine.logits(tokens[:-1])
+            losses = (
+                np.log(np.exp(logits - logits.max(1, keepdims=True)).sum(1))
+                + logits.max(1)
+                - logits[range(len(logits)), tokens[1:]]
+            )
+            perplexities[kind, quantize] = np.exp(losses.mean())
+for kind in texts:
+    plain, quantized = perplexities[kind, None], perplexities[kind, "int8"]
+    print(f"{kind}: {plain:.3f} plain, {quantized:.3f} in int8, {quantized / plain - 1:+.2%}; the target is within 1%")
