@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -182,9 +182,10 @@ class Service:
     def _post(self, job: Job, event: Any) -> None:
         """Called on the engine's thread. All the events of a step share one wake-up of the loop."""
         self._mail.append((job, event))
-        if not self._is_mail_announced and not self._loop.is_closed():
+        if not self._is_mail_announced:
             self._is_mail_announced = True
-            self._loop.call_soon_threadsafe(self._deliver_mail)
+            with suppress(RuntimeError):  # the server has closed
+                self._loop.call_soon_threadsafe(self._deliver_mail)
 
     def _deliver_mail(self) -> None:
         self._is_mail_announced = False
