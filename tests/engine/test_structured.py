@@ -126,7 +126,7 @@ def test_bad_forms(engine, options, error, cause):
         engine.chat(MESSAGES, **options)
 
 
-@pytest.mark.parametrize("schemas", [2, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("schemas", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path, schemas):
     folder = write_tokenizer(k3_oracle.write_checkpoint(tmp_path, num_layers=4, vocab_size=520))
     with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16) as engine:

@@ -53,10 +53,13 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
         engine.load_adapter("x", random_adapter(engine, tmp_path, 0))
         want, got = engine.generate([5, 6], adapter="x", **LONG), []
         stream = engine.stream([5, 6], adapter="x", **LONG)
-        got += next(stream).logprobs
+        engine._worker.after_step = lambda: setattr(engine._worker.gate, "is_paused", True)
         for seed in range(20):
-            engine.rebalance(random_placement(engine, seed))
-        assert engine.stats().running
+            engine.resume()
+            got += next(stream).logprobs
+            assert engine.rebalance(random_placement(engine, seed)).moved_slots and engine.stats().running
+        engine._worker.after_step = lambda: None
+        engine.resume()
         got += [delta.logprobs[0] for delta in stream]
     assert_close([[*step.top.values()] for step in got], [[*step.top.values()] for step in want.logprobs])
 
