@@ -47,7 +47,8 @@ def main() -> None:
             engine.generate(text[400 * turn :][:64], max_tokens=2)
             print(gaps_during_a_rebalance(engine, text[:1]), "(the target is 3x)", flush=True)
             ratios.append(seconds(engine.update_weights, arguments.model)[1] / loading)
-    print(f"a whole update from disk takes {statistics.median(ratios):.2f}x a load (the target is 1x)")
+    print(f"a whole update from disk takes {ratios[0]:.2f}x the first load (the target is 1x)")
+    print(f"and {statistics.median(ratios):.2f}x a load at the median, where later ones find the process warm")
 
     first, second = np.random.default_rng(0).lognormal(sigma=0.8, size=(2, 58, 256))
     current, fresh = seconds(plan_placement, first, 32, 32)
