@@ -12,7 +12,9 @@ ratios, targets = ([float(row[column]) for row in rows] for column in (2, 3))
 
 figure, ax = pyplot.subplots(figsize=(8, 0.42 * len(rows) + 1), layout="constrained")
 colours = ["#2a7ab0" if ratio >= target else "#d98e32" for ratio, target in zip(ratios, targets, strict=True)]
-ax.bar_label(ax.barh(labels, ratios, color=colours, height=0.6), fmt="%.2f×", label_type="center", color="white")
+ax.barh(labels, ratios, color=colours, height=0.6)
+for row, ratio in enumerate(ratios):
+    ax.text(0.04, row, f"{ratio:.2f}×", color="white", va="center")
 ax.scatter(targets, labels, marker="|", s=330, color="black", label="target", zorder=3)
 ax.set(xlabel="moemesh's speed ÷ the other's", ylim=(len(rows) - 0.4, -0.6))
 ax.tick_params(axis="y", labelsize=8, length=0)

@@ -21,6 +21,7 @@ from moemesh.serve.proto import moemesh_pb2 as proto
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 MALFORMED = [b"{", b"[]", b'{"prompt": 1.5}', b'{"prompt": "a", "n": 999}', b'{"prompt": "a", "regex": "("}']
+SETTLED_AFTER = 4000  # requests; in a shorter run, threads and their heaps are still being made
 MEMORY_GROWTH = 0.03  # the most, over the second half
 
 
@@ -124,8 +125,10 @@ def main() -> None:
     assert made.total() == arguments.requests
     assert (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.total_pages), stats
     assert stats.compilations == warm.compilations
-    assert memory[-1] <= (1 + MEMORY_GROWTH) * memory[len(memory) // 2]
-    print("Every request was answered once, every page returned, memory was flat and nothing compiled.")
+    print("Every request was answered once, every page returned, and nothing compiled.")
+    if arguments.requests >= SETTLED_AFTER:
+        assert memory[-1] <= (1 + MEMORY_GROWTH) * memory[len(memory) // 2]
+        print("Memory was flat.")
 
 
 if __name__ == "__main__":

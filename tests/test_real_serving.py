@@ -47,7 +47,9 @@ def ask(engine):
 @pytest.mark.parametrize("through", CLIENTS)
 def test_the_same_greedy_text(engine, ask, through):
     messages = [SYSTEM, {"role": "user", "content": "Why is the sky blue? Réponds en français."}]
+    engine.flush_cache()  # both times, since a cached prefix changes the steps and so their rounding
     want = engine.chat(messages, max_tokens=40).text
+    engine.flush_cache()
     assert ask(through, messages, temperature=0, max_tokens=40)["content"] == want
 
 
