@@ -1,11 +1,13 @@
 """Checks of single values that users supply, shared by options, arguments and config files."""
 
+import json
 import math
 import numbers
 from collections.abc import Collection
 from difflib import get_close_matches
+from typing import Any
 
-from moemesh.errors import InputError, brief
+from moemesh.errors import InputError, LimitError, brief, one_line
 
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
@@ -33,6 +35,15 @@ def choice(name: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} must be one of {', '.join(allowed)}, not {brief(value)}")
     return value
+
+
+def json_value(name: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON: {one_line(error)}") from None
+    except RecursionError:
+        raise LimitError(f"{name} is nested too deeply") from None
 
 
 def known_names(kind: str, names: Collection[str], known: Collection[str]) -> None:

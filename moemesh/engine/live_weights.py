@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moemesh.convert.loader import held_experts, place_shards, read_shards, set_placement
-from moemesh.convert.matching import Binding, bind_weights
+from moemesh.convert.matching import Binding
 from moemesh.convert.peft import read_adapter
 from moemesh.convert.updates import Arrays, bind_update, open_update
 from moemesh.engine.bank import Bank, bank_buffers, build_bank
@@ -45,7 +45,7 @@ class LiveWeights:
         self.model, self.placement, self.arrays, self.version = model, placement, weights(model), 0
         self.bank, self.cluster = Bank({}, {}, {}), cluster
         self._bindings, self._compiler, self._programs = bindings, compiler, compiler.programs
-        self._experts = [binding.weight for binding in bind_weights(model) if binding.experts is not None]
+        self._experts = [binding.weight for binding in bindings if binding.experts is not None]
         self._routed = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
         self._staged: Commit | None = None
         self._scratch: list[list[jax.Array]] = []  # during a rebalance: for the experts, and for their adapters

@@ -112,10 +112,6 @@ class Scheduler[S: Sequence]:
     def sequences(self) -> list[S]:
         return [*self._homes, *self.waiting]
 
-    @property
-    def is_idle(self) -> bool:
-        return not self.waiting and not self._homes
-
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 

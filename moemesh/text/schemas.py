@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from moemesh import checks
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.messages import map_strings
 
@@ -18,18 +19,16 @@ def read_schema(name: str, schema: Any) -> Schema:
     """From a dict, JSON text or a Pydantic model."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
+    if isinstance(schema, str):
+        schema = checks.json_value(name, check_size(name, schema))
+    if not isinstance(schema, Mapping):
+        raise InputError(f"{name} must be a JSON Schema object or a Pydantic model, not {brief(schema)}")
+    plain = map_strings(schema, str)
     try:
-        if isinstance(schema, str):
-            schema = json.loads(check_size(name, schema))
-        if not isinstance(schema, Mapping):
-            raise InputError(f"{name} must be a JSON Schema object or a Pydantic model, not {brief(schema)}")
-        return json.loads(check_size(name, json.dumps(map_strings(schema, str), allow_nan=False)))
-    except InputError:
-        raise
-    except RecursionError:
-        raise LimitError(f"{name} is nested too deeply") from None
+        text = json.dumps(plain, allow_nan=False)
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
+    return json.loads(check_size(name, text))
 
 
 def check_size(name: str, text: str) -> str:

@@ -14,9 +14,8 @@ type Parser = Callable[[Scanner, Reply], Parsing[object]]
 class TextStream:
     """The pieces that it returns join up to the whole reply, wherever the tokens cut characters or stops.
 
-    Without a parser, or once it has returned, everything is text.
-    Stop strings apply only to the text. Special tokens have none, unless they
-    are among the parser's `markers`.
+    Without a parser, or once it has returned, everything is text. Stop strings apply only to the text. Special tokens
+    have none, unless they are among the parser's `markers`.
     """
 
     def __init__(
@@ -29,11 +28,8 @@ class TextStream:
         continues_text: bool = False,
     ) -> None:
         self._tokenizer, self._is_first, self._stops = tokenizer, not continues_text, StopFinder(stops)
-        self._utf8, self._is_mid_character, self._reply = (
-            codecs.getincrementaldecoder("utf-8")("replace"),
-            False,
-            Reply(),
-        )
+        self._utf8, self._is_mid_character = codecs.getincrementaldecoder("utf-8")("replace"), False
+        self._reply = Reply()
         self._scanner = Scanner(tokenizer._tokens_among(markers))
         self._parsing = parser(self._scanner, self._reply) if parser else None  # None once it has returned
         self.stop: str | None = None  # the stop string that was found

@@ -75,7 +75,7 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
                 scheduler.remove(sequence)
         if clock == 15:
             scheduler.flush_prefixes()
-        if clock > 20 and scheduler.is_idle:
+        if clock > 20 and not scheduler.sequences:
             break
         step = scheduler.schedule()
         scheduler.check_integrity()
@@ -92,7 +92,7 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
                 scheduler.remove(chunk.sequence)
         in_flight = launched
 
-    assert scheduler.is_idle and all(row.pages.available == PAGES for row in scheduler.rows)
+    assert not scheduler.sequences and all(row.pages.available == PAGES for row in scheduler.rows)
     for sequence, (_, prompt, new, cancel, space) in zip(sequences, requests, strict=True):
         tokens = sequence.tokens
         assert cancel is not None or len(tokens) == len(prompt) + new

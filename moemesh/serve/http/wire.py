@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.errors import InputError, LimitError, brief, one_line
+from moemesh.errors import InputError, brief, one_line
 from moemesh.serve.refusals import describe
 
 type Json = dict[str, Any]
@@ -22,11 +22,9 @@ IGNORED = (
 async def read_body(request: web.Request, known: Collection[str], **only: Any) -> Json:
     """The fields that are not null. Those of `only` may have no other value than the one given."""
     try:
-        body = json.loads(await request.read() or b"{}")
-    except (ValueError, web.RequestPayloadError) as error:
+        body = checks.json_value("the body", await request.read() or b"{}")
+    except web.RequestPayloadError as error:
         raise InputError(f"the body is not valid JSON: {one_line(error)}") from None
-    except RecursionError:
-        raise LimitError("the body is nested too deeply") from None
     body = {name: value for name, value in as_object("the body", body).items() if value is not None}
     checks.known_names("field", body, [*known, *only, *IGNORED])
     for name, allowed in only.items():

@@ -13,7 +13,7 @@ from moemesh.convert.safetensors import DTYPES
 from moemesh.engine.sizing import weight_bytes
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.serve.rpc.messages import read_json, read_table, write_table
+from moemesh.serve.rpc.messages import read_table, write_table
 from moemesh.serve.service import Service
 from moemesh.sharding.placement import Placement
 
@@ -39,7 +39,7 @@ class AdminMethods:
     async def Rebalance(self, request: proto.RebalanceRequest) -> proto.RebalanceResponse:
         target: Any = Placement(read_table(request.placement)) if request.HasField("placement") else None
         if request.HasField("load_record") and not isinstance(
-            target := read_json("load_record", request.load_record), dict
+            target := checks.json_value("load_record", request.load_record), dict
         ):
             raise InputError("load_record must be a JSON object")
         max_moves = request.max_moves if request.HasField("max_moves") else None

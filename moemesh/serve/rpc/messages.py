@@ -10,7 +10,7 @@ import numpy as np
 from moemesh.engine.options import check_options
 from moemesh.engine.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
-from moemesh.errors import InputError, LimitError, brief
+from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.text.messages import check_messages
 from moemesh.text.reply import ToolCall
@@ -70,15 +70,6 @@ def read_conversation(conversation: proto.Conversation) -> list[dict[str, Any]]:
         return {field.name: value for field, value in message.ListFields()} | {"tool_calls": calls}
 
     return [read(message) for message in conversation.messages]
-
-
-def read_json(name: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{name} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise LimitError(f"{name} is nested too deeply") from None
 
 
 def write_table(array: np.ndarray) -> proto.Table:

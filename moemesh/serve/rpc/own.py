@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import moemesh
+from moemesh import checks
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
 from moemesh.serve.rpc.admin import AdminMethods
@@ -70,9 +71,9 @@ class OwnService(AdminMethods):
             return start([messages.read_prompt(prompt) for prompt in request.prompts], options)
         given = {field.name: value for field, value in request.ListFields()}
         options |= {name: given.get(name) for name in ("tool_choice", "parallel_tool_calls", "reasoning_effort")}
-        options["tools"] = [messages.read_json("a tool", tool) for tool in request.tools]
+        options["tools"] = [checks.json_value("a tool", tool) for tool in request.tools]
         if request.named_tool:
             options["tool_choice"] = {"name": request.named_tool}
         if request.template_options:
-            options["template_options"] = messages.read_json("template_options", request.template_options)
+            options["template_options"] = checks.json_value("template_options", request.template_options)
         return start([messages.read_conversation(one) for one in request.conversations], options, is_chat=True)

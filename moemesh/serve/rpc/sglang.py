@@ -13,10 +13,10 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 import moemesh
+from moemesh import checks
 from moemesh.convert.hub import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
 from moemesh.engine.results import Completion, TokenLogprob
 from moemesh.errors import InputError
-from moemesh.serve.rpc.messages import read_json
 from moemesh.serve.service import Service
 from moemesh.text.structural_tags import tags_to_lark
 
@@ -184,7 +184,7 @@ class SglangService:
             options["adapter"] = names.get(request.lora_id, request.lora_id)
         if (kind := given.WhichOneof("constraint")) == "structural_tag":
             tokenizer = self._engine._prompts.need_tokenizer("structured output")
-            options["grammar"] = tags_to_lark(read_json(kind, given.structural_tag), tokenizer)
+            options["grammar"] = tags_to_lark(checks.json_value(kind, given.structural_tag), tokenizer)
         elif kind:
             options[kind.removeprefix("ebnf_")] = getattr(given, kind)
         return options
