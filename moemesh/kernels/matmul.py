@@ -89,8 +89,6 @@ def _native_takes(stack: Stack) -> bool:
 
 def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
     formats = [(s.encoding.code, *s.encoding.block) if isinstance(s, Packed) else ("bfloat16", 1, 1) for s in stacks]
-    if formats[0][0] == "int8" and len(x) <= len(sizes):  # only AVX2 multiplies int8 as it reads it
-        version = native.AVX2
     depth, x = x.shape[1], x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
     x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]

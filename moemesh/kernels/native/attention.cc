@@ -2,7 +2,6 @@
 #include "attention.h"
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
 #include "parallel.h"
@@ -15,14 +14,6 @@ namespace {
 
 using Integers = ffi::BufferR1<ffi::S32>;
 using Pages = ffi::Buffer<ffi::BF16, 5>;
-
-float* ThreadScratch(int64_t floats) {
-  thread_local std::vector<float> memory;
-  memory.resize(std::max<size_t>(memory.size(), floats + 16));
-  void* start = memory.data();
-  size_t bytes = memory.size() * sizeof(float);
-  return static_cast<float*>(std::align(64, floats * sizeof(float), start, bytes));
-}
 
 ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries, Pages cache,
                           ffi::BufferR0<ffi::S32> layer_index, Integers first_query, Integers query_counts,
@@ -63,7 +54,7 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
 
   std::fill_n(results->typed_data(), results->element_count(), 0.0f);
   ParallelFor(pool, tiles.size(), [&](int64_t index) {
-    (avx512 ? AttendAvx512 : AttendAvx2)(tiles[index], ThreadScratch(ScratchSize(tile)));
+    (avx512 ? AttendAvx512 : AttendAvx2)(tiles[index], ThreadScratch<float>(ScratchSize(tile)));
   });
   return ffi::Error::Success();
 }

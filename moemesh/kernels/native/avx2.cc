@@ -1,6 +1,7 @@
 // AVX2 has no bfloat16 arithmetic: weights are widened to float32 as they are loaded.
 #include "attention_tiles.h"
 #include "matmul_tiles.h"
+#include "packed_rows.h"
 
 namespace moemesh {
 namespace {
@@ -37,10 +38,53 @@ struct Avx2Int8 : Avx2 {
   static Operand LoadFirstWeights(const int8_t* w, int64_t) { return LoadWeights(w); }  // its rows have no ragged end
 };
 
+struct Avx2Decoder {
+  struct Table {
+    __m256i low_bytes, high_bytes;
+  };
+
+  // Sixteen floats, rounded to nearest even.
+  static __m256i ToBfloat16(__m256 low, __m256 high) {
+    const auto round = [](__m256 x) {
+      const __v8su bits = (__v8su)x;
+      return (__m256i)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    };
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(round(low), round(high)), 0xD8);
+  }
+  static void Store(uint16_t* to, __m256i weights) { _mm256_storeu_si256((__m256i*)to, weights); }
+
+  static void DecodeInt8(const uint8_t* codes, uint16_t* to) {
+    const auto eight = [&](int at) { return Avx2Int8::LoadWeights((const int8_t*)codes + at); };
+    for (int i = 0; i < 32; i += 16) Store(to + i, ToBfloat16(eight(i), eight(i + 8)));
+  }
+  static void DecodeFp8(float gain, const uint8_t* codes, uint16_t* to) {
+    for (int i = 0; i < 32; i += 16) {
+      const __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)(codes + i)));
+      const __m256i halves = _mm256_slli_epi16(words, 7) & _mm256_set1_epi16(kFp8Mask);
+      const __m128i low = _mm256_castsi256_si128(halves), high = _mm256_extracti128_si256(halves, 1);
+      Store(to + i, ToBfloat16(_mm256_cvtph_ps(low) * gain, _mm256_cvtph_ps(high) * gain));
+    }
+  }
+  static Table MakeTable(const float* levels, float scale) {
+    const __m128i by_byte = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    const __m256i values = ToBfloat16(_mm256_loadu_ps(levels) * scale, _mm256_loadu_ps(levels + 8) * scale);
+    const __m256i bytes = _mm256_shuffle_epi8(values, _mm256_broadcastsi128_si256(by_byte));
+    return {_mm256_permute4x64_epi64(bytes, 0x88), _mm256_permute4x64_epi64(bytes, 0xDD)};
+  }
+  static void LookUp(const Table& table, const uint8_t* codes, uint16_t* to) {
+    // The words are ordered so that the unpacking below, which stays within each half, leaves the weights in order.
+    const __m256i pairs = _mm256_cvtepu8_epi16(_mm_shuffle_epi32(_mm_loadu_si128((const __m128i*)codes), 0xD8));
+    const __m256i nibbles = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
+    const __m256i low = _mm256_shuffle_epi8(table.low_bytes, nibbles);
+    const __m256i high = _mm256_shuffle_epi8(table.high_bytes, nibbles);
+    Store(to, _mm256_unpacklo_epi8(low, high));
+    Store(to + 16, _mm256_unpackhi_epi8(low, high));
+  }
+};
+
 }  // namespace
 
-void MultiplyInt8Avx2(const Block& block) { Multiply<Avx2Int8>(block); }
-void MultiplyAvx2(const Block& block) { Multiply<Avx2>(block); }
+const Multiplier kAvx2Multiplier{Multiply<Avx2>, Multiply<Avx2Int8>, Decode<Avx2Decoder>, Avx2::kMaxRows};
 void AttendAvx2(const QueryTile& tile, float* scratch) { Attend<Avx2>(tile, scratch); }
 
 }  // namespace moemesh

@@ -1,6 +1,7 @@
 // AVX-512 BF16 multiplies 32 pairs of bfloat16 into 16 float32 sums in one instruction.
 #include "attention_tiles.h"
 #include "matmul_tiles.h"
+#include "packed_rows.h"
 
 namespace moemesh {
 namespace {
@@ -26,9 +27,45 @@ struct Avx512 {
   static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(Fold(a), Fold(b), Fold(c), Fold(d)); }
 };
 
+inline __m512i ToBfloat16(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
+
+struct Avx512Int8 : Avx512 {
+  using Weight = int8_t;
+
+  static Operand LoadWeights(const int8_t* w) {
+    const auto sixteen = [](const int8_t* at) {
+      return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)at)));
+    };
+    return ToBfloat16(sixteen(w), sixteen(w + 16));
+  }
+  static Operand LoadFirstWeights(const int8_t* w, int64_t) { return LoadWeights(w); }  // its rows have no ragged end
+};
+
+struct Avx512Decoder {
+  using Table = __m512i;  // the sixteen values twice, because a lookup reads five bits
+
+  static void DecodeInt8(const uint8_t* codes, uint16_t* to) {
+    _mm512_storeu_si512(to, Avx512Int8::LoadWeights((const int8_t*)codes));
+  }
+  static void DecodeFp8(float gain, const uint8_t* codes, uint16_t* to) {
+    const __m512i words = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)codes));
+    const __m512i halves = _mm512_slli_epi16(words, 7) & _mm512_set1_epi16(kFp8Mask);
+    const __m256i low = _mm512_castsi512_si256(halves), high = _mm512_extracti64x4_epi64(halves, 1);
+    _mm512_storeu_si512(to, ToBfloat16(_mm512_cvtph_ps(low) * gain, _mm512_cvtph_ps(high) * gain));
+  }
+  static Table MakeTable(const float* levels, float scale) {
+    const __m512 values = _mm512_loadu_ps(levels) * scale;
+    return ToBfloat16(values, values);
+  }
+  static void LookUp(Table table, const uint8_t* codes, uint16_t* to) {
+    const __m512i pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)codes));
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi16(pairs | _mm512_slli_epi32(pairs, 12), table));
+  }
+};
+
 }  // namespace
 
-void MultiplyAvx512(const Block& block) { Multiply<Avx512>(block); }
+const Multiplier kAvx512Multiplier{Multiply<Avx512>, Multiply<Avx512Int8>, Decode<Avx512Decoder>, Avx512::kMaxRows};
 void AttendAvx512(const QueryTile& tile, float* scratch) { Attend<Avx512>(tile, scratch); }
 
 }  // namespace moemesh

@@ -21,23 +21,31 @@ struct Product {
   int64_t first_item;
 };
 
-void MultiplyColumns(const Product& product, int64_t column, bool is_avx512) {
+// Weights that one pass uses are decoded a tile at a time, so that they stay in the L1 cache.
+void DecodeAndMultiply(const Multiplier& isa, const Packing& packing, int64_t column, Block block) {
+  const int64_t end = column + block.columns, step = block.rows > isa.rows_in_pass ? kBlockColumns : kTileColumns;
+  uint16_t* decoded = ThreadScratch<uint16_t>(step * block.depth);
+  for (block.w = decoded; column < end; column += step, block.y += step) {
+    block.columns = std::min(step, end - column);
+    isa.decode(packing, {column, block.columns, block.depth, decoded});
+    isa.multiply(block);
+  }
+}
+
+void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t column) {
   const Packing& packing = product.packing;
   Block block = product.whole;
   block.y += column;
   block.columns = std::min(kBlockColumns, block.columns - column);
-  auto multiply = is_avx512 ? MultiplyAvx512 : MultiplyAvx2;
   if (packing.code == kBfloat16) {
     block.w = packing.codes + 2 * column * block.depth;
-  } else if (packing.code == kInt8 && !is_avx512) {
-    block.w = packing.codes + column * block.depth, multiply = MultiplyInt8Avx2;
+    isa.multiply(block);
+  } else if (packing.code == kInt8 && (block.rows <= isa.rows_in_pass || &isa == &kAvx2Multiplier)) {
+    block.w = packing.codes + column * block.depth;  // AVX2 must widen bfloat16 too, so decoding first gains nothing
+    isa.multiply_int8(block);
   } else {
-    thread_local std::vector<uint16_t> decoded;
-    decoded.resize(std::max<size_t>(decoded.size(), kBlockColumns * block.depth));
-    DecodeRows(packing, column, block.columns, block.depth, decoded.data());
-    block.w = decoded.data();
+    DecodeAndMultiply(isa, packing, column, block);
   }
-  multiply(block);
   if (packing.code != kInt8) return;
   const float* scales = reinterpret_cast<const float*>(packing.scales) + column;
   for (int64_t row = 0; row < block.rows; row++) {
@@ -92,11 +100,11 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<f
   }
 
   // The caller chooses the instruction set, and with it the type of x.
-  const bool is_avx512 = x.element_type() == ffi::BF16;
+  const Multiplier& isa = x.element_type() == ffi::BF16 ? kAvx512Multiplier : kAvx2Multiplier;
   ParallelFor(pool, items, [&](int64_t item) {
     const auto starts_later = [](int64_t i, const Product& product) { return i < product.first_item; };
     const Product& product = *(std::upper_bound(products.begin(), products.end(), item, starts_later) - 1);
-    MultiplyColumns(product, (item - product.first_item) * kBlockColumns, is_avx512);
+    MultiplyColumns(isa, product, (item - product.first_item) * kBlockColumns);
   });
   return ffi::Error::Success();
 }

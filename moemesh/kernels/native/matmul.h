@@ -1,4 +1,4 @@
-// What the FFI handler (matmul.cc) asks of each instruction set (avx2.cc, avx512.cc, packed.cc).
+// What the FFI handler (matmul.cc) asks of each instruction set (avx2.cc, avx512.cc).
 #pragma once
 #include <cstdint>
 
@@ -6,6 +6,8 @@ namespace moemesh {
 
 // Inputs are padded with zeros to a multiple of this width, so only weights have a ragged end.
 constexpr int64_t kInputAlignment = 32;
+constexpr int64_t kTileColumns = 4;     // the rows of w that are multiplied together
+constexpr int64_t kStreamAhead = 8192;  // the bytes by which fetching leads reading
 
 // y[rows, columns] = x[rows, depth] * w[columns, depth]^T, with w in the order in which checkpoints store it.
 struct Block {
@@ -15,10 +17,6 @@ struct Block {
   int64_t rows, columns, depth;
   int64_t x_stride, y_stride;  // in elements
 };
-
-void MultiplyAvx2(const Block& block);      // x is float32, and w bfloat16
-void MultiplyInt8Avx2(const Block& block);  // x is float32, and w int8
-void MultiplyAvx512(const Block& block);    // both are bfloat16
 
 enum Code : int64_t { kBfloat16, kFp8, kMxfp4, kInt4, kInt8 };  // CODES in __init__.py
 
@@ -32,7 +30,21 @@ struct Packing {
 
 static inline int64_t WeightsPerByte(Code code) { return code == kMxfp4 || code == kInt4 ? 2 : 1; }
 
+// Some rows of a packed matrix, and where they go as bfloat16.
+struct Rows {
+  int64_t first, count, depth;
+  uint16_t* to;
+};
+
 // int8 is left unscaled, which is exact. Its one scale for each row is applied to the product.
-void DecodeRows(const Packing& packing, int64_t first_row, int64_t rows, int64_t depth, uint16_t* to);
+struct Multiplier {
+  void (*multiply)(const Block&);       // w is bfloat16
+  void (*multiply_int8)(const Block&);  // which widens w as it reads it
+  void (*decode)(const Packing, const Rows&);
+  int64_t rows_in_pass;  // of x, for each reading of w
+};
+
+extern const Multiplier kAvx2Multiplier;    // x is float32
+extern const Multiplier kAvx512Multiplier;  // x is bfloat16
 
 }  // namespace moemesh

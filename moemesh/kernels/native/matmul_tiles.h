@@ -13,9 +13,7 @@
 namespace moemesh {
 namespace {
 
-constexpr int kTileColumns = 4;
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kStreamAhead = 8192;  // bytes
 
 // Asks for one cache line of weights at a time, ahead of their use.
 struct Prefetcher {

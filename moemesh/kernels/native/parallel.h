@@ -6,10 +6,22 @@
 #include <atomic>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "xla/ffi/api/ffi.h"
 
 namespace moemesh {
+
+// Memory that is the calling thread's until its next call, aligned to a cache line.
+template <class T>
+T* ThreadScratch(int64_t count) {
+  struct alignas(64) Line {
+    T values[64 / sizeof(T)];
+  };
+  thread_local std::vector<Line> memory;
+  memory.resize(std::max(memory.size(), count * sizeof(T) / sizeof(Line) + 1));
+  return memory.data()->values;
+}
 
 // Calls body(i) for each i below `count`. Threads take runs of consecutive items, long ones first, so that
 // each streams through memory and all finish together.
