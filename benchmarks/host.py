@@ -6,16 +6,20 @@ import statistics
 import tempfile
 import time
 import tracemalloc
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from compare import TEXT
+from tokenizers import Tokenizer
+from tokenizers.trainers import BpeTrainer
 
 import moemesh
 from moemesh.engine import runner, scheduler, worker
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
-SEQUENCES, STEPS = 256, 200
+SEQUENCES, STEPS, RUNS = 256, 200, 5
 PARTS = {
     "scheduling": [(scheduler.Scheduler, "schedule")],
     "input building": [(runner, name) for name in ("in_batch_order", "pack_step", "pack_biases", "pack_banned")],
@@ -23,9 +27,16 @@ PARTS = {
 }
 
 
-def tiny_engine(experts: int = 10) -> moemesh.Engine:
+def tiny_engine(experts: int = 10, *, writes_english: bool = True) -> moemesh.Engine:
+    """Its tokens are pieces of English words, or else single bytes, half of which are only parts of characters."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(FIXTURES / "tokenizers/byte_level", folder, dirs_exist_ok=True)
+        if writes_english:
+            file = Path(folder, "tokenizer.json")
+            tokenizer = Tokenizer.from_file(str(file))
+            special = list(tokenizer.get_added_tokens_decoder().values())
+            tokenizer.train([str(TEXT)], BpeTrainer(vocab_size=300, special_tokens=special, show_progress=False))
+            tokenizer.save(str(file))
         config = json.loads((FIXTURES / "models/granitemoe/config.json").read_text())
         changes = {"num_local_experts": experts, "max_position_embeddings": 2**17}
         Path(folder, "config.json").write_text(json.dumps(config | changes))
@@ -33,8 +44,8 @@ def tiny_engine(experts: int = 10) -> moemesh.Engine:
         return moemesh.load(folder, devices=1, random_weights=True, **sizes)
 
 
-def host_time(engine: moemesh.Engine) -> None:
-    """Counts the CPU time of the engine's thread in those parts, which leaves out its wait for the device."""
+def time_parts() -> Counter[str]:
+    """From now on, adds up the CPU time of the engine's thread in `PARTS`, which leaves out its wait for the device."""
     spent: Counter[str] = Counter()
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,23 +59,22 @@ def host_time(engine: moemesh.Engine) -> None:
     for part, functions in PARTS.items():
         for owner, name in functions:
             setattr(owner, name, timed(part, getattr(owner, name)))
-    options = {"max_tokens": STEPS, "ignore_eos": True, "temperature": 1}
+    return spent
+
+
+def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
+    options = {"max_tokens": STEPS, "ignore_eos": True, "temperature": 1, "n": SEQUENCES}
     messages = [{"role": "user", "content": "Hi"}]
     for title, run in {
-        "whole completions": lambda: engine.generate("The", n=SEQUENCES, **options),
-        "streamed chats with a stop string": lambda: list(
-            engine.stream(messages, n=SEQUENCES, stop="\n\nUser:", **options)
-        ),
+        "whole completions": lambda: engine.generate("The", **options),
+        "streamed chats with a stop string": lambda: deque(engine.stream(messages, stop="\n\nUser:", **options), 0),
     }.items():
         run()
         spent.clear()
-        before, _, after = engine.stats(), run(), engine.stats()
-        steps, parts = (
-            after.steps - before.steps,
-            ", ".join(f"{k} {1e3 * v / (after.steps - before.steps):.2f}" for k, v in spent.items()),
-        )
-        share = spent.total() / (after.busy_seconds - before.busy_seconds)
-        print(f"{title}: {1e3 * spent.total() / steps:.2f} ms a step ({parts}), {share:.0%} of it; the target is 1 ms")
+        before, _, after = engine.stats(), [run() for _ in range(RUNS)], engine.stats()
+        steps, share = after.steps - before.steps, spent.total() / (after.busy_seconds - before.busy_seconds)
+        parts = ", ".join(f"{part} {1e3 * seconds / steps:.2f}" for part, seconds in spent.items())
+        print(f"{title}, in {text}: {1e3 * spent.total() / steps:.2f} ms a step ({parts}), {share:.0%} of it")
 
 
 def growth(title: str, run: Callable[[int], object]) -> None:
@@ -92,7 +102,10 @@ def main() -> None:
     growth(
         "90 experts", lambda scale: engines[scale].generate([[n] for n in range(SEQUENCES)], max_tokens=20, **options)
     )
-    host_time(engine)
+    spent = time_parts()
+    print("The host's target is 1 ms a step.")
+    host_time(engine, "English", spent)
+    host_time(tiny_engine(writes_english=False), "random bytes", spent)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""A step's input: the scheduler's chunks as arrays, packed so that one transfer takes them to the devices."""
+"""A step's input: the scheduler's work as arrays, packed so that one transfer takes them to the devices."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -10,11 +11,11 @@ import numpy as np
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests import Request
 from moemesh.engine.sampler import SETTINGS_WORDS
-from moemesh.engine.scheduler import Chunk
+from moemesh.engine.sequences import Chunk, Decodes, Work
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.batch import Batch
 
-type Step = list[list[Chunk[Request]]]  # the chunks of each data row
+type Step = list[Work[Request]]  # of each data row
 
 ON_DEVICE = -1  # in place of a token id: the one that the last step drew, which the host has not seen yet
 _NO_SETTINGS = bytes(4 * SETTINGS_WORDS)
@@ -59,50 +60,44 @@ def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False) ->
     return plain + [replace(bucket, has_adapters=True) for bucket in reversed(plain[::-2]) if has_adapters]
 
 
-def in_batch_order(chunks: list[Chunk[Request]]) -> list[Chunk[Request]]:
-    """Decodes first, and by length, as attention wants them."""
-    prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-    decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1] if prefills else chunks
-    return sorted(decodes, key=attrgetter("stop")) + prefills
-
-
-def count_tokens(chunks: list[Chunk[Request]]) -> int:
-    return sum([chunk.stop - chunk.start for chunk in chunks])
+def in_batch_order(work: Work[Request]) -> Work[Request]:
+    """Decodes first, as attention needs them; and by length, which makes it faster."""
+    prefills = [chunk for chunk in work.chunks if chunk.stop - chunk.start > 1]
+    decodes = [chunk for chunk in work.chunks if chunk.stop - chunk.start == 1]
+    return Work(work.decodes, sorted(decodes, key=attrgetter("stop")) + prefills)
 
 
 def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
     """int32 [rows, words]"""
     words = np.zeros((len(step), bucket.words), np.int32)
-    for row, chunks in zip(words, step, strict=True):
+    for row, work in zip(words, step, strict=True):
         batch, settings, rank_ranges = bucket.unpack(row)
+        _fill_decodes(batch, work.decodes, page_size)
+        if work.chunks:
+            _add_chunks(batch, work.chunks, page_size)
+        packed = [request.settings for request in work.decodes.sequences]
+        packed += [chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in work.chunks]
+        settings[: len(packed)] = np.frombuffer(b"".join(packed), np.int32).reshape(-1, SETTINGS_WORDS)
         if bucket.has_adapters:
-            rank_ranges[: len(chunks)] = [chunk.sequence.rank_range for chunk in chunks]
-        _fill_batch(batch, chunks, page_size)
-        packed = b"".join([chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in chunks])
-        settings[: len(chunks)] = np.frombuffer(packed, np.int32).reshape(-1, SETTINGS_WORDS)
+            rank_ranges[: len(packed)] = [request.rank_range for request in work.sequences]
     return words
 
 
 def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     """int32 [rows, sequences, 2, MAX_LOGIT_BIASES]: token ids, then the bits of their biases. None if all are 0."""
-    if not [chunk for chunks in step for chunk in chunks if chunk.sequence.options.logit_bias]:
+    given = {place: request.options.logit_bias for place, request in _samplers(step) if request.options.logit_bias}
+    if not given:
         return None
     biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
-    for row, chunks in zip(biases, step, strict=True):
-        for (token_ids, values), chunk in zip(row, chunks, strict=False):
-            given = chunk.sequence.options.logit_bias
-            token_ids[: len(given)], values.view(np.float32)[: len(given)] = list(given), list(given.values())
+    for place, own in given.items():
+        token_ids, values = biases[place]
+        token_ids[: len(own)], values.view(np.float32)[: len(own)] = list(own), list(own.values())
     return biases
 
 
 def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
     """uint32 [rows, sequences, vocab / 32]: the tokens that grammars forbid. None if there are no grammars."""
-    masks = {
-        (row, column): chunk.sequence.constraint.banned
-        for row, chunks in enumerate(step)
-        for column, chunk in enumerate(chunks)
-        if chunk.sequence.constraint is not None and chunk.samples
-    }
+    masks = {place: request.constraint.banned for place, request in _samplers(step) if request.constraint is not None}
     if not masks:
         return None
     banned = np.zeros((len(step), bucket.sequences, len(next(iter(masks.values())))), np.uint32)
@@ -111,28 +106,42 @@ def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
     return banned
 
 
-def _fill_batch(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
-    sequences, count = batch.sequences, len(chunks)
-    starts = np.array([chunk.start for chunk in chunks], np.int32)
-    stops = sequences.length[:count] = np.array([chunk.stop for chunk in chunks], np.int32)
-    queries = sequences.queries[:count] = stops - starts
-    decodes = chunks[: np.count_nonzero(queries == 1)]
-    token_ids = [
-        c.sequence.tokens[c.start] if c.start < len(c.sequence.tokens) else ON_DEVICE if c.draft is None else c.draft
-        for c in decodes
-    ]
-    pages = [chunk.sequence.pages[chunk.start // page_size] for chunk in decodes]  # those that each chunk touches
-    for chunk in chunks[len(decodes) :]:
-        token_ids += chunk.sequence.tokens[chunk.start : chunk.stop]
-        pages += chunk.sequence.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]
-    sequences.first_query[:count] = np.cumsum(queries) - queries
-    sequences.size[...], sequences.decodes[...] = count, len(decodes)
-    sequences.seats[:count], sequences.seats[count:] = [chunk.sequence.seat for chunk in chunks], -1
+def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Request]]:
+    """The requests of the chunks that sample, by row and column. Regular requests have no biases or grammars."""
+    for row, work in enumerate(step):
+        for column, chunk in enumerate(work.chunks, len(work.decodes)):
+            if chunk.samples:
+                yield (row, column), chunk.sequence
 
-    tokens = batch.size[...] = len(token_ids)
-    owner = sequences.owners[:tokens] = np.repeat(np.arange(count), queries)
-    positions = np.arange(tokens) + (starts - sequences.first_query[:count])[owner]
-    batch.token_ids[:tokens], batch.positions[:tokens] = token_ids, positions
+
+def _fill_decodes(batch: Any, decodes: Decodes[Request], page_size: int) -> None:
+    sequences, own, positions = batch.sequences, slice(len(decodes)), decodes.positions
+    sequences.seats[:], batch.places[:] = -1, -1  # for the padding
+    sequences.seats[own], sequences.length[own], sequences.queries[own] = decodes.seats, positions + 1, 1
+    sequences.first_query[own] = sequences.owners[own] = np.arange(len(decodes))
+    batch.token_ids[own], batch.positions[own] = ON_DEVICE, positions
+    batch.places[own] = decodes.pages * page_size + positions % page_size
+    batch.size[...] = sequences.size[...] = sequences.decodes[...] = len(decodes)
+
+
+def _add_chunks(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
+    sequences, first = batch.sequences, int(batch.size)  # so far, each sequence has one token
+    own, starts = slice(first, first + len(chunks)), np.array([chunk.start for chunk in chunks])
+    stops = sequences.length[own] = np.array([chunk.stop for chunk in chunks])
+    queries = sequences.queries[own] = stops - starts
+    sequences.seats[own] = [chunk.sequence.seat for chunk in chunks]
+    sequences.first_query[own] = first + np.cumsum(queries) - queries
+    sequences.size[...], sequences.decodes[...] = own.stop, first + np.count_nonzero(queries == 1)
+
+    token_ids: list[int] = []
+    pages: list[int] = []  # those that each chunk touches
+    for chunk in chunks:
+        request, unseen = chunk.sequence, ON_DEVICE if chunk.draft is None else chunk.draft
+        token_ids += request.tokens[chunk.start : chunk.stop] or [unseen]
+        pages += request.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]
+    tokens, owner = slice(first, first + len(token_ids)), np.repeat(np.arange(len(chunks)), queries)
+    positions = np.arange(len(owner)) + (stops - np.cumsum(queries))[owner]
     opens_page = (positions % page_size == 0) | (positions == starts[owner])
-    batch.places[:tokens] = np.array(pages, np.int32)[np.cumsum(opens_page) - 1] * page_size + positions % page_size
-    batch.places[tokens:] = -1
+    batch.size[...], batch.token_ids[tokens], batch.positions[tokens] = tokens.stop, token_ids, positions
+    batch.places[tokens] = np.array(pages)[np.cumsum(opens_page) - 1] * page_size + positions % page_size
+    sequences.owners[tokens] = first + owner

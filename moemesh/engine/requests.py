@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from moemesh.engine.drafts import Drafter
 from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
-from moemesh.engine.sampler import Draws, pack_settings
-from moemesh.engine.scheduler import Sequence
+from moemesh.engine.sampler import pack_settings
+from moemesh.engine.sequences import Sequence
 from moemesh.errors import MoemeshError
 from moemesh.text.grammar import Constraint
 from moemesh.text.reply import NOTHING, Piece, join
@@ -20,20 +20,22 @@ from moemesh.text.stream import TextStream
 type Emit = Callable[[Any], None]  # takes each result, or an exception; called on the engine's thread
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request(Sequence):
     options: Options
     index: int  # among the caller's requests
+    prompt_length: int = field(init=False)
+    reads_trace: bool = field(init=False)
+    settings: bytes = field(default=b"", init=False)  # for the sampler
+    constraint: Constraint | None = field(default=None, init=False)
+    # These are set when it is submitted.
+    emit: Emit = field(init=False, repr=False)
+    rank_range: int = field(default=0, init=False)
+    weight_version: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-        self.settings = b""  # for the sampler
-        self.constraint: Constraint | None = None
-        self.reads_trace = self.options.return_experts
+        self.prompt_length, self.reads_trace = len(self.tokens), self.options.return_experts
         self.cache_space = None if self.reads_trace else ()  # cached pages keep no trace
-        # These are set when it is submitted.
-        self.emit: Emit
-        self.rank_range = self.weight_version = 0
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         """If `reads_trace`: takes its own tokens of a step's trace, and says whether that has finished it."""
@@ -43,26 +45,31 @@ class Request(Sequence):
         self.emit(MoemeshError("the request was aborted"))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Generation(Request):
     """Samples tokens. Emits a `Delta` for each if it is streamed, and otherwise only the last."""
 
     end_tokens: frozenset[int]
     text_stream: TextStream | None
+    is_streamed: bool = False
+    masks_to_watch: int = 0
+    drafter: Drafter | None = None
+    first_token_time: float | None = None
+    _is_quiet: bool = False  # nobody looks at its further tokens until the end, so they are decoded together then
+    _pieces: list[Piece] = field(default_factory=list)  # one for each token until then
+    _experts: list[np.ndarray] = field(default_factory=list)
+    _logprobs: list[TokenLogprob] | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Request.__post_init__(self)  # a dataclass with slots cannot use `super()`
         # Each of the n completions has its own key, whichever prompts it is batched with.
         entropy = np.random.SeedSequence(self.options.seed, spawn_key=[self.index % self.options.n])
         self.settings = pack_settings(self.options, self.prompt_length, entropy.generate_state(2))
-        self.is_streamed = False
-        self.masks_to_watch = 0
-        self.drafter: Drafter | None = None
-        self.first_token_time: float | None = None
-        self._is_quiet = False  # nobody looks at its further tokens until the end, so they are decoded together then
-        self._pieces: list[Piece] = []  # one for each token until then
-        self._experts: list[np.ndarray] = []
-        self._logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
+        self._logprobs = None if self.options.logprobs is None else []
+
+    @property
+    def is_regular(self) -> bool:
+        return self.constraint is None and self.drafter is None and not (self.reads_trace or self.options.logit_bias)
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         if start == 0:  # again, after a preemption
@@ -70,15 +77,13 @@ class Generation(Request):
         self._experts.append(launched.experts(row, own))
         return False
 
-    def accept(self, token: int, draws: Draws, column: int) -> bool:
+    def accept(self, token: int, launched: Any, row: int, column: int) -> bool:
         """Takes the token that was just recorded, and says whether it was the last."""
         is_end, is_full, stream = token in self.end_tokens, len(self.tokens) == self.max_length, self.text_stream
         if self._is_quiet and not is_end and not is_full:
             return False
         if self._logprobs is not None:
-            top = zip(draws.top_tokens[column].tolist(), draws.top_logprobs[column].tolist(), strict=True)
-            best = dict(list(top)[: self.options.logprobs])
-            self._logprobs.append(TokenLogprob(token_id=token, logprob=float(draws.logprobs[column]), top=best))
+            self._logprobs.append(launched.logprob(row, column, self.options.logprobs))
         if self.first_token_time is None:
             self.first_token_time = time.monotonic()
         piece = NOTHING if stream is None or is_end or self._is_quiet else stream.add(token)
@@ -88,7 +93,7 @@ class Generation(Request):
             return self._finish(piece, [token], "length")
         self._pieces.append(piece)
         if self.is_streamed:
-            self._emit_piece(piece, [token])
+            self._emit_piece(piece, [token], None)
         elif self._logprobs is None and self.constraint is None and self.drafter is None:
             self._is_quiet = stream is None or stream.is_plain
         if self.drafter is not None:
@@ -125,7 +130,7 @@ class Generation(Request):
         self._emit_piece(piece, token_ids, completion)
         return True
 
-    def _emit_piece(self, piece: Piece, token_ids: list[int], completion: Completion | None = None) -> None:
+    def _emit_piece(self, piece: Piece, token_ids: list[int], completion: Completion | None) -> None:
         self.emit(
             Delta(
                 index=self.index,
@@ -139,7 +144,7 @@ class Generation(Request):
         )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Reading(Request):
     """Samples nothing. Emits itself once it has `result`, from the final hidden states.
 
@@ -147,11 +152,11 @@ class Reading(Request):
     """
 
     pooling: str | None = None
+    _chunks: list[np.ndarray] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Request.__post_init__(self)
         self.reads_trace, self.cache_space = True, None
-        self._chunks: list[np.ndarray] = []
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         hidden = launched.hidden[row, own]

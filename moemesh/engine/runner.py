@@ -10,19 +10,12 @@ import numpy as np
 
 from moemesh.engine.cluster import everywhere
 from moemesh.engine.compiler import Compiler
-from moemesh.engine.inputs import (
-    Bucket,
-    Step,
-    count_tokens,
-    in_batch_order,
-    make_buckets,
-    pack_banned,
-    pack_biases,
-    pack_step,
-)
+from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
 from moemesh.engine.live_weights import LiveWeights
+from moemesh.engine.results import TokenLogprob
 from moemesh.engine.sampler import Choice, Draws
-from moemesh.engine.scheduler import NO_SEAT, SeatCopy
+from moemesh.engine.scheduler import SeatCopy
+from moemesh.engine.sequences import NO_SEAT
 from moemesh.engine.sizing import Sizes
 from moemesh.engine.step import HEAD_ROWS, Memory, Trace
 from moemesh.sharding.mesh import put
@@ -40,10 +33,20 @@ class Launched:
     device_counts: jax.Array | None
     device_draws: Draws | None = None
 
+    @property
+    def tokens(self) -> list[list[int]]:
+        """[rows][sequences]: those that were drawn."""
+        assert self.device_draws is not None
+        return np.asarray(self.device_draws.tokens).tolist()
+
+    def logprob(self, row: int, column: int, alternatives: int) -> TokenLogprob:
+        token, logprob, top_tokens, top_logprobs = (part[row, column].tolist() for part in self._draws)
+        top = dict(zip(top_tokens[:alternatives], top_logprobs, strict=False))
+        return TokenLogprob(token_id=token, logprob=logprob, top=top)
+
     @functools.cached_property
-    def draws(self) -> list[Draws]:
-        """For each data row."""
-        return [Draws(*row) for row in zip(*jax.device_get(self.device_draws), strict=True)]
+    def _draws(self) -> Draws:
+        return jax.device_get(self.device_draws)
 
     @property
     def counts(self) -> np.ndarray | None:
@@ -82,13 +85,13 @@ class Runner:
 
     def launch(self, step: Step) -> Launched:
         """Starts a step's forward pass. `sample` must follow."""
-        step = [in_batch_order(chunks) for chunks in step]
-        tokens = max(map(count_tokens, step))
-        is_adapted = bool(self.weights.bank.factors) and any(c.sequence.rank_range for row in step for c in row)
+        step = [in_batch_order(work) for work in step]
+        tokens = max(work.tokens for work in step)
+        is_adapted = bool(self.weights.bank.factors) and any(r.rank_range for work in step for r in work.sequences)
         index, bucket = next(
             (i, b) for i, b in enumerate(self._buckets) if b.tokens >= tokens and b.has_adapters == is_adapted
         )
-        must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for row in step for c in row)
+        must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for work in step for c in work.chunks)
         words = pack_step(step, bucket, self._capacity.page_size)
         return Launched(step, bucket, self.weights.placement, *self._forward(index, words, must_gather))
 

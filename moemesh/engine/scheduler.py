@@ -1,55 +1,14 @@
 """Continuous batching: which tokens of which sequences each step runs, and in which data row."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
+from moemesh.engine.cohort import Cohort
 from moemesh.engine.pages import Lease, Pages, Prefix
+from moemesh.engine.sequences import NO_SEAT, Chunk, Sequence, Work
 
-NO_SEAT = -1
 TOKENS_PER_NEIGHBOUR = 64  # a row that has this many more tokens cached is worth one more running sequence
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # the prompt, then the sampled tokens that have reached the host
-    max_length: int  # nothing is sampled once the sequence is this long
-    cache_space: Hashable = field(default=(), init=False)  # as in `Lease`
-    runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that the host has not seen
-    is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run, ahead or otherwise
-    is_over: bool = field(default=False, init=False)  # it has been removed
-    in_flight: int = field(default=0, init=False)  # tokens that launched steps will sample
-    cached: int = field(default=0, init=False)  # tokens whose cache entries launched steps will have written
-    reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
-    pages: list[int] = field(default_factory=list, init=False)
-    seat: int = field(default=NO_SEAT, init=False)
-    drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
-    stops_to_save: list[int] = field(default_factory=list, init=False)  # where its recurrent state is worth keeping
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.in_flight
-
-    @property
-    def tokens_to_run(self) -> int:
-        """The last token that a sequence may sample is never run."""
-        length = len(self.tokens) + self.in_flight
-        must_wait = self.is_held or (
-            self.in_flight and (length == self.max_length or self.drafts or not self.runs_ahead)
-        )
-        return 0 if must_wait else length - self.cached
-
-
-@dataclass(slots=True)
-class Chunk[S: Sequence]:
-    """The tokens of one sequence in one step."""
-
-    sequence: S
-    start: int
-    stop: int
-    samples: bool  # whether the step's draw is the sequence's next token
-    draft: int | None = None  # its one token, if that is only a guess
 
 
 class SeatCopy(NamedTuple):
@@ -66,10 +25,13 @@ class Row[S: Sequence]:
     def __init__(self, pages: Pages, seats: int) -> None:
         self.pages, self.free_seats = pages, list(reversed(range(seats)))
         self.running: dict[S, Lease] = {}  # oldest first
+        self.cohort = Cohort[S](seats, pages.page_size)  # some of those
         self.copies: list[SeatCopy] = []  # that precede the step just scheduled
         self.saves: list[SeatCopy] = []  # that follow it
 
     def release(self, sequence: S) -> None:
+        if sequence in self.cohort.members:
+            self.cohort.leave(sequence)
         lease = self.running.pop(sequence)
         self.pages.publish(lease, sequence.tokens, sequence.cached, is_ending=True)
         self.pages.release(lease)
@@ -88,7 +50,7 @@ class _Offer[S: Sequence](NamedTuple):
 class Scheduler[S: Sequence]:
     """First come, first served. When pages run out the newest sequence gives up its own, and is run again later.
 
-    `schedule` may run one step ahead of `record`. Every sequence must fit an empty row. A model with recurrent
+    `schedule` may run one step ahead of `Sequence.record`. Every sequence must fit an empty row. A model with recurrent
     layers has `saved_states`: further seats, from which alone it can resume a prefix.
     """
 
@@ -132,8 +94,8 @@ class Scheduler[S: Sequence]:
         for row in self.rows:
             row.pages.flush()
 
-    def schedule(self, lets_start: Callable[[S], bool] = lambda sequence: True) -> list[list[Chunk[S]]]:
-        """The next step's chunks for each row. The step counts as launched, after each row's `copies`."""
+    def schedule(self, lets_start: Callable[[S], bool] = lambda sequence: True) -> list[Work[S]]:
+        """The next step's work for each row. The step counts as launched, after each row's `copies`."""
         for row in self.rows:
             row.copies, row.saves = row.saves, []
         step, budgets = {}, {}
@@ -147,41 +109,41 @@ class Scheduler[S: Sequence]:
             offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_seats])
             if offer is None or not self._admit(sequence, offer):
                 break
-            step[offer.row].append(chunk := self._take_chunk(offer.row, sequence, budgets[offer.row]))
+            step[offer.row].chunks.append(chunk := self._take_chunk(offer.row, sequence, budgets[offer.row]))
             budgets[offer.row] -= chunk.stop - chunk.start
-        for row, chunks in step.items():
-            self._add_drafts(row, chunks, budgets[row])
+        for row, work in step.items():
+            for chunk in work.chunks:
+                if chunk.samples and chunk.sequence.is_regular:
+                    row.cohort.join(chunk.sequence)
+            self._add_drafts(row, work, budgets[row])
         return list(step.values())
 
     def confirm(self, chunk: Chunk[S]) -> bool:
-        """Whether a guess was right. If so, the draw after it is the next token to `record`."""
+        """Whether a guess was right. If so, the draw after it is the next token to record."""
         sequence = chunk.sequence
         if is_right := (len(sequence.tokens), sequence.tokens[-1]) == (chunk.stop, chunk.draft):
             sequence.in_flight, sequence.cached = 1, chunk.stop if sequence in self._homes else 0
         return is_right
 
-    def record(self, sequence: S, token: int) -> None:
-        sequence.tokens.append(token)
-        sequence.in_flight -= 1
-
     def check_integrity(self) -> None:
         """Asserts that each page and each seat is accounted for exactly once."""
         for row in self.rows:
             row.pages.check_integrity(row.running.values())
+            assert row.cohort.members <= row.running.keys()
             assert sorted(row.free_seats + [sequence.seat for sequence in row.running]) == list(range(self.seats))
         assert not any(sequence.pages or sequence.cached for sequence in self.waiting)
 
-    def _continue_running(self, row: Row[S]) -> tuple[list[Chunk[S]], int]:
-        """The chunks, and the tokens left over. Oldest first: prefills are the newest, so decodes come before them."""
-        chunks, budget, page_size = [], self.step_tokens, self.page_size
-        for sequence in list(row.running):
-            # Nearly always it is a decode within the page in hand, which is worth a shortcut.
-            stop = sequence.cached + 1
-            is_decode = stop == len(sequence.tokens) + sequence.in_flight < sequence.max_length
-            if is_decode and budget and sequence.cached % page_size and sequence.runs_ahead and not sequence.drafts:
-                chunks.append(Chunk(sequence, sequence.cached, stop, True))
-                sequence.cached, sequence.in_flight, budget = stop, sequence.in_flight + 1, budget - 1
-                continue
+    def _continue_running(self, row: Row[S]) -> tuple[Work[S], int]:
+        """The work, and the tokens left over. Oldest first: prefills are the newest, so decodes come before them."""
+        cohort = row.cohort
+        for sequence, position in cohort.due():
+            if position + 1 < sequence.max_length and row.pages.available:
+                row.pages.extend(row.running[sequence], 1)
+                cohort.turn_page(sequence)
+            else:
+                cohort.leave(sequence)
+        chunks, budget = [], self.step_tokens - len(cohort.members)
+        for sequence in [sequence for sequence in row.running if sequence not in cohort.members]:
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
             while sequence in row.running and self._pages_lacking(sequence) > row.pages.available:
@@ -189,11 +151,11 @@ class Scheduler[S: Sequence]:
             if sequence in row.running:
                 chunks.append(chunk := self._take_chunk(row, sequence, budget))
                 budget -= chunk.stop - chunk.start
-        return chunks, budget
+        return Work(cohort.advance(), chunks), budget
 
-    def _add_drafts(self, row: Row[S], chunks: list[Chunk[S]], budget: int) -> None:
+    def _add_drafts(self, row: Row[S], work: Work[S], budget: int) -> None:
         """Guesses take only the room that is left over."""
-        room = min(budget, self.seats - len(chunks))
+        chunks, room = work.chunks, min(budget, self.seats - len(work.decodes) - len(work.chunks))
         for chunk in [chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples]:
             sequence, stop = chunk.sequence, chunk.stop
             places = (len(sequence.pages) + row.pages.available) * self.page_size

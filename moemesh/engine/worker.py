@@ -16,7 +16,7 @@ from moemesh.engine.ledger import Ledger
 from moemesh.engine.masks import Masks
 from moemesh.engine.requests import Emit, Request
 from moemesh.engine.runner import Launched, Runner
-from moemesh.engine.sampler import NO_TOKEN, Draws
+from moemesh.engine.sampler import NO_TOKEN
 from moemesh.engine.scheduler import Scheduler
 from moemesh.errors import InputError, MoemeshError, brief
 
@@ -187,7 +187,8 @@ class Worker:
         if not self.gate.is_shut:
             step = self.scheduler.schedule(self.gate.lets_start)
             self.runner.copy_seats([row.copies for row in self.scheduler.rows])
-        previous, self._in_flight = self._in_flight, self.runner.launch(step) if any(step) else None
+        has_work = any(work.tokens for work in step)
+        previous, self._in_flight = self._in_flight, self.runner.launch(step) if has_work else None
         self._is_stalled = previous is None and self._in_flight is None
         if previous is not None:
             self._deliver(previous)
@@ -195,20 +196,24 @@ class Worker:
             self.runner.sample(self._in_flight)
 
     def _deliver(self, launched: Launched) -> None:
-        each_rows_draws = launched.draws  # waits for the step, and raises if it failed
+        each_rows_tokens = launched.tokens  # waits for the step, and raises if it failed
         self.steps, self._step_error = self.steps + 1, None
         if launched.counts is not None:
             self.ledger.add(launched.counts, launched.placement)
-        for row, draws in enumerate(each_rows_draws):
-            self._deliver_row(launched, row, draws)
+        for row, tokens in enumerate(each_rows_tokens):
+            self._deliver_row(launched, row, tokens)
         self.after_step()
 
-    def _deliver_row(self, launched: Launched, row: int, draws: Draws) -> None:
-        scheduler, end, taken = self.scheduler, 0, 0
-        for column, (chunk, token) in enumerate(zip(launched.step[row], draws.tokens.tolist(), strict=False)):
-            request: Any = chunk.sequence
-            start, end = end, end + chunk.stop - chunk.start
-            if request.is_over:  # it finished, or was cancelled, after the launch
+    def _deliver_row(self, launched: Launched, row: int, tokens: list[int]) -> None:
+        """Skips requests that finished, or were cancelled, after the launch."""
+        work, scheduler = launched.step[row], self.scheduler
+        end = len(work.decodes)
+        for column, request in enumerate(work.decodes.sequences):
+            if not request.is_over:
+                self._take(request, tokens[column], launched, row, column)
+        for column, chunk in enumerate(work.chunks, end):
+            request, start, end = chunk.sequence, end, end + chunk.stop - chunk.start
+            if request.is_over:
                 continue
             if chunk.draft is not None:
                 is_right = scheduler.confirm(chunk)
@@ -217,16 +222,19 @@ class Worker:
                     continue
             if request.reads_trace and request.read(chunk.start, launched, row, slice(start, end)):
                 scheduler.remove(request)
-            elif chunk.samples and token == NO_TOKEN:
-                self._fail(request, MoemeshError("the model's logits hold NaN; its weights may be damaged"))
             elif chunk.samples:
-                scheduler.record(request, token)
-                taken += 1
-                if request.accept(token, draws, column):
-                    scheduler.remove(request)
-                elif request.constraint is not None:
-                    self._masks.update(request)
-        self.generated_tokens += taken
+                self._take(request, tokens[column], launched, row, column)
+
+    def _take(self, request: Any, token: int, launched: Launched, row: int, column: int) -> None:
+        if token == NO_TOKEN:
+            self._fail(request, MoemeshError("the model's logits hold NaN; its weights may be damaged"))
+            return
+        request.record(token)
+        self.generated_tokens += 1
+        if request.accept(token, launched, row, column):
+            self.scheduler.remove(request)
+        elif request.constraint is not None:
+            self._masks.update(request)
 
     def _cut_short(self, requests: Sequence[Request]) -> None:
         for request in requests:

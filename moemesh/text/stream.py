@@ -33,6 +33,8 @@ class TextStream:
         self._scanner = Scanner(tokenizer._tokens_among(markers))
         self._parsing = parser(self._scanner, self._reply) if parser else None  # None once it has returned
         self.stop: str | None = None  # the stop string that was found
+        self._plain_pieces, self._stop_letters = tokenizer._plain_pieces, self._stops.first_letters
+        self._is_settled = False  # no parser runs, and nothing is held back
 
     @property
     def is_plain(self) -> bool:
@@ -41,17 +43,22 @@ class TextStream:
 
     def add(self, token_id: int) -> Piece:
         """What is now certain."""
-        text = self._tokenizer._plain_texts[token_id]
-        if text is None or self._is_mid_character or self._is_first:
-            text = self._decode(token_id)
-        return self._parse(text)
+        piece = self._plain_pieces[token_id]
+        if piece and self._is_settled and self._stop_letters.isdisjoint(piece.text):
+            return piece
+        is_whole = not (self._is_mid_character or self._is_first)
+        piece = self._parse(piece.text if piece and is_whole else self._decode(token_id))
+        self._is_settled = not (self._parsing or self._is_mid_character or self._is_first or self._stops.is_busy)
+        return piece
 
     def add_plain(self, token_ids: Sequence[int]) -> Piece:
         """Many at once, when `is_plain`."""
-        texts = self._tokenizer._plain_texts
-        return Piece(
-            "".join([(not self._is_mid_character and texts[token]) or self._decode(token) for token in token_ids])
-        )
+        pieces, self._is_settled = map(self._plain_pieces.__getitem__, token_ids), False
+        texts = [
+            piece.text if piece and not self._is_mid_character else self._decode(token)
+            for token, piece in zip(token_ids, pieces, strict=True)
+        ]
+        return Piece("".join(texts))
 
     def finish(self) -> Piece:
         """What was held back."""
@@ -96,12 +103,16 @@ class StopFinder:
     """Passes text through up to the first stop string to be completed, holding back what could begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self._first_letters = stops, {stop[0] for stop in stops}
+        self.stops, self.first_letters = stops, {stop[0] for stop in stops}
         self._held = ""
         self.found: str | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._held or self.found)
+
     def add(self, text: str) -> str:
-        if self.found or (not self._held and self._first_letters.isdisjoint(text)):
+        if self.found or (not self._held and self.first_letters.isdisjoint(text)):
             return "" if self.found else text
         text, self._held = self._held + text, ""
         if matches := [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:

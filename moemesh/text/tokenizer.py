@@ -9,6 +9,7 @@ from typing import Any
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.markers import MarkerGuard
+from moemesh.text.reply import Piece
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, as OpenAI names them
 _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
@@ -88,8 +89,8 @@ class Tokenizer(ABC):
         return self._make_grammar_tokenizer()
 
     @cached_property
-    def _plain_texts(self) -> Mapping[int, str | None]:
-        return _PlainTexts(self)
+    def _plain_pieces(self) -> Mapping[int, Piece | None]:
+        return _PlainPieces(self)
 
     @cached_property
     def _guard(self) -> MarkerGuard:
@@ -110,16 +111,16 @@ class Tokenizer(ABC):
         return MarkerGuard([])
 
 
-class _PlainTexts(dict[int, str | None]):
+class _PlainPieces(dict[int, Piece | None]):
     """Each token's text, found when first needed. None for an added token, or one that is not whole characters."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(dict.fromkeys(tokenizer._added_tokens.values()))
         self._token_bytes = tokenizer.token_bytes
 
-    def __missing__(self, token_id: int) -> str | None:
+    def __missing__(self, token_id: int) -> Piece | None:
         try:
-            self[token_id] = self._token_bytes(token_id).decode()
+            self[token_id] = Piece(self._token_bytes(token_id).decode())
         except UnicodeDecodeError:
             self[token_id] = None
         return self[token_id]

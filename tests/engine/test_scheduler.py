@@ -3,7 +3,8 @@ from operator import attrgetter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moemesh.engine.scheduler import Scheduler, Sequence
+from moemesh.engine.scheduler import Scheduler
+from moemesh.engine.sequences import Chunk, Sequence
 
 PAGE_SIZE, PAGES = 4, 6
 # The step at which it arrives, its prompt, its new tokens, the step at which it is cancelled, and its cache space.
@@ -13,6 +14,20 @@ prompt = st.builds(
 request = st.tuples(
     st.integers(0, 20), prompt, st.integers(0, 12), st.none() | st.integers(0, 30), st.sampled_from([0, 0, 1, None])
 )
+
+
+class Regular(Sequence):
+    is_regular = True
+
+
+def as_chunks(work):
+    decodes, chunks = work.decodes, []
+    for sequence, seat, position, page in zip(
+        *attrgetter("sequences", "seats", "positions", "pages")(decodes), strict=True
+    ):
+        assert (seat, page) == (sequence.seat, sequence.pages[position // PAGE_SIZE])
+        chunks.append(Chunk(sequence, int(position), int(position) + 1, True))
+    return chunks + work.chunks
 
 
 def next_token(space, context):
@@ -65,7 +80,10 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
     sizes = {"pages": PAGES, "page_size": PAGE_SIZE, "step_tokens": step_tokens, "saved_states": saved_states}
     scheduler = Scheduler(rows=rows, seats=seats, **sizes)
     devices, in_flight = [FakeDevice(saved_states) for _ in range(rows)], []
-    sequences = [Sequence(list(prompt), len(prompt) + new) for _, prompt, new, _, _ in requests]
+    kinds = [Sequence if new in (5, 7, 10, 12) else Regular for _, _, new, _, _ in requests]
+    sequences = [
+        kind(list(prompt), len(prompt) + new) for kind, (_, prompt, new, _, _) in zip(kinds, requests, strict=True)
+    ]
     for clock in range(500):
         for sequence, (arrival, _, new, cancel, space) in zip(sequences, requests, strict=True):
             if clock == arrival:
@@ -77,7 +95,7 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
             scheduler.flush_prefixes()
         if clock > 20 and not scheduler.sequences:
             break
-        step = scheduler.schedule()
+        step = [as_chunks(work) for work in scheduler.schedule()]
         scheduler.check_integrity()
         assert all(sum(chunk.stop - chunk.start for chunk in chunks) <= step_tokens for chunks in step)
         runs = zip(devices, scheduler.rows, step, strict=True)
@@ -86,8 +104,8 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
             if chunk.sequence not in scheduler or (chunk.draft is not None and not scheduler.confirm(chunk)):
                 continue
             if chunk.samples:
-                scheduler.record(chunk.sequence, token)
-                chunk.sequence.drafts = [] if saved_states else guesses(chunk.sequence)
+                chunk.sequence.record(token)
+                chunk.sequence.drafts = [] if saved_states or chunk.sequence.is_regular else guesses(chunk.sequence)
             if chunk.stop + chunk.samples == chunk.sequence.max_length:
                 scheduler.remove(chunk.sequence)
         in_flight = launched
@@ -103,23 +121,23 @@ def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded(
     scheduler = Scheduler(rows=2, pages=500, page_size=4, seats=9, step_tokens=999)
     for sequence in [Sequence([1] * 9, 999), *(Sequence([2] * 200 + [n], 999) for n in range(6))]:
         scheduler.add(sequence)
-    other_row, its_row = ([chunk.start for chunk in chunks] for chunks in scheduler.schedule())
+    other_row, its_row = ([chunk.start for chunk in work.chunks] for work in scheduler.schedule())
     assert (other_row, its_row) == ([0, 0], [0, 200, 200, 200, 200])
 
 
 def test_a_long_prefill_does_not_hold_up_decodes():
     scheduler = Scheduler(rows=1, pages=100, page_size=4, seats=4, step_tokens=8)
-    short, long = Sequence([0], 50), Sequence([0] * 100, 101)
+    short, long = Regular([0], 50), Regular([0] * 100, 101)
     scheduler.add(short)
     scheduler.add(long)
     for _ in range(5):
-        (chunks,) = scheduler.schedule()
+        (chunks,) = map(as_chunks, scheduler.schedule())
         assert [(chunk.sequence, chunk.stop - chunk.start) for chunk in chunks] == [(short, 1), (long, 7)]
-        scheduler.record(short, 0)
+        short.record(0)
 
 
 def test_sequences_are_spread_over_the_rows():
     scheduler = Scheduler(rows=3, pages=100, page_size=4, seats=4, step_tokens=8)
     for _ in range(6):
         scheduler.add(Sequence([0], 2))
-    assert [len(chunks) for chunks in scheduler.schedule()] == [2, 2, 2]
+    assert [work.tokens for work in scheduler.schedule()] == [2, 2, 2]
