@@ -40,9 +40,9 @@ class Launched:
         return np.asarray(self.device_draws.tokens).tolist()
 
     def logprob(self, row: int, column: int, alternatives: int) -> TokenLogprob:
-        token, logprob, top_tokens, top_logprobs = (part[row, column].tolist() for part in self._draws)
-        top = dict(zip(top_tokens[:alternatives], top_logprobs, strict=False))
-        return TokenLogprob(token_id=token, logprob=logprob, top=top)
+        token, logprob, top_tokens, top_logprobs = (part[row, column] for part in self._draws)
+        top = dict(zip(top_tokens[:alternatives].tolist(), top_logprobs.tolist(), strict=False))
+        return TokenLogprob(token_id=int(token), logprob=float(logprob), top=top)
 
     @functools.cached_property
     def _draws(self) -> Draws:
