@@ -78,19 +78,23 @@ def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
 
 
 def growth(title: str, run: Callable[[int], object]) -> None:
-    def cost(scale: int) -> tuple[float, int]:
-        times = []
-        for _ in range(3):
-            start, _ = time.perf_counter(), run(scale)
-            times.append(time.perf_counter() - start)
+    def seconds(scale: int) -> float:
+        """The same work at each scale, so that both pay their share of the garbage collector's rare long passes."""
+        start = time.perf_counter()
+        for _ in range(10 // scale):
+            run(scale)
+        return (time.perf_counter() - start) / (10 // scale)
+
+    def peak_bytes(scale: int) -> int:
         tracemalloc.start()
         run(scale)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return statistics.median(times), peak
+        return peak
 
-    usual, tenfold = cost(1), cost(10)
-    print(f"ten times {title}: {tenfold[0] / usual[0]:.1f}x the time, {tenfold[1] / usual[1]:.1f}x the host's memory")
+    run(1), run(10)
+    slower, larger = statistics.median(seconds(10) / seconds(1) for _ in range(RUNS)), peak_bytes(10) / peak_bytes(1)
+    print(f"ten times {title}: {slower:.1f}x the time, {larger:.1f}x the host's memory")
 
 
 def main() -> None:

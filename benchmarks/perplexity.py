@@ -1,4 +1,4 @@
-"""How much `quantize="int8"` changes the perplexity, on prose and on code."""
+"""How much `quantize="int8"` changes the perplexity, on prose that the model knows, prose that it cannot, and code."""
 
 import inspect
 import json.decoder
@@ -9,7 +9,9 @@ from compare import TEXT
 import moemesh
 
 TOKENS = 1024
-texts, perplexities = {"prose": " ".join(TEXT.read_text().split()), "code": inspect.getsource(json.decoder)}, {}
+prose = {"a licence": TEXT, "our own docs": TEXT.parent / "docs/architecture.md"}
+texts = {kind: " ".join(file.read_text().split()) for kind, file in prose.items()}
+texts["code"], perplexities = inspect.getsource(json.decoder), {}
 for quantize in (None, "int8"):
     with moemesh.load(devices=1, quantize=quantize) as engine:
         for kind, text in texts.items():

@@ -1,6 +1,7 @@
 """`moemesh serve`."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ def serve(arguments: argparse.Namespace) -> None:
         checked.check_ports()
     with load_engine(arguments) as engine:
         engine.warm_up()
+        gc.freeze()  # or each full collection would walk all of JAX, and stall every stream for a tenth of a second
         with moemesh.Server(engine, **settings) as server:
             if not checked.is_loopback and not checked.api_key:
                 print("moemesh: warning: anyone who can reach this host can use it; set --api-key", file=sys.stderr)
