@@ -18,7 +18,7 @@ type Schema = dict[str, Any]
 def read_schema(name: str, schema: Any) -> Schema:
     """From a dict, JSON text or a Pydantic model."""
     if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        schema = _without_ignored_keys(schema.model_json_schema())
     if isinstance(schema, str):
         schema = checks.json_value(name, check_size(name, schema))
     if not isinstance(schema, Mapping):
@@ -29,6 +29,16 @@ def read_schema(name: str, schema: Any) -> Schema:
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
     return json.loads(check_size(name, text))
+
+
+def _without_ignored_keys(schema: Schema) -> Schema:
+    """Unless it is told otherwise, Pydantic allows keys that it then drops. A model may write those without end."""
+
+    def closed(part: Schema) -> Schema:
+        return {"additionalProperties": False} | part if "properties" in part else part
+
+    definitions = {name: closed(part) for name, part in schema.get("$defs", {}).items()}
+    return closed(schema) | ({"$defs": definitions} if definitions else {})
 
 
 def check_size(name: str, text: str) -> str:

@@ -33,6 +33,18 @@ def test_each_kind_of_form(engine):
     assert isinstance(json.loads(engine.generate("a", json_mode=True, logit_bias=closers, **WANDER).text), dict)
 
 
+@pytest.mark.parametrize("extra", ["ignore", "allow"])
+def test_a_pydantic_model_gets_further_keys_only_if_it_keeps_them(engine, extra):
+    class Collar(pydantic.BaseModel, extra=extra):
+        is_red: bool
+
+    class Pet(pydantic.BaseModel, extra=extra):
+        collar: Collar
+
+    commas = {engine.tokenizer.encode(",")[0]: 100}
+    assert ("," in engine.generate("a", json_schema=Pet, logit_bias=commas, **WANDER).text) == (extra == "allow")
+
+
 @pytest.mark.parametrize("end", [0, 2, 77])
 def test_each_end_token_finishes_a_whole_value_and_none_comes_earlier(engine, end):
     completion = engine.generate("a", regex="[a-c]{3,9}", logit_bias={end: 100}, stop_token_ids=[77])
