@@ -22,7 +22,7 @@ from moemesh.engine.runner import Runner
 from moemesh.engine.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
 from tests.serve.conftest import ENDLESS, LOCAL
-from tests.support import fresh_environment, load_tiny, wait_until
+from tests.support import fresh_environment, load_tiny, two_processes, wait_until
 
 
 def post_and_keep_open(server, body):
@@ -151,3 +151,19 @@ def test_the_command_drains_on_sigterm(served_model):
             assert rest.result()[-1].completion.completion_tokens == 30 and process.wait(30) == 0
         finally:
             process.kill()
+
+
+@pytest.mark.slow
+def test_the_command_serves_from_two_hosts_which_both_exit_on_sigterm(served_model, engine):
+    flags = ["--port=0", "--grpc-port=0", "--max-batch-tokens=1", "--dtype=float32", "--devices=2", "--num-processes=2"]
+    script = "import sys, moemesh.cli; *flags, at, own = sys.argv[1:]; "
+    script += "sys.exit(moemesh.cli.main([*flags, '--coordinator', at, '--process-id', own]))"
+    options = {"max_tokens": 30, "ignore_eos": True}
+    with two_processes(script, "serve", served_model, *flags) as processes:
+        _, address = re.findall(r"at (\S+)", next(line for line in processes[0].stdout if "Serving" in line))
+        with moemesh.Client(address) as client:
+            next(stream := client.stream("a", **options))
+            for process in processes:
+                process.send_signal(signal.SIGTERM)
+            assert list(stream)[-1].completion.token_ids == engine.generate("a", **options).token_ids
+        assert [process.wait(60) for process in processes] == [0, 0]
