@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.support import run_python
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_scaled_down():
     result = run_python(BENCHMARKS / "gpu.py", "--small", "--batch", "4", "--rounds", "1")
     assert result.returncode == 0, result.stderr
     assert "of the bandwidth limit" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_soak_runs_scaled_down():
     result = run_python(BENCHMARKS / "soak.py", "--clients", "32", "--requests", "300")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -63,6 +63,7 @@ def test_a_plan_that_cannot_be_made(arguments, error, cause):
 
 
 @pytest.mark.gpu_compile
+@pytest.mark.slow
 def test_compiling_reports_xlas_figures():
     report = plan(MODELS / "qwen3_moe", devices=2, tp=1, compile=True)
     assert report["fits"] and report["peak_bytes_per_device"] > report["weight_bytes_per_device"]

@@ -66,6 +66,7 @@ print(json.dumps([tokens, logits, engine.stats().expert_bytes_read]))
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_a_process_that_dies_ends_the_other_with_an_error(victim):
     script = f"""{LOAD}
 while True:

@@ -39,6 +39,7 @@ def test_nothing_compiles_after_warm_up():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
     script = """
 import collections, json, sys, jax, moemesh

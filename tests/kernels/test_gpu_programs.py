@@ -134,7 +134,7 @@ def test_only_hopper_gets_the_kernels(capability, version):
 
 
 @pytest.mark.gpu_compile
-@pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), (512, "padded")])
+@pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), pytest.param(512, "padded", marks=pytest.mark.slow)])
 def test_the_step_compiles_for_eight_h100s(tokens, exchange, spilled_bytes):
     devices, shape = absent_gpus(8), MeshShape(8, tp=2)
     target = Target(jnp.bfloat16, shape, select_kernels(devices[0], jnp.bfloat16), exchange=exchange)

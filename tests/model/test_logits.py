@@ -60,7 +60,9 @@ def test_a_shuffled_placement_with_replicas_and_empty_slots():
         assert_matches_reference(engine, "qwen3_moe")
 
 
-@pytest.mark.parametrize(("model", "devices", "tp"), [("granitemoe", 1, 1), ("glm5_next", 2, 2)])
+@pytest.mark.parametrize(
+    ("model", "devices", "tp"), [("granitemoe", 1, 1), pytest.param("glm5_next", 2, 2, marks=pytest.mark.slow)]
+)
 def test_chunked_prefill_and_batched_decoding(model, devices, tp):
     with load_tiny(model, devices=devices, tp=tp, max_batch_tokens=16) as engine:
         assert_matches_reference(engine, model)

@@ -136,6 +136,7 @@ def test_when_the_engine_fails_health_turns_bad_and_everyone_hears(served_model,
         assert health(server) == (503, "NOT_SERVING") and requests.get(f"{server.url}/metrics").ok
 
 
+@pytest.mark.slow
 def test_the_command_drains_on_sigterm(served_model):
     flags = ["--port=0", "--grpc-port=0", "--max-batch-tokens=1", "--dtype=float32", "--drain-seconds=300"]
     command = [sys.executable, "-m", "moemesh", "serve", served_model, *flags]
