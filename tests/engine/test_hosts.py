@@ -35,6 +35,7 @@ finally:
 OPTIONS = {"max_tokens": 9, "temperature": 1, "seed": 0, "logit_bias": {3: 2}, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_tokens_of_one_and_each_opens_its_own_experts(tmp_path):
     folder, homes = copy_model(tmp_path, "qwen3_moe"), {}
     tensors = read_tensors(folder)
