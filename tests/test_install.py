@@ -45,7 +45,8 @@ def test_a_wheel_on_the_newest_dependencies_survives_eight_cold_starts_at_once(t
     starts = [subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes) for _ in range(8)]
     results = {(*start.communicate(), start.returncode) for start in starts}
     ((text, warnings, status),) = results
-    assert text.strip() and not warnings and status == 0  # a missing native library would warn
+    assert status == 0 and not warnings, warnings  # a missing native library would warn
+    assert text.strip()
 
 
 def test_a_git_url_on_the_oldest_jax(tmp_path):
