@@ -99,9 +99,9 @@ class LatentAttention(nnx.Module):
 
         def by_head(y: Array, matrix: Array) -> Array:
             to_key, to_value = jnp.split(matrix.reshape(x.shape[1], -1, matrix.shape[1]), [self.own], axis=1)
-            return (
-                einsum("thd,hdr->thr", y, to_key, dtype) if into_queries else einsum("thr,hvr->thv", y, to_value, dtype)
-            )
+            if into_queries:  # heads first: JAX 0.11.2 cannot run "->thr" in bfloat16 on a CPU
+                return einsum("thd,hdr->htr", y, to_key, dtype).swapaxes(0, 1)
+            return einsum("thr,hvr->thv", y, to_value, dtype)
 
         y = by_head(x, take_rows(stack, site.layer, 0, stack.shape[1]))
         if adapters is None or self.kv_b_proj.name not in adapters.factors:
