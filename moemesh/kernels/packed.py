@@ -88,9 +88,12 @@ def scale_values(scales: Array, code: Code) -> Array:
 
 def int8_scales(matrix: Any) -> Any:
     """float32 [rows, 1], from floats [rows, columns]. NumPy or JAX, as is `int8_codes`."""
-    return abs(matrix.astype(np.float32)).max(1, keepdims=True) * np.float32(1 / 127) + np.float32(1e-30)
+    return (abs(matrix.astype(np.float32)).max(1, keepdims=True) * np.float32(1 / 127)).clip(min=np.float32(1e-30))
 
 
 def int8_codes(matrix: Any) -> Any:
     wide = matrix.astype(np.float32)
-    return (wide / int8_scales(wide)).round().astype(np.int8).view(np.uint8)
+    scales = int8_scales(wide)
+    if isinstance(wide, Array):  # XLA would multiply by the reciprocal, and round ties otherwise than NumPy
+        scales = lax.optimization_barrier(jnp.broadcast_to(scales, wide.shape))
+    return (wide / scales).round().astype(np.int8).view(np.uint8)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moemesh.kernels import matmul, matmul_gpu
-from moemesh.kernels.packed import STORAGE, Encoding, Packed
+from moemesh.kernels.packed import STORAGE, Encoding, Packed, int8_codes, int8_scales
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
 
@@ -83,3 +83,11 @@ def test_not_even_one_matrix_is_decoded_whole(code, groups):
     stack = Packed(codes, scales, Encoding(code, (height, width), size, jnp.dtype("bfloat16")))
     lowered = jax.jit(matmul.grouped_matmul).lower(jnp.zeros((8, size)), [stack], 1, jnp.ones(groups, int))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < size * size
+
+
+@pytest.mark.parametrize("function", [int8_scales, int8_codes])
+def test_int8_is_rounded_alike_on_the_host_and_on_a_device(function):
+    matrix = np.random.default_rng(0).normal(size=(2000, 64)).astype(jnp.bfloat16)  # few digits make many ties
+    matrix[0] = 0
+    optimised = jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})  # as outside the tests
+    np.testing.assert_array_equal(optimised(matrix), function(matrix))
