@@ -11,7 +11,6 @@ from tests.support import copy_model, fresh_environment
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[1]
-OLDEST_JAX = "0.11.2"
 
 
 def run(*command, cwd, **environment):
@@ -49,11 +48,19 @@ def test_a_wheel_on_the_newest_dependencies_survives_eight_cold_starts_at_once(t
     assert text.strip()
 
 
-def test_a_git_url_on_the_oldest_jax(tmp_path):
-    programs = install(tmp_path, f"git+{ROOT.as_uri()}", f"jax=={OLDEST_JAX}", "--group", f"{ROOT}/pyproject.toml:test")
+def test_a_git_url_on_the_oldest_dependencies(tmp_path):
+    project, oldest = ROOT / "pyproject.toml", tmp_path / "oldest.txt"
+    run("uv", "pip", "compile", project, "--resolution=lowest-direct", "-p", sys.executable, "-o", oldest, cwd=tmp_path)
+    programs = install(tmp_path, f"git+{ROOT.as_uri()}", "--constraints", oldest, "--group", f"{project}:test")
     assert run(*generate_command(programs, tmp_path), cwd=tmp_path).strip()
     assert "native_" in run(programs / "moemesh", "bench", "--model=model", "--batch=1", "--runs=1", cwd=tmp_path)
-    chosen = ["tests/kernels", "tests/sharding", "tests/engine/test_sampling.py"]
+    chosen = [
+        "tests/kernels",
+        "tests/sharding",
+        "tests/convert/test_conversion.py",
+        "tests/engine/test_sampling.py",
+        "tests/model/test_kimi_k3.py::test_bfloat16_stays_near_the_oracle",
+    ]
     run(programs / "pytest", *chosen, "-m", "not gpu_compile", cwd=ROOT)
 
 
