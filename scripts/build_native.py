@@ -16,6 +16,7 @@ LIBRARY = "moemesh/kernels/native/libmoemesh_cpu.so"
 COMMON_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
 # Only these files may use the wider instructions: the rest must run on any x86-64.
 INSTRUCTION_FLAGS = {
+    "attention_pairs.cc": ["-mavx2", "-mfma"],
     "avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
     "avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"],
 }

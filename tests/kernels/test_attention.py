@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from moemesh.kernels import native
 from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.kernels.sequences import Sequences
@@ -15,8 +16,12 @@ CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
     "one decode": (1, 1, [(1, 70)]),
     "more decodes than a group": (24, 20, [(1, 1 + 11 * i) for i in range(19)]),
     "decodes and chunks": (256, 8, [(1, 1), (1, 130), (2, 2), (70, 200), (130, 130)]),
+    "short chunks": (80, 7, [(1, 1), (1, 64), (1, 201), (2, 65), (3, 129), (5, 67), (65, 70)]),
     "nothing": (4, 4, []),
 }
+natively = pytest.mark.parametrize(
+    "version_and_dtype", [(name, "bfloat16") for name in native.INPUT_TYPES], ids="-".join, indirect=True
+)
 
 
 @pytest.mark.parametrize("layout", [EntryLayout(WIDTH, WIDTH), EntryLayout(0, 6)], ids=["separate", "latent"])
@@ -24,6 +29,30 @@ CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
 def test_matches_plain_attention_and_reads_only_its_own_entries(version_and_dtype, case, layout):
     got, want = attend(*version_and_dtype, case, layout, WIDTH)
     np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@natively
+@pytest.mark.parametrize(
+    ("heads", "layout"), [((9, 1), EntryLayout(64, 64)), ((41, 2), EntryLayout(64, 64)), ((1, 3), EntryLayout(0, 32))]
+)
+def test_the_native_kernel_for_few_rows(version_and_dtype, heads, layout):
+    got, want = attend(*version_and_dtype, "short chunks", layout, 64, heads)
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@natively
+def test_natively_a_decode_has_the_very_bits_of_a_prefill(version_and_dtype):
+    random, length, table = np.random.default_rng(0), 150, np.arange(PAGES_EACH)[None]
+    cache = random.standard_normal((1, PAGES_EACH, PAGE_SIZE, 4, 128)).astype("bfloat16")
+    queries = random.standard_normal((length, 4, 2, 64), np.float32) / 8
+
+    @jax.jit
+    def ending_at(stop, own):
+        sequences = Sequences(1, 0, np.array([0]), np.array([len(own)]), stop[None], None, table, None)
+        return paged_attention(own, cache, 0, sequences, EntryLayout(64, 64), version=version_and_dtype[0])
+
+    decoded = [ending_at(position + 1, queries[position, None]) for position in range(length)]
+    np.testing.assert_array_equal(np.concatenate(decoded), ending_at(length, queries))
 
 
 @needs_wgmma_interpreter
@@ -35,19 +64,17 @@ def test_the_same_on_the_interpreted_gpu(case, layout):
     np.testing.assert_allclose(got, want, atol=ATTENTION_TOLERANCE * np.abs(want).max())
 
 
-def attend(version, dtype, case, layout, width):
+def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):
     """The kernel's result, and that of plain attention."""
     (tokens, slots, shapes), random = CASES[case], np.random.default_rng(0)
     counts, lengths = np.array(shapes + [(0, 0)] * (slots - len(shapes)), np.int32).T
     first = np.cumsum(counts) - counts
     table = random.permutation(slots * PAGES_EACH).reshape(slots, PAGES_EACH)
-    cache = np.full((2, table.size, PAGE_SIZE, KV_HEADS, 2 * width), np.nan, dtype)
-    queries = random.standard_normal((tokens, KV_HEADS, HEADS, width)).astype("bfloat16").astype(np.float32) / (
-        width // 8
-    )
+    cache = np.full((2, table.size, PAGE_SIZE, heads[0], 2 * width), np.nan, dtype)
+    queries = random.standard_normal((tokens, *heads, width)).astype("bfloat16").astype(np.float32) / (width // 8)
     want = []
     for start, count, length, pages in zip(first, counts, lengths, table, strict=True):
-        entries = random.standard_normal((length, KV_HEADS, 2 * width)).astype(dtype).astype(float)
+        entries = random.standard_normal((length, heads[0], 2 * width)).astype(dtype).astype(float)
         cache[1, pages[np.arange(length) // PAGE_SIZE], np.arange(length) % PAGE_SIZE] = entries
         for index in range(count):
             seen = entries[: length - count + index + 1]

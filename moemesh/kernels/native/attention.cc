@@ -30,6 +30,9 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
     return ffi::Error::InvalidArgument("wrong shape, or layer out of range");
   }
 
+  // Each thread reads as long a run of a position's entries as it can, and yet one sequence occupies them all.
+  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
+  const int64_t paired_span = std::clamp<int64_t>(tile.kv_heads / threads, 1, kMaxTileRows / kMaxPairedRows);
   std::vector<QueryTile> tiles;
   for (size_t sequence = 0; sequence < lengths.element_count(); sequence++) {
     const int64_t first = first_query.typed_data()[sequence], count = query_counts.typed_data()[sequence];
@@ -40,7 +43,9 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
       return ffi::Error::InvalidArgument("a sequence's queries or pages are out of range");
     }
     tile.first_position = length - count;
-    for (int64_t kv_head = 0; kv_head < tile.kv_heads; kv_head++) {
+    const int64_t span = SuitsPairs(tile, count * tile.heads) ? paired_span : 1;
+    for (int64_t kv_head = 0; kv_head < tile.kv_heads; kv_head += span) {
+      tile.span = std::min(span, tile.kv_heads - kv_head);
       const int64_t first_head = (first * tile.kv_heads + kv_head) * tile.heads;
       tile.queries = queries.typed_data() + first_head * tile.key_width;
       tile.results = results->typed_data() + first_head * tile.value_width;
@@ -54,7 +59,9 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
 
   std::fill_n(results->typed_data(), results->element_count(), 0.0f);
   ParallelFor(pool, tiles.size(), [&](int64_t index) {
-    (avx512 ? AttendAvx512 : AttendAvx2)(tiles[index], ThreadScratch<float>(ScratchSize(tile)));
+    const QueryTile& own = tiles[index];
+    const auto attend = SuitsPairs(own, own.rows) ? AttendInPairs : avx512 ? AttendAvx512 : AttendAvx2;
+    attend(own, ThreadScratch<float>(ScratchSize(own)));
   });
   return ffi::Error::Success();
 }

@@ -6,6 +6,7 @@ namespace moemesh {
 
 constexpr int64_t kKeyBlock = 64;
 constexpr int64_t kMaxTileRows = 64;
+constexpr int64_t kMaxPairedRows = 6;
 
 // Some rows of one sequence against one KV head. Row r is head r % heads of the sequence's query r / heads.
 struct QueryTile {
@@ -14,6 +15,7 @@ struct QueryTile {
   const uint16_t* entries;  // bfloat16: the first entry of the layer's page 0, at this KV head
   const int32_t* pages;
   int64_t first_row, rows, first_position;
+  int64_t span;  // `AttendInPairs` takes the same rows of this many KV heads, whose entries are neighbours
   int64_t kv_heads, heads, page_size;
   int64_t key_width, entry_width, value_start, value_width;
 };
@@ -25,5 +27,10 @@ static inline int64_t ScratchSize(const QueryTile& tile) {
 
 void AttendAvx2(const QueryTile& tile, float* scratch);
 void AttendAvx512(const QueryTile& tile, float* scratch);
+void AttendInPairs(const QueryTile& tile, float* scratch);
+
+static inline bool SuitsPairs(const QueryTile& tile, int64_t rows) {
+  return rows <= kMaxPairedRows && tile.key_width % 8 == 0 && tile.value_width % 32 == 0;
+}
 
 }  // namespace moemesh

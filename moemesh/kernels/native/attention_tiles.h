@@ -44,18 +44,24 @@ inline void AddProducts(const float* a, int64_t a_i, int64_t a_k, const Floats* 
   }
 }
 
+inline const uint16_t* EntryAt(const QueryTile& tile, uint32_t position) {
+  const uint32_t page_size = tile.page_size;
+  const int64_t place = int64_t{tile.pages[position / page_size]} * page_size + position % page_size;
+  return tile.entries + place * tile.kv_heads * tile.entry_width;
+}
+
+// How many heads lie between the tile's `queries` and a row's.
+inline int64_t HeadOf(const QueryTile& tile, int64_t row) {
+  return row / tile.heads * tile.kv_heads * tile.heads + row % tile.heads;
+}
+
 // Widens the entries of positions first, first + 1, ... to float32, and asks for the next block's.
 inline void WidenEntries(const QueryTile& tile, int64_t first, int64_t count, int64_t length, float* __restrict to) {
-  const auto entry_at = [&](uint32_t position) {
-    const uint32_t page_size = tile.page_size;
-    const int64_t place = int64_t{tile.pages[position / page_size]} * page_size + position % page_size;
-    return tile.entries + place * tile.kv_heads * tile.entry_width;
-  };
   for (int64_t position = first; position < first + count; position++, to += tile.entry_width) {
-    const uint16_t* entry = entry_at(position);
+    const uint16_t* entry = EntryAt(tile, position);
     for (int64_t i = 0; i < tile.entry_width; i++) to[i] = __builtin_bit_cast(float, uint32_t{entry[i]} << 16);
     if (position + kKeyBlock >= length) continue;
-    const uint16_t* ahead = entry_at(position + kKeyBlock);
+    const uint16_t* ahead = EntryAt(tile, position + kKeyBlock);
     for (int64_t i = 0; i < tile.entry_width; i += 32) _mm_prefetch(ahead + i, _MM_HINT_T1);
   }
 }
@@ -69,14 +75,13 @@ void AttendRows(const QueryTile& tile, int64_t first_row, int64_t rows, float* s
   Floats* totals = queries + tile.key_width * kVectors;           // [value_width + 8][rows]
   Floats* scores = totals + (tile.value_width + 8) * kVectors;    // [keys][rows]
   float* entries = reinterpret_cast<float*>(scores + kKeyBlock * kVectors);  // [keys][entry_width]
-  const auto head_of = [&](int64_t row) { return row / tile.heads * tile.kv_heads * tile.heads + row % tile.heads; };
 
   Floats peak[kVectors], mass[kVectors] = {};
   Ints last[kVectors] = {};  // the last position that each row sees
   for (int v = 0; v < kVectors; v++) peak[v] = mass[v] + kMasked;
   for (Floats* vector = queries; vector < scores; vector++) *vector = Floats{};
   for (int64_t lane = 0; lane < rows; lane++) {
-    const float* query = tile.queries + head_of(first_row + lane) * tile.key_width;
+    const float* query = tile.queries + HeadOf(tile, first_row + lane) * tile.key_width;
     for (int64_t i = 0; i < tile.key_width; i++) scratch[i * kWidth + lane] = query[i];
     last[lane / kLanes][lane % kLanes] = tile.first_position + (first_row + lane) / tile.heads;
   }
@@ -105,7 +110,7 @@ void AttendRows(const QueryTile& tile, int64_t first_row, int64_t rows, float* s
 
   for (int64_t n = 0; n < tile.value_width * kVectors; n++) totals[n] /= mass[n % kVectors];
   for (int64_t lane = 0; lane < rows; lane++) {
-    float* result = tile.results + head_of(first_row + lane) * tile.value_width;
+    float* result = tile.results + HeadOf(tile, first_row + lane) * tile.value_width;
     for (int64_t i = 0; i < tile.value_width; i++) result[i] = reinterpret_cast<float*>(totals)[i * kWidth + lane];
   }
 }
