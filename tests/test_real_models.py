@@ -51,12 +51,11 @@ def test_granites_peak_memory():
     # VmHWM starts afresh in a new program; getrusage would report this process's own peak.
     script = """
 import pathlib, re, moemesh
-engine = moemesh.load(cache_tokens=4096)
+engine = moemesh.load()
 engine.generate([[7] * 600, [8] * 9], max_tokens=4)
 print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
     peak = run_script(script) * 1024
     checkpoint = sum(path.stat().st_size for path in ModelFiles.find(DEFAULT_MODEL).folder.glob("*.safetensors"))
-    cache = 4096 * 24 * 2 * 512 * 2
-    print("peak less the cache, in checkpoints:", (peak - cache) / checkpoint)
-    assert peak <= 1.5 * checkpoint + cache
+    print("peak, in checkpoints:", peak / checkpoint)  # with the part of the cache that is in use
+    assert peak <= 1.5 * checkpoint

@@ -17,6 +17,7 @@ from moemesh.engine.bank import bank_buffers
 from moemesh.engine.inputs import ON_DEVICE, Bucket
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, sample
+from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Adapters
 from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
@@ -66,7 +67,7 @@ class Programs:
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.weights = [self.abstract(variable.buffer) for variable in _variables(state)]
-        self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
+        self._hidden_size, self._page_size, self._kernels = model.hidden_size, capacity.page_size, model.target.kernels
         self._buffers = memory_buffers(model, capacity)
         self.memory = jax.tree.map(self.abstract, self._buffers)
         self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, bank_buffers(model, lora_rank))
@@ -165,8 +166,11 @@ class Programs:
         return jax.jit(lambda trace: trace, out_shardings=self.replicated).lower(Trace(hidden, slots))
 
     def lower_blank_memory(self) -> jax.stages.Lowered:
+        def blank(buffer: Buffer) -> Array:
+            return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self._kernels.attention)
+
         def blank_memory() -> Memory:
-            return jax.tree.map(lambda x: jnp.zeros(x.sharding.shard_shape(x.shape), x.dtype), self.memory)
+            return jax.tree.map(blank, self._buffers)
 
         return self.lower(blank_memory, (), _shardings(self.memory))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
-GROUPED_MATMUL, PAGED_ATTENTION = "moemesh_grouped_matmul", "moemesh_paged_attention"
+GROUPED_MATMUL, PAGED_ATTENTION, ZEROS = "moemesh_grouped_matmul", "moemesh_paged_attention", "moemesh_zeros"
 AVX512, AVX2 = "native_avx512_bf16", "native_avx2"
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
 CODES = ("bfloat16", "fp8", "mxfp4", "int4", "int8")  # Code in matmul.h
@@ -25,7 +25,7 @@ def instruction_sets() -> tuple[str, ...]:
     jax.devices("cpu")
     try:
         library = ctypes.CDLL(str(LIBRARY))
-        for name in (GROUPED_MATMUL, PAGED_ATTENTION):
+        for name in (GROUPED_MATMUL, PAGED_ATTENTION, ZEROS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         logger.warning(
