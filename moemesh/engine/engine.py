@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -206,7 +206,7 @@ class Engine:
         return worker.call(
             lambda: Stats(
                 compilations=len(worker.runner.compiler.compiled),
-                kernels=asdict(self._target.kernels),
+                kernels=self._target.kernels.versions,
                 expert_bytes_read=list(self._description.expert_bytes_read),
                 page_size=scheduler.page_size,
                 total_pages=sum(row.pages.count for row in scheduler.rows),

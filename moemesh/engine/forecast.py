@@ -203,9 +203,10 @@ def _choose_mesh(
     forecasts: list[Forecast] = []
     for count in counts if devices is None else [checks.integer("devices", devices, 1, runtime.MAX_DEVICES)]:
         forecasts = []
+        hosts = count // GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else 1
         for size in [size for size in (1, 2, 4, 8) if count % size == 0] if tp is None else [tp]:
             try:
-                forecasts.append(Forecast.of(config, replace(target, mesh=MeshShape(count, size)), gpu, traffic))
+                forecasts.append(Forecast.of(config, replace(target, mesh=MeshShape(count, size, hosts)), gpu, traffic))
             except InputError:  # this `tp` does not suit the model
                 if size in (tp, 1):
                     raise

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,7 +96,7 @@ def load(
         checks.choice("quantize", quantize, ["int8"])
     checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
     found = runtime.find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
-    shape = MeshShape(len(found), checks.integer("tp", tp, 1))
+    shape = MeshShape(len(found), checks.integer("tp", tp, 1), hosts=len({d.process_index for d in found}))
     if checks.choice("exchange", exchange, EXCHANGES) != PADDED and not has_ragged_collective(found[0]):
         raise InputError(f"exchange={exchange!r} needs GPUs; on {found[0].platform} use {PADDED!r}")
     mesh = shape.build(found)
@@ -178,7 +178,7 @@ def _choose_kernels(device: Any, dtype: jnp.dtype, wanted: str, cluster: Cluster
     """GPU kernels must first match their XLA versions, on every host."""
     kernels = select_kernels(device, dtype, wanted)
     failed = []
-    if MOSAIC in asdict(kernels).values():
+    if MOSAIC in kernels.versions.values():
         from moemesh.kernels.trials import failing_kernels
 
         failed = failing_kernels(kernels, device)

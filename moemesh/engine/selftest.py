@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec as P
 from moemesh.defaults import EXCHANGES, PADDED
 from moemesh.errors import one_line
 from moemesh.kernels.selection import XLA, Kernels
-from moemesh.kernels.trials import TOLERANCE, Trial, trials
+from moemesh.kernels.trials import trials
+from moemesh.kernels.trials.trial import TOLERANCE, Trial
 from moemesh.sharding.exchange import exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.wire import has_ragged_collective

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moemesh.engine.bank import bank_buffers
+from moemesh.engine.gpu_options import GPU_OPTIONS
 from moemesh.engine.inputs import ON_DEVICE, Bucket
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, sample
@@ -25,8 +26,6 @@ from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR, Axis
 
 HEAD_ROWS = 64
-# Lets XLA run the shared expert while tokens travel.
-GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 
 class Memory(NamedTuple):

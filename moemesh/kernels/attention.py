@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,20 @@ def write_entries(cache: Array, layer: Array | int, places: Array, entries: Arra
     return cache.at[layer, page, offset].set(entries.astype(cache.dtype), mode="drop")
 
 
+def plan_attention(sequences: Sequences, kv_heads: int, heads: int, *, version: str = XLA) -> Any:
+    """How `paged_attention` shares out a batch, for one device's KV heads with `heads` query heads each."""
+    return None
+
+
 def paged_attention(
-    queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout, *, version: str = XLA
+    queries: Array,
+    cache: Array,
+    layer: Array | int,
+    sequences: Sequences,
+    layout: EntryLayout,
+    plan: Any = None,
+    *,
+    version: str = XLA,
 ) -> Array:
     """Attends each query to its sequence's entries, up to and including its own.
 

@@ -26,25 +26,36 @@ class Kernels:
     attention: str = XLA
     quantized_matmul: str = XLA
     delta_rule: str = XLA
-    sparse_attention: str = XLA  # its only version
+    sparse_attention: str = XLA
+    sampler: str = XLA
+    static_loops: bool = False  # a GPU would wait for its host to test each condition that depends on data
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """By operation."""
+        return {name: getattr(self, name) for name in OPERATIONS}
 
     @classmethod
     def mosaic(cls, version: str) -> "Kernels":
-        return cls(**{field.name: version for field in fields(cls) if field.name != "sparse_attention"})
+        return cls(**dict.fromkeys(OPERATIONS, version), static_loops=True)
+
+
+OPERATIONS = tuple(field.name for field in fields(Kernels) if field.type is str)
 
 
 def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kernels:
     """The fastest kernels for a device, or with `wanted` those that one of `CHOICES` names."""
+    is_gpu = device.platform == "gpu"
     if checks.choice("kernels", wanted, CHOICES) == XLA:
-        return Kernels()
+        return Kernels(static_loops=is_gpu)
     dtype = jnp.dtype(dtype)
-    is_hopper = device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith("9.")
+    is_hopper = is_gpu and str(getattr(device, "compute_capability", "")).startswith("9.")
     if wanted == MOSAIC_INTERPRETED or (wanted == "auto" and is_hopper):
         kernels = Kernels.mosaic(MOSAIC if wanted == "auto" else wanted)
-        in_float32 = replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA)
+        in_float32 = replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA, sparse_attention=XLA)
         return kernels if dtype == jnp.bfloat16 else in_float32
     usable = native.instruction_sets() if device.platform == "cpu" and dtype == jnp.bfloat16 else ()
     if wanted != "auto" and wanted not in usable:
         raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
     version = wanted if wanted != "auto" else next(iter(usable), XLA)
-    return Kernels(grouped_matmul=version, quantized_matmul=version, attention=version)
+    return Kernels(grouped_matmul=version, quantized_matmul=version, attention=version, static_loops=is_gpu)

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array
 
 from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
-from moemesh.model.batch import Capacity, Site
+from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.rope import Rope
@@ -45,6 +45,9 @@ class Attention(nnx.Module):
 
     def cache_buffers(self, capacity: Capacity) -> Buffer:
         return paged_buffer(self.scope, capacity, Axis("kv_heads", self.kv_heads), 2 * self.width)
+
+    def plan(self, batch: Batch) -> None:
+        return None
 
     def __call__(self, x: Array, cache: Array, site: Site) -> tuple[Array, Array]:
         tokens, batch = len(x), site.batch

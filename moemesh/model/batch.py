@@ -1,7 +1,7 @@
 """What the forward pass is told about the tokens that it runs on."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -29,6 +29,7 @@ class Site(NamedTuple):
 
     batch: Batch
     layer: Array | int = 0
+    plan: Any = None  # for a mixer: what its `plan` made of the batch, once for all layers
 
     def version(self, usual: str) -> str:
         """Of a kernel."""

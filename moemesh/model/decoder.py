@@ -88,13 +88,14 @@ class Decoder(nnx.Module):
         """
         mixer_kinds, mixer_entries = _find_layers(self.mixers, self.depth)
         feed_forward_kinds, feed_forward_entries = _find_layers(self.feed_forwards, self.depth)
+        plans = [mixer.plan(batch) for mixer in self.mixers]
 
         def run_layer(kind: tuple[int, int], layer: Array, carry: tuple[Array, Cache, Any]) -> tuple[Array, Cache, Any]:
             (mixer, feed_forward), (state, cache, slots), site = kind, carry, Site(batch, layer)
             with jax.named_scope("mixer"):
                 x, write = self.residual.read(state, MIXER, site)
                 x, cache = self.input_layernorm(x, site), list(cache)
-                y, cache[mixer] = self.mixers[mixer](x, cache[mixer], Site(batch, mixer_entries[layer]))
+                y, cache[mixer] = self.mixers[mixer](x, cache[mixer], Site(batch, mixer_entries[layer], plans[mixer]))
                 state = write(y)
             with jax.named_scope("feed_forward"):
                 x, write = self.residual.read(state, FEED_FORWARD, site)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
 from moemesh.kernels.window import recent_rows
-from moemesh.model.batch import Capacity, Site
+from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.weights import Buffer, Scope
@@ -56,6 +56,9 @@ class DeltaAttention(nnx.Module):
         heads, key, value = Axis("heads", self.heads), Axis("key", self.width), Axis("value", self.width)
         states = self.scope.seat_buffer(capacity, heads, key, value, dtype=jnp.float32)
         return states, self.scope.seat_buffer(capacity, Axis("recent", self.taps - 1), Axis("qkv", 3), heads, key)
+
+    def plan(self, batch: Batch) -> None:
+        return None
 
     def __call__(self, x: Array, cache: tuple[Array, Array], site: Site) -> tuple[Array, tuple[Array, Array]]:
         (states, histories), sequences, by_head = cache, site.batch.sequences, (len(x), -1, self.width)

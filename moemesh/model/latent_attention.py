@@ -16,7 +16,7 @@ from moemesh.kernels.packed import take_rows
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.sparse_attention import sparse_attention
 from moemesh.model.attention import paged_buffer
-from moemesh.model.batch import Capacity, Site
+from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.indexer import Indexer
 from moemesh.model.layers import Linear, RMSNorm, project
@@ -65,6 +65,9 @@ class LatentAttention(nnx.Module):
     def cache_buffers(self, capacity: Capacity) -> tuple[Any, Any]:
         pages = paged_buffer(self.scope, capacity, Axis("one", 1), self.rank + self.shared)
         return pages, self.indexer.cache_buffers(capacity) if self.indexer else None
+
+    def plan(self, batch: Batch) -> None:
+        return None
 
     def __call__(self, x: Array, cache: tuple[Array, Any], site: Site) -> tuple[Array, tuple[Array, Any]]:
         (pages, index_cache), batch, target = cache, site.batch, self.scope.target

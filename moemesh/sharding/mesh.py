@@ -30,6 +30,7 @@ MESH_AXES: dict[str, str | tuple[str, str]] = {
 class MeshShape:
     devices: int = 1
     tp: int = 1
+    hosts: int = 1  # each has an equal run of consecutive devices
 
     def __post_init__(self) -> None:
         if self.devices % self.tp:

@@ -34,7 +34,7 @@ def test_only_a_kernel_that_is_wrong_fails_the_comparison(monkeypatch, caplog):
 def test_the_self_test_reports_a_wrong_kernel(monkeypatch):
     spoil_the_route_kernel(monkeypatch)
     results = SelfTest(jax.devices()[:1], replace(Kernels(), route=MOSAIC_INTERPRETED), scale=1).results()
-    assert next(results).problem.startswith("wrong by")
+    assert next(result for result in results if result.name.startswith("route")).problem.startswith("wrong by")
 
 
 def test_the_self_test_needs_only_jax_flax_and_numpy():

@@ -8,7 +8,7 @@ from moemesh.kernels import native
 from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.kernels.sequences import Sequences
-from moemesh.kernels.trials import ATTENTION_TOLERANCE
+from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from tests.support import needs_wgmma_interpreter
 
 PAGE_SIZE, PAGES_EACH, KV_HEADS, HEADS, WIDTH = 16, 14, 2, 3, 8
@@ -61,7 +61,7 @@ def test_natively_a_decode_has_the_very_bits_of_a_prefill(version_and_dtype):
 )
 def test_the_same_on_the_interpreted_gpu(case, layout):
     got, want = attend(MOSAIC_INTERPRETED, "bfloat16", case, layout, 64)
-    np.testing.assert_allclose(got, want, atol=ATTENTION_TOLERANCE * np.abs(want).max())
+    np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
 
 
 def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):

@@ -10,11 +10,13 @@ import pytest
 from moemesh.engine.gpus import absent_gpus
 from moemesh.engine.inputs import Bucket
 from moemesh.engine.step import Programs
-from moemesh.kernels import trials
 from moemesh.kernels.attention import EntryLayout
 from moemesh.kernels.plan import plan_dispatch
 from moemesh.kernels.route import route
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA, select_kernels
+from moemesh.kernels.trials.attention import attention_trial
+from moemesh.kernels.trials.delta_rule import delta_trial
+from moemesh.kernels.trials.matmul import matmul_trial
 from moemesh.model.batch import Capacity
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
@@ -41,20 +43,20 @@ GQA, MLA = (128, EntryLayout(128, 128)), (576, EntryLayout(0, 512))
 DECODE, PREFILL, CONTEXTS, CHUNK = [2, 0, 9], [150, 130], [(1, 700), (1, 3)], [(1, 40), (23, 100)]
 # One device's matrices and heads; Kimi's with tp=8.
 REAL_SHAPES = {
-    "qwen3 experts, decode": partial(trials.matmul_trial, None, "", DECODE, 768, 2048),
-    "qwen3 experts, prefill": partial(trials.matmul_trial, None, "", PREFILL, 2048, 768),
-    "qwen3 int8 experts, decode": partial(trials.matmul_trial, "int8", "", DECODE, 768, 2048),
-    "k2 experts, decode": partial(trials.matmul_trial, "fp8", "", DECODE, 2048, 7168),
-    "k2 experts, prefill": partial(trials.matmul_trial, "fp8", "", PREFILL, 7168, 2048),
-    "k2.5 experts, decode": partial(trials.matmul_trial, "int4", "", DECODE, 2048, 7168),
-    "k2.5 experts, prefill": partial(trials.matmul_trial, "int4", "", PREFILL, 7168, 2048),
-    "k3 experts, decode": partial(trials.matmul_trial, "mxfp4", "", DECODE, 3072, 3584),
-    "k3 experts, prefill": partial(trials.matmul_trial, "mxfp4", "", PREFILL, 3584, 3072),
-    "qwen3 attention, decode": partial(trials.attention_trial, "", CONTEXTS, 4, 8, *GQA),
-    "qwen3 attention, prefill": partial(trials.attention_trial, "", CHUNK, 4, 8, *GQA),
-    "k2 attention, decode": partial(trials.attention_trial, "", CONTEXTS, 1, 8, *MLA),
-    "k3 attention, prefill": partial(trials.attention_trial, "", CHUNK, 1, 12, *MLA),
-    "k3 delta rule": partial(trials.delta_trial, 2, 12),
+    "qwen3 experts, decode": partial(matmul_trial, None, "", DECODE, 768, 2048),
+    "qwen3 experts, prefill": partial(matmul_trial, None, "", PREFILL, 2048, 768),
+    "qwen3 int8 experts, decode": partial(matmul_trial, "int8", "", DECODE, 768, 2048),
+    "k2 experts, decode": partial(matmul_trial, "fp8", "", DECODE, 2048, 7168),
+    "k2 experts, prefill": partial(matmul_trial, "fp8", "", PREFILL, 7168, 2048),
+    "k2.5 experts, decode": partial(matmul_trial, "int4", "", DECODE, 2048, 7168),
+    "k2.5 experts, prefill": partial(matmul_trial, "int4", "", PREFILL, 7168, 2048),
+    "k3 experts, decode": partial(matmul_trial, "mxfp4", "", DECODE, 3072, 3584),
+    "k3 experts, prefill": partial(matmul_trial, "mxfp4", "", PREFILL, 3584, 3072),
+    "qwen3 attention, decode": partial(attention_trial, "", CONTEXTS, 4, 8, *GQA),
+    "qwen3 attention, prefill": partial(attention_trial, "", CHUNK, 4, 8, *GQA),
+    "k2 attention, decode": partial(attention_trial, "", CONTEXTS, 1, 8, *MLA),
+    "k3 attention, prefill": partial(attention_trial, "", CHUNK, 1, 12, *MLA),
+    "k3 delta rule": partial(delta_trial, 2, 12),
 }
 
 
@@ -103,7 +105,7 @@ def test_kernels_compile_without_spills(case, spilled_bytes):
 def test_real_shapes_interpret_as_xla_computes(case, no_races):
     make = REAL_SHAPES[case]
     # A block takes 64 or 128 rows of a matrix, whatever their number, and the interpreter is slow.
-    trial = make.func(*make.args[:3], 128, make.args[4]) if make.func is trials.matmul_trial else make()
+    trial = make.func(*make.args[:3], 128, make.args[4]) if make.func is matmul_trial else make()
     traced = jax.jit(partial(trial.function, version=MOSAIC)).trace(*trial.arguments)
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()  # and not its XLA version
     assert trial.error(MOSAIC_INTERPRETED) <= trial.tolerance
@@ -120,9 +122,9 @@ def test_real_shapes_compile_without_spills(case, spilled_bytes):
 
 def test_shapes_that_a_kernel_does_not_take_run_on_xla():
     for trial in (
-        trials.matmul_trial(None, "", DECODE, 40, 24),
-        trials.attention_trial("", CHUNK, 2, 2, 8, EntryLayout(8, 8)),
-        trials.delta_trial(2, 1, width=8),
+        matmul_trial(None, "", DECODE, 40, 24),
+        attention_trial("", CHUNK, 2, 2, 8, EntryLayout(8, 8)),
+        delta_trial(2, 1, width=8),
     ):
         assert trial.error(MOSAIC) == 0
 

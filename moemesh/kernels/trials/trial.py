@@ -1,0 +1,49 @@
+"""A trial, and the inputs that several of them need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from moemesh.kernels.selection import XLA
+from moemesh.kernels.sequences import Sequences
+
+PAGE_SIZE = 16
+TOLERANCE = 1e-4  # of the largest result, for versions that differ only in the order of their sums
+ROUNDING_TOLERANCE = 2**-7  # for those that round to bfloat16 on the way
+
+
+@dataclass(frozen=True)
+class Trial:
+    operation: str  # a field of `Kernels`
+    case: str
+    function: Callable[..., Any]  # takes the arguments, and `version`
+    arguments: tuple[Any, ...]
+    bytes_moved: int = 0  # at the least
+    flops: int = 0
+    tolerance: float = TOLERANCE
+    updates: int | None = None  # the argument that the last result replaces
+
+    def run(self, version: str) -> Any:
+        return jax.jit(partial(self.function, version=version))(*self.arguments)
+
+    def error(self, version: str) -> float:
+        """The worst difference from the XLA version, as a share of the largest result; NaN if there is one."""
+        pairs = zip(*(jax.tree.leaves(jax.device_get(self.run(v))) for v in (version, XLA)), strict=True)
+        return float(np.max([np.abs(got - want).max() / np.abs(want).max() for got, want in pairs]))
+
+
+def make_sequences(lengths: list[tuple[int, int]]) -> Any:
+    (queries, length), count = np.array(lengths).T, len(lengths)
+    pages = np.random.default_rng(0).permutation(count * -(-length.max() // PAGE_SIZE)).reshape(count, -1)
+    seats, owners = np.arange(count)[::-1], np.repeat(np.arange(count), queries)
+    fields = count, np.sum(queries == 1), np.cumsum(queries) - queries, queries, length, seats, pages, owners
+    return Sequences._make(np.array(field, np.int32) for field in fields)
+
+
+def noise(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A long cycle of normal numbers, which is much quicker to make than as many fresh ones."""
+    return np.resize(np.random.default_rng(len(shape)).standard_normal(100_003).astype(dtype), shape)

@@ -1,0 +1,25 @@
+"""Which version of each operation a program really holds. A fast one hands shapes that it does not take to XLA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+type Usage = dict[str, set[str]]  # the versions of each operation
+
+_usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
+
+
+@contextmanager
+def recording(usage: Usage) -> Iterator[None]:
+    """Adds the operations that this thread traces meanwhile."""
+    token = _usage.set(usage)
+    try:
+        yield
+    finally:
+        _usage.reset(token)
+
+
+def record(operation: str, version: str) -> None:
+    """Each operation calls this as it is traced, once it knows which version takes its shapes."""
+    if (usage := _usage.get()) is not None:
+        usage.setdefault(operation, set()).add(version)
