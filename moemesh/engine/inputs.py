@@ -53,9 +53,13 @@ class Bucket:
         return batch, take(each, SETTINGS_WORDS), take(each)
 
 
-def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False) -> list[Bucket]:
-    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size."""
-    sizes = [size for size in (1, 4, 16, *(2**power for power in range(6, 20))) if size < step_tokens]
+def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False, smallest: int = 1) -> list[Bucket]:
+    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size.
+
+    A GPU's matmuls take rows in eights, so a bucket below that would only add launches that pad.
+    """
+    wanted = {max(size, smallest) for size in (1, 4, 16, *(2**power for power in range(6, 20)))}
+    sizes = sorted(size for size in wanted if size < step_tokens)
     plain = [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]
     return plain + [replace(bucket, has_adapters=True) for bucket in reversed(plain[::-2]) if has_adapters]
 

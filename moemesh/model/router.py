@@ -58,8 +58,12 @@ class Router(nnx.Module):
 
     def __call__(self, x: Array, site: Site) -> tuple[Array, Array]:
         """Slots and weights [this device's share of the tokens, top_k]. Padding gets the slot -1."""
+        return self.choose(self.gate(x, site), site)
+
+    def choose(self, logits: Array, site: Site) -> tuple[Array, Array]:
+        """The same from the gate's logits [tokens, experts]."""
         bias = None if self.bias is None else self.bias[site.layer]
-        experts, weights = route(own_share(self.gate(x, site)), self.rule, bias, version=site.version(self.version))
+        experts, weights = route(own_share(logits), self.rule, bias, version=site.version(self.version))
         slots = choose_replicas(experts, *(table[site.layer] for table in self.replicas))
-        is_token = own_share(jnp.arange(len(x)) < site.batch.size)
+        is_token = own_share(jnp.arange(len(logits)) < site.batch.size)
         return jnp.where(is_token[:, None], slots, -1), weights
