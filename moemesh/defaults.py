@@ -4,4 +4,4 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DTYPES = ("bfloat16", "float32")
 EXCHANGES = PADDED, RAGGED = "padded", "ragged"
 CHECKPOINT_FORMATS = ("orbax", "safetensors")
-GPU_NAMES = ("h100", "h200")
+GPU_NAMES = ("a100", "h100", "h200", "b200")

@@ -100,7 +100,7 @@ class Forecast:
         devices, target = absent_gpus(self.mesh.devices, self.gpu), self.model.target
         model = build_model(config, replace(target, kernels=select_kernels(devices[0], target.dtype)))
         programs = Programs(model, self.mesh.build(devices), self.sizes.capacity, model.vocab_size)
-        buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences)
+        buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences, smallest=8)
         decode = next(bucket for bucket in buckets if bucket.tokens >= self.sizes.sequences)
         for name, bucket in (("decode", decode), ("prefill", buckets[-1])):
             yield name, programs.compile(programs.lower_forward(bucket))

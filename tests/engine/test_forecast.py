@@ -52,7 +52,7 @@ def test_it_counts_the_weights_that_load_puts_on_a_device():
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ({"gpu": "a100"}, InputError, "h100, h200"),
+        ({"gpu": "v100"}, InputError, "a100, h100, h200, b200"),
         ({"devices": 6, "tp": 4}, InputError, "does not divide"),
         ({"sequences": 2**16, "context": 40000, "tp": 1}, CapacityError, "no mesh"),
     ],
