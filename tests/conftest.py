@@ -1,12 +1,17 @@
+import gc
 import importlib.util
 import os
 import re
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Without kept bytecode, each of the many processes that tests start would spend seconds on compiling its imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,6 +23,10 @@ def pytest_configure(config):
     # Tiny models spend their time compiling, and LLVM's optimiser is half of that. Real ones run as users run them.
     if "not real_model" in config.option.markexpr:
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector would otherwise walk every imported module, again and again, while JAX traces
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -51,8 +51,6 @@ class LiveWeights:
         self._scratch: list[list[jax.Array]] = []  # during a rebalance: for the experts, and for their adapters
         self._owned_version = -1
         self._tickets, self._stager = itertools.count(), ThreadPoolExecutor(1, "moemesh-staging")
-        if self._experts and self._programs.shape.devices > 1:
-            self._move_program()
 
     def warm_up(self) -> None:
         if self._experts:
@@ -119,6 +117,7 @@ class LiveWeights:
 
     def _stage_moves(self) -> Commit:
         """A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move."""
+        self._move_program()  # here, so that no step waits for it
         mesh, shape = self._programs.mesh, self._programs.shape
 
         def blank(buffer: Buffer) -> jax.Array:

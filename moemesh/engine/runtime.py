@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from moemesh import checks
+from moemesh.engine.program_cache import keep_programs_in
 from moemesh.errors import InputError
 
 MAX_DEVICES = 4096
 MAX_VIRTUAL_DEVICES = 256
-COMPILATION_CACHE_BYTES = 2 * 2**30
 GPU_MEMORY_FRACTION = 0.92  # JAX's own default leaves a quarter of each GPU unused
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 CGROUP = Path("/sys/fs/cgroup")
@@ -87,10 +86,7 @@ def enable_compilation_cache() -> None:
     except (OSError, RuntimeError) as error:
         logger.warning("Compiled programs will not be kept (%s); set MOEMESH_CACHE to a folder you can write.", error)
         return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    # With a size limit JAX also locks the folder, so one process never reads what another is still writing.
-    jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
-    compilation_cache.reset_cache()  # JAX decides once whether it has a cache, and may have done so
+    keep_programs_in(folder)
 
 
 def _virtual_devices_configured() -> int:
