@@ -13,7 +13,7 @@ from moemesh.engine.compiler import Compiler
 from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
 from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.results import TokenLogprob
-from moemesh.engine.sampler import Choice, Draws
+from moemesh.engine.sampler import Choice, Draws, Stages, stages_for
 from moemesh.engine.scheduler import SeatCopy
 from moemesh.engine.sequences import NO_SEAT
 from moemesh.engine.sizing import Sizes
@@ -70,7 +70,11 @@ class Runner:
     def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
         self.weights, self.compiler, self.cluster = weights, compiler, weights.cluster
         self._programs, self._capacity, self._rows = compiler.programs, sizes.capacity, compiler.programs.shape.rows
-        self._buckets = make_buckets(sizes.step_tokens, sizes.sequences, has_adapters=sizes.lora_rank > 0)
+        is_gpu = compiler.programs.kernels.static_loops
+        self._buckets = make_buckets(
+            sizes.step_tokens, sizes.sequences, has_adapters=sizes.lora_rank > 0, smallest=8 if is_gpu else 1
+        )
+        self._samplers = list(Stages) if is_gpu else [Stages.ALL]
         self._no_extras: dict[int, list[jax.Array]] = {}
         self._choice: Choice | None = None  # from the forward pass that awaits its sampler
         self._memory: Memory | None = self._blank_memory()
@@ -93,11 +97,21 @@ class Runner:
         )
         must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for work in step for c in work.chunks)
         words = pack_step(step, bucket, self._capacity.page_size)
-        return Launched(step, bucket, self.weights.placement, *self._forward(index, words, must_gather))
+        trace, counts = self._forward(index, words, must_gather)
+        if counts is not None:
+            counts.copy_to_host_async()
+        return Launched(step, bucket, self.weights.placement, trace, counts)
 
     def sample(self, launched: Launched) -> None:
         step, bucket = launched.step, launched.bucket
-        launched.device_draws = self._sample(pack_biases(step, bucket), pack_banned(step, bucket))
+        biases = pack_biases(step, bucket)
+        banned = pack_banned(step, bucket)
+        stages = Stages.ALL
+        if len(self._samplers) > 1 and biases is None and banned is None:
+            stages = stages_for(request.settings for work in step for request in work.sequences)
+        launched.device_draws = self._sample(int(stages), biases, banned)
+        for part in jax.tree.leaves(launched.device_draws):
+            part.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
 
     def copy_seats(self, copies: list[list[SeatCopy]]) -> None:
         """Those of each data row, in order."""
@@ -117,7 +131,8 @@ class Runner:
     def warm_up(self) -> None:
         for bucket in self._buckets:
             self._forward_program(bucket)
-            self._sampler_program(bucket.sequences)
+            for stages in self._samplers:
+                self._sampler_program(bucket.sequences, stages)
             if not self.cluster.is_alone:
                 self._gather_program(bucket)
         self._head_program()
@@ -148,7 +163,7 @@ class Runner:
         return self._gather_program(bucket)(trace) if must_gather else trace, counts
 
     @everywhere
-    def _sample(self, biases: np.ndarray | None, banned: np.ndarray | None) -> Draws:
+    def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> Draws:
         memory, choice, self._choice = self._memory, self._choice, None
         assert memory is not None and choice is not None
         if (sequences := choice.seats.shape[1]) not in self._no_extras:
@@ -156,7 +171,7 @@ class Runner:
             self._no_extras[sequences] = [self._put(np.zeros(extra.shape, extra.dtype)) for extra in shapes]
         extras = zip((biases, banned), self._no_extras[sequences], strict=True)
         arguments = choice, *(blank if given is None else self._put(given) for given, blank in extras)
-        last_tokens, draws = self._sampler_program(sequences)(
+        last_tokens, draws = self._sampler_program(sequences, Stages(stages))(
             memory.last_tokens, memory.page_table, memory.history, *arguments
         )
         self._memory = memory._replace(last_tokens=last_tokens)
@@ -180,8 +195,9 @@ class Runner:
         name = f"the {bucket.tokens}-token step{' with adapters' * bucket.has_adapters}"
         return self.compiler.get(name, self._programs.lower_forward, bucket)
 
-    def _sampler_program(self, sequences: int) -> jax.stages.Compiled:
-        return self.compiler.get(f"the sampler for {sequences}", self._programs.lower_sampler, sequences)
+    def _sampler_program(self, sequences: int, stages: Stages) -> jax.stages.Compiled:
+        name = f"the sampler for {sequences}" + ("" if stages == Stages.ALL else f" ({stages.name.lower()})")
+        return self.compiler.get(name, self._programs.lower_sampler, sequences, stages)
 
     def _gather_program(self, bucket: Bucket) -> jax.stages.Compiled:
         return self.compiler.get(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)

@@ -1,7 +1,13 @@
-"""Sampling on the device. One program serves every option, and skips the stages that no sequence asks for."""
+"""Sampling on the device.
+
+A CPU has one program for every option, which branches round the stages that no sequence asks for. For a GPU, the
+host chooses the shortest of a few programs that holds them.
+"""
 
 import struct
 from collections.abc import Iterable
+from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,11 +16,22 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.engine.options import MAX_LOGPROBS, Options
+from moemesh.kernels.sampling import NO_TOKEN, best_token, skip_unless, top_tokens, widest_gap
+from moemesh.kernels.selection import Kernels
 
 GREEDY_BELOW = 1e-6  # of temperature
-NO_TOKEN = -1  # drawn from logits that hold NaN
 _DRAW_BLOCK = 256
 _HISTORY_PAGES = 32
+_HISTORY_PAGES_ON_GPU = 4096
+
+
+class Stages(IntEnum):
+    """How much of the sampler a program holds. Each has all that the one before it has."""
+
+    GREEDY = 0
+    TEMPERATURE = 1
+    FILTERS = 2  # top-k, top-p and min-p
+    ALL = 3  # biases, grammars, penalties and logprobs
 
 
 class Settings(NamedTuple):
@@ -33,6 +50,8 @@ class Settings(NamedTuple):
 
 
 _SETTINGS_TYPES = "fifffffiiII"  # as `struct` spells them
+_SETTINGS_RECORD = np.dtype(list(zip([*Settings._fields, "rest_of_key"], _SETTINGS_TYPES, strict=True)))
+_PENALTIES = ("presence_penalty", "frequency_penalty", "extra_repetition_penalty")
 SETTINGS_WORDS = len(_SETTINGS_TYPES)
 
 
@@ -40,6 +59,17 @@ def pack_settings(options: Options, prompt_length: int, key: Iterable[int]) -> b
     filters = options.temperature, options.top_k, 1 - options.top_p, options.min_p
     penalties = options.presence_penalty, options.frequency_penalty, options.repetition_penalty - 1
     return struct.pack(_SETTINGS_TYPES, *filters, *penalties, prompt_length, options.logprobs is not None, *key)
+
+
+def stages_for(packed: Iterable[bytes]) -> Stages:
+    """What sequences with these settings need, if they have no biases or grammars."""
+    settings = np.frombuffer(b"".join(packed), _SETTINGS_RECORD)
+    if any(settings[name].any() for name in (*_PENALTIES, "wants_logprobs")):
+        return Stages.ALL
+    drawn = settings[settings["temperature"] >= GREEDY_BELOW]
+    if any(drawn[name].any() for name in ("top_k", "tail", "min_p")):
+        return Stages.FILTERS
+    return Stages.TEMPERATURE if len(drawn) else Stages.GREEDY
 
 
 def _unpack_settings(words: Array) -> Settings:
@@ -57,13 +87,17 @@ class Choice(NamedTuple):
 
 
 class Draws(NamedTuple):
+    """Only a program with `Stages.ALL` gives more than the tokens."""
+
     tokens: Array  # int32 [sequences]
-    logprobs: Array  # float32 [sequences]
-    top_tokens: Array  # int32 [sequences, MAX_LOGPROBS]
-    top_logprobs: Array
+    logprobs: Array | None = None  # float32 [sequences]
+    top_tokens: Array | None = None  # int32 [sequences, MAX_LOGPROBS]
+    top_logprobs: Array | None = None
 
 
-def sample(choice: Choice, biases: Array, banned: Array, page_table: Array, history: Array) -> Draws:
+def sample(
+    choice: Choice, biases: Array, banned: Array, page_table: Array, history: Array, stages: Stages, kernels: Kernels
+) -> Draws:
     """Draws a token from each row of logits.
 
     Args:
@@ -72,60 +106,74 @@ def sample(choice: Choice, biases: Array, banned: Array, page_table: Array, hist
         page_table: int32 [seats, pages].
         history: int32 [pages, page_size], the token at each place in the cache.
     """
-    logits, settings, rows = choice.logits, _unpack_settings(choice.settings), jnp.arange(len(choice.logits))
-    penalties = jnp.stack([settings.presence_penalty, settings.frequency_penalty, settings.extra_repetition_penalty])
+    logits = choice.logits
+    settings = _unpack_settings(choice.settings)
+    rows = jnp.arange(len(logits))
     is_greedy = settings.temperature < GREEDY_BELOW
+    has_penalty = jnp.stack([getattr(settings, name) for name in _PENALTIES]).any(0)
+    when = partial(skip_unless, static_loops=kernels.static_loops)
+    find_best = partial(best_token, static_loops=kernels.static_loops)
 
     def draw_from(adjusted: Array) -> Array:
-        best = _argmax(adjusted)
+        largest, best = find_best(adjusted)
 
         def draw() -> Array:
-            drawn = _draw(_filter(adjusted, settings), settings.key, choice.length)
-            return jnp.where(is_greedy | (best == NO_TOKEN), best, drawn)
+            gaps = jnp.abs(largest[:, None] - adjusted) / jnp.maximum(settings.temperature, GREEDY_BELOW)[:, None]
+            filtered = _filter(gaps, settings, kernels.sampler) if stages >= Stages.FILTERS else -gaps
+            return jnp.where(is_greedy | (best == NO_TOKEN), best, _draw(filtered, settings.key, choice.length))
 
-        return lax.cond(is_greedy.all(), lambda: best, draw)
+        return best if stages == Stages.GREEDY else when(~is_greedy.all(), draw, lambda: best)
 
     def draw_from_adjusted() -> Array:
+        def penalize() -> Array:
+            lengths = jnp.where(has_penalty, choice.length, 0)
+            pages = _HISTORY_PAGES_ON_GPU if kernels.static_loops else _HISTORY_PAGES
+            return _penalize(biased, settings, choice._replace(length=lengths), page_table, history, pages)
+
         biased = logits.at[rows[:, None], biases[:, 0]].add(biases[:, 1].view(jnp.float32), mode="drop")
-        adjusted = lax.cond(
-            penalties.any(), lambda: _penalize(biased, settings, choice, page_table, history), lambda: biased
-        )
+        adjusted = when(has_penalty.any(), penalize, lambda: biased)
         bits = banned[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
         return draw_from(jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, -jnp.inf, adjusted))
 
-    is_plain = is_greedy.all() & ~penalties.any() & ~biases[:, 1].any() & ~banned.any()
-    tokens = lax.cond(is_plain, lambda: _argmax(logits), draw_from_adjusted)
+    if stages < Stages.ALL:
+        return Draws(draw_from(logits))
+    is_plain = is_greedy.all() & ~has_penalty.any() & ~biases[:, 1].any() & ~banned.any()
+    tokens = when(~is_plain, draw_from_adjusted, lambda: find_best(logits)[1])
 
     def with_logprobs() -> Draws:
         logprobs = jax.nn.log_softmax(logits)
-        top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_LOGPROBS, logits.shape[1]))
-        return Draws(tokens, logprobs[rows, tokens], top_tokens, top_logprobs)
+        count = min(MAX_LOGPROBS, logits.shape[1])
+        top_logprobs, likeliest = top_tokens(logprobs, count, static_loops=kernels.static_loops)
+        return Draws(tokens, logprobs[rows, tokens], likeliest, top_logprobs)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_logprobs))._replace(tokens=tokens)
-    return lax.cond(settings.wants_logprobs.any(), with_logprobs, lambda: blank)
+    return when(settings.wants_logprobs.any(), with_logprobs, lambda: blank)
 
 
-def _argmax(x: Array) -> Array:
-    """Two plain reductions, which XLA vectorises; it does not do that for `jnp.argmax`."""
-    width = x.shape[1]
-    rank = jnp.where(x == x.max(1, keepdims=True), jnp.arange(width), width)
-    best = jnp.where(jnp.isnan(x), NO_TOKEN, rank).min(1)
-    return jnp.where(best == width, NO_TOKEN, best)
+def _penalize(
+    logits: Array, settings: Settings, choice: Choice, page_table: Array, history: Array, pages: int
+) -> Array:
+    """The repetition penalty covers the prompt too; the other two cover only generated tokens.
 
+    The history is read `pages` at a time.
+    """
+    rows = jnp.arange(len(logits))[:, None]
+    pages = min(pages, page_table.shape[1])
+    block = pages * history.shape[1]
 
-def _penalize(logits: Array, settings: Settings, choice: Choice, page_table: Array, history: Array) -> Array:
-    """The repetition penalty covers the prompt too; the other two cover only generated tokens."""
-    rows, block = jnp.arange(len(logits))[:, None], _HISTORY_PAGES * history.shape[1]
-
-    def count_block(index: Array, counts: Array) -> Array:
-        columns = index * _HISTORY_PAGES + jnp.arange(_HISTORY_PAGES)
+    def count_block(index: Array | int, counts: Array) -> Array:
+        columns = index * pages + jnp.arange(pages)
         tokens = history[page_table.at[choice.seats[:, None], columns].get(mode="clip")].reshape(len(logits), block)
         positions = index * block + jnp.arange(block)
+        tokens = jnp.where(positions < choice.length[:, None], tokens, logits.shape[1])
         is_generated = (positions >= settings.prompt_length[:, None]).astype(jnp.int32)
-        return counts.at[is_generated, rows, tokens].add(positions < choice.length[:, None], mode="drop")
+        return counts.at[is_generated, rows, tokens].add(1, mode="drop")
 
-    blocks = -(-choice.length.max() // block)
-    in_prompt, generated = lax.fori_loop(0, blocks, count_block, jnp.zeros((2, *logits.shape), jnp.int32))
+    counts = jnp.zeros((2, *logits.shape), jnp.int32)
+    if pages == page_table.shape[1]:
+        in_prompt, generated = count_block(0, counts)
+    else:
+        in_prompt, generated = lax.fori_loop(0, -(-choice.length.max() // block), count_block, counts)
     repetition = jnp.where(in_prompt + generated > 0, 1 + settings.extra_repetition_penalty[:, None], 1)
     logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
     return (
@@ -133,36 +181,11 @@ def _penalize(logits: Array, settings: Settings, choice: Choice, page_table: Arr
     )
 
 
-def _filter(logits: Array, settings: Settings) -> Array:
-    """Applies the temperature, then top-k, top-p and min-p. Tokens that tie are kept or dropped together."""
-    gap = jnp.abs(logits.max(1, keepdims=True) - logits) / jnp.maximum(settings.temperature, GREEDY_BELOW)[:, None]
-
-    def keep_nearest(gap: Array, is_asked: Array, weights: Array, needed: Array) -> Array:
-        def narrow() -> Array:
-            return jnp.where(is_asked[:, None] & (gap > _smallest_gap(gap, weights, needed)[:, None]), jnp.inf, gap)
-
-        return lax.cond(is_asked.any(), narrow, lambda: gap)
-
-    gap = keep_nearest(gap, settings.top_k > 0, jnp.ones(()), settings.top_k)
-    odds = jnp.exp(-gap)  # against the likeliest token
-    gap = keep_nearest(gap, settings.tail > 0, odds, jnp.maximum((1 - settings.tail) * odds.sum(1), 1))
-    return jnp.where(odds >= settings.min_p[:, None], -gap, -jnp.inf)
-
-
-def _smallest_gap(gap: Array, weights: Array, needed: Array) -> Array:
-    """For each row, the smallest gap within which the weights add up to `needed`; inf if they never do.
-
-    Floats that are not negative have the order of their bits, so this bisects those and sorts nothing.
-    """
-
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        is_enough = jnp.where(gap <= middle.view(jnp.float32)[:, None], weights, 0).sum(1) >= needed
-        return jnp.where(is_enough, low, jnp.minimum(middle + 1, high)), jnp.where(is_enough, middle, high)
-
-    bounds = jnp.zeros(len(gap), jnp.int32), jnp.full(len(gap), jnp.inf, jnp.float32).view(jnp.int32)
-    return lax.fori_loop(0, 31, halve, bounds)[1].view(jnp.float32)
+def _filter(gaps: Array, settings: Settings, version: str) -> Array:
+    """The logits that top-k, top-p and min-p leave, of which the largest is 0."""
+    widest = widest_gap(gaps, settings.top_k, settings.tail, version=version)
+    is_kept = (gaps <= widest[:, None]) & (jnp.exp(-gaps) >= settings.min_p[:, None])
+    return jnp.where(is_kept, -gaps, -jnp.inf)
 
 
 def _draw(logits: Array, keys: Array, positions: Array) -> Array:

@@ -17,7 +17,8 @@ from moemesh.engine.bank import bank_buffers
 from moemesh.engine.gpu_options import GPU_OPTIONS
 from moemesh.engine.inputs import ON_DEVICE, Bucket
 from moemesh.engine.options import MAX_LOGIT_BIASES
-from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, sample
+from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, Stages, sample
+from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Adapters
 from moemesh.model.batch import Capacity
@@ -66,7 +67,9 @@ class Programs:
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.weights = [self.abstract(variable.buffer) for variable in _variables(state)]
-        self._hidden_size, self._page_size, self._kernels = model.hidden_size, capacity.page_size, model.target.kernels
+        self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
+        self.kernels = model.target.kernels
+        self.usage: Usage = {}  # of the programs lowered so far
         self._buffers = memory_buffers(model, capacity)
         self.memory = jax.tree.map(self.abstract, self._buffers)
         self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, bank_buffers(model, lora_rank))
@@ -111,12 +114,12 @@ class Programs:
         results = _shardings(self.memory), self.by_row, self._trace, self.replicated
         return self.lower(forward, arguments, results, donate=(2,))
 
-    def lower_sampler(self, sequences: int) -> jax.stages.Lowered:
+    def lower_sampler(self, sequences: int, stages: Stages = Stages.ALL) -> jax.stages.Lowered:
         """(last tokens, page table, history, a `Choice`, biases, banned tokens) -> (last tokens, draws)"""
 
         def sampler(last_tokens: Array, page_table: Array, history: Array, *inputs: Any) -> tuple[Array, Draws]:
             choice, biases, banned = jax.tree.map(lambda x: x[0], inputs)
-            draws = sample(choice, biases, banned, page_table, history)
+            draws = sample(choice, biases, banned, page_table, history, stages, self.kernels)
             return _set(last_tokens, choice.seats, draws.tokens), _as_row(draws)
 
         logits, each = self._rows_of((sequences, self._sampled_vocab), jnp.float32), self._rows_of((sequences,))
@@ -166,7 +169,7 @@ class Programs:
 
     def lower_blank_memory(self) -> jax.stages.Lowered:
         def blank(buffer: Buffer) -> Array:
-            return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self._kernels.attention)
+            return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self.kernels.attention)
 
         def blank_memory() -> Memory:
             return jax.tree.map(blank, self._buffers)
@@ -186,6 +189,7 @@ class Programs:
             jax.default_device(next(iter(self.mesh.local_devices), self.mesh.devices.flat[0])),
             jax.enable_x64(False),
             jax.numpy_rank_promotion("allow"),
+            recording(self.usage),
         ):
             return jax.jit(sharded, out_shardings=results, donate_argnums=donate).lower(*arguments)
 

@@ -16,9 +16,9 @@ from moemesh.engine.ledger import Ledger
 from moemesh.engine.masks import Masks
 from moemesh.engine.requests import Emit, Request
 from moemesh.engine.runner import Launched, Runner
-from moemesh.engine.sampler import NO_TOKEN
 from moemesh.engine.scheduler import Scheduler
 from moemesh.errors import InputError, MoemeshError, brief
+from moemesh.kernels.sampling import NO_TOKEN
 
 CLOSED = "the engine is closed; load the model again"
 

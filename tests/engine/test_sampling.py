@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+from moemesh.engine import loading, sampler
+from moemesh.kernels.selection import Kernels
 from tests.support import assert_close, copy_model, load_tiny, log_softmax, random_prompts, read_tensors, write_tensors
 
 PROMPT = [5, 9, 200, 9, 41]
@@ -91,6 +93,29 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours_its_place_or_the_mes
     with load_tiny(chat_model, devices=3, max_batch_tokens=4) as other_mesh:
         assert other_mesh.generate([others[0], PROMPT], **options)[1] == alone
     assert engine.generate(PROMPT, **options | {"seed": 8}) != alone
+
+
+def test_each_program_of_a_gpu_draws_what_the_one_of_a_cpu_draws(engine, chat_model, monkeypatch):
+    monkeypatch.setattr(loading, "select_kernels", lambda *_: Kernels(static_loops=True))
+    monkeypatch.setattr(sampler, "_HISTORY_PAGES_ON_GPU", 1)
+    cases = [
+        ({"temperature": 0, "top_k": 3}, 1),  # and how many programs have been needed so far
+        ({"temperature": 2}, 2),
+        ({"temperature": 2, "min_p": 0.2}, 3),
+        ({"temperature": 2, "top_k": 9}, 3),
+        ({"temperature": 2, "top_p": 0.6}, 3),
+        ({"temperature": 0, "logit_bias": {7: 100}}, 4),
+        ({"temperature": 0, "repetition_penalty": 3}, 4),
+        ({"temperature": 1, "logprobs": 2}, 4),
+    ]
+    with load_tiny(chat_model, max_batch_tokens=8) as like_gpu:
+        compilations = []
+        for options, _ in cases:
+            got, want = (e.generate(PROMPT, max_tokens=24, seed=1, **options) for e in (like_gpu, engine))
+            assert got.token_ids == want.token_ids
+            compilations.append(like_gpu.stats().compilations)
+    assert [count - compilations[0] + 1 for count in compilations] == [programs for _, programs in cases]
+    assert [list(step.top) for step in got.logprobs] == [list(step.top) for step in want.logprobs]
 
 
 def test_unseeded_requests_and_the_n_completions_differ(engine):
