@@ -1,32 +1,37 @@
-"""The dispatch plan: where in the exchange buffers each token goes."""
+"""The dispatch plan: where in the buffers of one stage of the exchange each token goes."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from moemesh.kernels.selection import XLA
+from moemesh.kernels import usage
+from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
 
 class Plan(NamedTuple):
-    device: Array  # int32 [tokens, top_k]: the device that holds the slot; -1 for padding
-    row: Array  # int32 [tokens, top_k]: the row in that device's buffer; -1 if the token already goes there
-    counts: Array  # int32 [devices]: the rows in use in each buffer
+    """A peer is a host or a device. Its buffer starts with the tokens that need it; the others fill it from the end."""
+
+    row: Array  # int32 [peers, tokens]: each token's row in each buffer; -1 if it does not need that peer
+    token: Array  # int32 [peers, tokens]: the token in each row
+    counts: Array  # int32 [peers]: the rows in use in each buffer
 
 
-def plan_dispatch(slots: Array, devices: int, slots_per_device: int, *, version: str = XLA) -> Plan:
-    """Gives a token one row for each device that it needs. Rows are handed out in token order.
+def plan_dispatch(slots: Array, peers: int, slots_per_peer: int, *, version: str = XLA) -> Plan:
+    """Gives a token one row for each peer that it needs. Rows are handed out in token order.
 
     Args:
-        slots: int32 [tokens, top_k], the physical slots of each token's experts; -1 for padding.
+        slots: int32 [tokens, top_k], the physical slots of each token's experts; -1 for none.
     """
-    if version != XLA:
+    usage.record("plan", version)
+    if version in MOSAIC_VERSIONS:
         from moemesh.kernels.plan_gpu import plan_on_gpu
 
-        return plan_on_gpu(slots, devices, slots_per_device, version)
-    device = slots // slots_per_device  # rounds down, so -1 stays -1
-    goes_to = (device[:, :, None] == jnp.arange(devices)).any(1).astype(jnp.int32)  # [tokens, devices]
-    tokens_before = jnp.cumsum(goes_to, axis=0) - goes_to
-    is_repeat = jnp.tril(device[:, :, None] == device[:, None, :], -1).any(2)  # [tokens, top_k]
-    row = jnp.take_along_axis(tokens_before, jnp.maximum(device, 0), axis=1)
-    return Plan(device, jnp.where(is_repeat | (device < 0), -1, row), goes_to.sum(0))
+        return plan_on_gpu(slots, peers, slots_per_peer, version)
+    peer = jnp.arange(peers)[:, None]
+    token = jnp.arange(len(slots))
+    is_needed = (slots // slots_per_peer == peer[:, :, None]).any(2)  # [peers, tokens]; -1 rounds down to -1
+    earlier = jnp.cumsum(is_needed, axis=1) - is_needed
+    place = jnp.where(is_needed, earlier, len(slots) - 1 - (token - earlier))
+    tokens = jnp.zeros_like(place).at[peer, place].set(token, unique_indices=True)
+    return Plan(jnp.where(is_needed, earlier, -1), tokens, is_needed.sum(1))

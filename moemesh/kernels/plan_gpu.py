@@ -1,8 +1,7 @@
 """The dispatch plan as a Mosaic GPU kernel.
 
-A token's row is the number of earlier tokens that go to the same device. Each block counts that for its own
-token, with the other tokens spread over the lanes, so no block waits for another and no atomics are needed.
-One more block for each device counts over all tokens.
+A token's row is the number of earlier tokens that need the same peer. Each block counts that for its own token,
+so no block waits for another and no atomics are needed.
 """
 
 import functools
@@ -18,39 +17,49 @@ from moemesh.kernels import mosaic
 from moemesh.kernels.mosaic import LANES
 from moemesh.kernels.plan import Plan
 
+FEW_TOKENS = 32  # these are counted one by one, which saves the launch that would spread them over the lanes
 
-def plan_on_gpu(slots: Array, devices: int, slots_per_device: int, version: str) -> Plan:
+
+def plan_on_gpu(slots: Array, peers: int, slots_per_peer: int, version: str) -> Plan:
     tokens, top_k = slots.shape
+    is_tiled = tokens > FEW_TOKENS
 
-    def count_tokens(tiles_ref: Any, targets: list[Array], limit: Array | int) -> list[Array]:
-        """For each target device, how many of the tokens below `limit` go to it."""
+    def needs(own_slots: list[Array]) -> list[Array]:
+        """For each peer, 1 if it holds any of the slots. They are those of one token, or of a token in each lane."""
+        homes = [lax.div(slot + slots_per_peer, slots_per_peer) - 1 for slot in own_slots]  # lax.div rounds to zero
+        is_needed = [functools.reduce(operator.or_, (home == peer for home in homes)) for peer in range(peers)]
+        return [jnp.where(needed, 1, 0) for needed in is_needed]
 
+    def needs_of(slots_ref: Any, token: Array) -> list[Array]:
+        return needs([slots_ref[token, rank] for rank in range(top_k)])
+
+    def count_one_by_one(slots_ref: Any, limit: Array) -> list[Array]:
+        def add_token(token: Array, counts: list[Array]) -> list[Array]:
+            return list(map(operator.add, counts, needs_of(slots_ref, token)))
+
+        return lax.fori_loop(0, limit, add_token, [jnp.int32(0)] * peers)
+
+    def count_across_lanes(tiles_ref: Any, limit: Array) -> list[Array]:
         def add_tile(tile: Array, counts: list[Array]) -> list[Array]:
             is_counted = mosaic.lane_indices(LANES) + tile * LANES < limit
-            homes = [device_of(mosaic.across_lanes(tiles_ref[rank, tile])) for rank in range(top_k)]  # each [LANES]
-            goes_to = [functools.reduce(operator.or_, (home == t for home in homes)) for t in targets]
-            return [n + jnp.where(goes & is_counted, 1, 0) for n, goes in zip(counts, goes_to, strict=True)]
+            own_slots = [mosaic.across_lanes(tiles_ref[rank, tile]) for rank in range(top_k)]  # each [LANES]
+            return list(map(operator.add, counts, needs([jnp.where(is_counted, slot, -1) for slot in own_slots])))
 
-        zeros = [mosaic.across_lanes(jnp.zeros(LANES, jnp.int32)) for _ in targets]
-        return [jnp.sum(n) for n in lax.fori_loop(0, lax.div(limit + LANES - 1, LANES), add_tile, zeros)]
+        zeros = [mosaic.across_lanes(jnp.zeros(LANES, jnp.int32)) for _ in range(peers)]
+        return [jnp.sum(count) for count in lax.fori_loop(0, lax.div(limit + LANES - 1, LANES), add_tile, zeros)]
 
-    def device_of(slot: Array) -> Array:
-        return lax.div(slot + slots_per_device, slots_per_device) - 1  # lax.div rounds towards zero
+    def plan(token: Array, slots_ref: Any, counted_ref: Any, row_ref: Any, token_ref: Any, counts_ref: Any) -> None:
+        earlier = (count_across_lanes if is_tiled else count_one_by_one)(counted_ref, token)
+        own = needs_of(slots_ref, token)
+        for peer in range(peers):
+            row_ref[peer, token] = jnp.where(own[peer] == 1, earlier[peer], -1)
+            token_ref[peer, jnp.where(own[peer] == 1, earlier[peer], tokens - 1 - (token - earlier[peer]))] = token
 
-    def kernel(block: Array, slots_ref: Any, tiles_ref: Any, device_ref: Any, row_ref: Any, counts_ref: Any) -> None:
-        @pl.when(block < tokens)
-        def plan_token() -> None:
-            targets = [device_of(slots_ref[block, rank]) for rank in range(top_k)]
-            for rank, row in enumerate(count_tokens(tiles_ref, targets, block)):
-                target = targets[rank]
-                repeats = (earlier == target for earlier in targets[:rank])
-                device_ref[block, rank] = target
-                row_ref[block, rank] = jnp.where(functools.reduce(operator.or_, repeats, target < 0), -1, row)
+        @pl.when(token == tokens - 1)
+        def write_counts() -> None:
+            for peer in range(peers):
+                counts_ref[peer] = earlier[peer] + own[peer]
 
-        @pl.when(block >= tokens)
-        def count_device() -> None:
-            (counts_ref[block - tokens],) = count_tokens(tiles_ref, [block - tokens], tokens)
-
-    tiles = mosaic.pad_to_lanes(slots.T, -1).reshape(top_k, -1, LANES)
-    results = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (slots.shape, slots.shape, (devices,))]
-    return Plan(*mosaic.launch(kernel, results, blocks=tokens + devices, version=version)(slots, tiles))
+    counted = mosaic.pad_to_lanes(slots.T, -1).reshape(top_k, -1, LANES) if is_tiled else slots
+    results = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((peers, tokens), (peers, tokens), (peers,))]
+    return Plan(*mosaic.launch(plan, results, blocks=tokens, version=version)(slots, counted))

@@ -10,8 +10,8 @@ from moemesh.kernels.matmul import grouped_matmul
 from moemesh.model.batch import Site
 from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
-from moemesh.sharding.exchange import join_shares
 from moemesh.sharding.mesh import TENSOR, Axis
+from moemesh.sharding.tensor_group import join_shares, sum_parts
 
 
 class Linear(Matrix):
@@ -22,7 +22,8 @@ class Linear(Matrix):
     ) -> None:
         super().__init__(scope, scope.sources(name), out, in_, **storage)
         self.bias = nnx.data(scope.weight("bias", out, dtype=jnp.float32) if bias else None)
-        self.is_partial, self.out = in_.shards(scope.target.mesh) > 1, out
+        self.sums_parts = in_.shards(scope.target.mesh) > 1  # an owner that clears this takes the sum itself
+        self.wire_dtype = jnp.dtype(scope.target.dtype)
 
     def __call__(self, x: Array, site: Site) -> Array:
         return project(x, site, self)[0]
@@ -33,9 +34,8 @@ def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
     products = multiply(x, linears, site.layer, site.batch.size[None], site.batch.adapters)
     results = []
     for linear, y in zip(linears, products, strict=True):
-        y = lax.psum(y, TENSOR) if linear.is_partial else y
-        y = y if linear.bias is None else y + linear.bias[site.layer]
-        results.append(join_shares(y, linear.out.size, axis=1) if linear.out.name == "gathered" else y)
+        y = sum_parts(y, linear.wire_dtype) if linear.sums_parts else y
+        results.append(y if linear.bias is None else y + linear.bias[site.layer])
     return results
 
 
@@ -65,9 +65,9 @@ class Vocabulary(nnx.Module):
         own = token_ids - lax.axis_index(TENSOR) * table.shape[1]
         is_here = (own >= 0) & (own < table.shape[1])
         rows = jnp.where(is_here[:, None], table[0, own].astype(jnp.float32), 0)
-        return rows if lax.axis_size(TENSOR) == 1 else lax.psum(rows, TENSOR)
+        return sum_parts(rows, table.dtype)
 
     def score(self, hidden: Array, rows: Array) -> Array:
         """Logits [len(hidden), vocab]; zeros past the first `rows`."""
         (logits,) = grouped_matmul(hidden, [self.weight[...]], 0, rows[None], version=self.version)
-        return join_shares(logits, self.size, axis=1)
+        return join_shares(logits, self.size, jnp.float32, axis=1)  # rounding would make ties

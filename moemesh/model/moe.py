@@ -9,15 +9,19 @@ from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.experts import ExpertNames, Experts
 from moemesh.model.feed_forward import FeedForward, read_activation
-from moemesh.model.layers import Linear, RMSNorm
+from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.router import Router
 from moemesh.model.weights import Scope
-from moemesh.sharding.exchange import exchange, join_shares, own_share
+from moemesh.sharding.exchange import Exchange, own_share
 from moemesh.sharding.mesh import Axis
+from moemesh.sharding.tensor_group import columns_to_share, join_shares, share_as_part, sum_parts
 
 
 class Bottleneck(nnx.Module):
-    """Kimi-K3's latent MoE: the routed experts work on a narrower vector, and that is what travels."""
+    """Kimi-K3's latent MoE: the routed experts work on a narrower vector, and that is what travels.
+
+    Each device of a tensor group computes some columns of both projections.
+    """
 
     def __init__(self, scope: Scope, config: Config) -> None:
         hidden, self.width = config.integer("hidden_size"), config.integer("routed_expert_hidden_size")
@@ -29,9 +33,12 @@ class Bottleneck(nnx.Module):
         self.up_proj = projection("routed_expert_up_proj", hidden, self.width)
         has_norm, epsilon = config.flag("latent_moe_use_norm", default=False), config.positive("rms_norm_eps")
         self.norm = RMSNorm(scope / "routed_expert_norm", self.width, epsilon) if has_norm else nnx.data(None)
+        self.wire_dtype = jnp.dtype(scope.target.dtype)
 
-    def widen(self, y: Array, site: Site) -> Array:
-        return self.up_proj(y if self.norm is None else self.norm(y, site), site)
+    def widen(self, share: Array, tokens: int, site: Site) -> Array:
+        """From this device's share of the tokens [share, width] to its columns of them all [tokens, columns]."""
+        share = share if self.norm is None else self.norm(share, site)
+        return self.up_proj(join_shares(share, tokens, self.wire_dtype), site)
 
 
 class SparseMoE(nnx.Module):
@@ -52,32 +59,46 @@ class SparseMoE(nnx.Module):
         self.shared = nnx.data(
             FeedForward(scope / "shared_experts", config, width * shared_experts) if shared_experts else None
         )
+        if self.shared is not None:
+            self.shared.down_proj.sums_parts = False  # one all-reduce sums it and joins the routed experts' shares
         self.scope = scope
 
     def __call__(self, x: Array, site: Site) -> tuple[Array, Array]:
         """The output, and the slots that this device's share of the tokens went to."""
+        dtype = self.scope.target.dtype
         with jax.named_scope("route"):
-            slots, weights = self.router(x, site)
+            inputs, slots, weights = self._route(x, site)
+        with jax.named_scope("shared_expert"):
+            shared = None if self.shared is None else self.shared(x, site)
+        share, shared = self._run_experts(inputs, slots, weights, shared, site)
+        axis = 0  # of the output, that the tensor group's shares divide
+        if self.bottleneck is not None:
+            share = self.bottleneck.widen(share, len(x), site)
+            axis = 1
+        if shared is None:
+            return join_shares(share, x.shape[axis], dtype, axis), slots
+        return sum_parts(share_as_part(share, x.shape[axis], axis) + shared, dtype), slots
+
+    def _route(self, x: Array, site: Site) -> tuple[Array, Array, Array]:
+        """For this device's share of the tokens: the experts' inputs, their slots and their weights."""
         if self.bottleneck is None:
-            y = self._routed(x, slots, weights, site)
-        else:
-            y = self.bottleneck.widen(self._routed(self.bottleneck.down_proj(x, site), slots, weights, site), site)
-        return y if self.shared is None else y + self.shared(x, site), slots
+            return own_share(x), *self.router(x, site)
+        logits, columns = project(x, site, self.router.gate, self.bottleneck.down_proj)
+        inputs = columns_to_share(columns, self.bottleneck.width, self.scope.target.dtype)
+        return inputs, *self.router.choose(logits, site)
 
-    def _routed(self, x: Array, slots: Array, weights: Array, site: Site) -> Array:
-        """The weighted sum over all devices' experts, the same on every device of the tensor group."""
-        target, ranges = self.scope.target, site.batch.adapters.ranges if site.batch.adapters else None
+    def _run_experts(
+        self, x: Array, slots: Array, weights: Array, shared: Array | None, site: Site
+    ) -> tuple[Array, Array | None]:
+        """The weighted sum over all devices' experts; and `shared`, which is computed while the tokens travel."""
+        target = self.scope.target
+        ranges = site.batch.adapters.ranges if site.batch.adapters else None
 
-        def run_experts(local_slots: Array, payloads: tuple[Array, Array, Array | None]) -> Array:
+        def run_own_experts(local_slots: Array, payloads: tuple[Array, Array, Array | None]) -> Array:
             return self.experts(payloads[0], local_slots, *payloads[1:], site)
 
-        share = exchange(
-            slots,
-            (own_share(x).astype(target.dtype), weights, None if ranges is None else own_share(ranges)),
-            run_experts,
-            slots_per_device=self.experts.slots_per_device,
-            wire_dtype=jnp.dtype(target.dtype),
-            plan_version=target.kernels.plan,
-            kind=target.exchange,
+        exchange = Exchange(
+            self.experts.slots_per_device, target.dtype, target.kernels.plan, target.exchange, target.mesh.hosts
         )
-        return join_shares(share, len(x))
+        payloads = x.astype(target.dtype), weights, None if ranges is None else own_share(ranges)
+        return exchange(slots, payloads, run_own_experts, meanwhile=shared)

@@ -1,20 +1,26 @@
 """The dropless exchange of tokens between devices. Everything here runs inside `shard_map`.
 
-A token travels once to each device that holds any of its experts. A buffer with a row for every token
-therefore holds the worst case, and nothing is ever dropped.
+A token travels once to each host that holds any of its experts, to the device there that has the sender's place.
+That device passes it on within the host, and sums the host's results before they go back. On one host there is only
+the second stage. A buffer with a row for every token holds the worst case, so nothing is ever dropped.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED, RAGGED
 from moemesh.kernels.plan import Plan, plan_dispatch
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
-from moemesh.sharding.wire import Sizes, swap
+from moemesh.sharding.wire import Peers, Sizes, send, swap
+
+type RunExperts = Callable[[Array, Any], Array]
 
 
 def own_share(x: Array) -> Array:
@@ -26,73 +32,102 @@ def own_share(x: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * (len(x) // tp), len(x) // tp)
 
 
-def join_shares(share: Array, length: int, axis: int = 0) -> Array:
-    """The inverse of `own_share`, along any axis."""
-    whole = share if lax.axis_size(TENSOR) == 1 else lax.all_gather(share, TENSOR, axis=axis, tiled=True)
-    return lax.slice_in_dim(whole, 0, length, axis=axis)
-
-
 def choose_replicas(experts: Array, slots: Array, first: Array, count: Array) -> Array:
     """The physical slot for each of `experts` [tokens, top_k]. Tokens take an expert's replicas in turn."""
     turn = jnp.arange(len(experts))[:, None] + lax.axis_index(ALL_DEVICES)
     return slots[first[experts] + turn % count[experts]]
 
 
-def exchange(
-    slots: Array,
-    payloads: Any,
-    run_experts: Callable[[Array, Any], Array],
-    *,
-    slots_per_device: int,
-    wire_dtype: jnp.dtype,
-    plan_version: str,
-    kind: str = PADDED,
-) -> Array:
-    """Sends tokens to their experts, and sums what comes back. One collective each way carries everything.
-
-    Args:
-        slots: int32 [tokens, top_k], physical slots; -1 for padding.
-        payloads: a tree of arrays [tokens, ...] that travel with the tokens.
-        run_experts: takes the slots on this device [rows, top_k], with -1 for all others, and the payloads
-            [rows, ...]; returns float32 [rows, width].
-        wire_dtype: the type in which results travel back.
-        kind: whether whole buffers travel, or only their rows in use.
-
-    Returns:
-        float32 [tokens, width].
-    """
-    devices = lax.axis_size(ALL_DEVICES)
-    if devices == 1:
-        return run_experts(slots, payloads)
-    with jax.named_scope("plan"):
-        plan = plan_dispatch(slots, devices, slots_per_device, version=plan_version)
-        sizes = Sizes(plan.counts, swap(plan.counts, None)) if kind == RAGGED else None
-    with jax.named_scope("dispatch"):
-        arrived = dispatch(plan, slots % slots_per_device, payloads, sizes)
-    with jax.named_scope("experts"):
-        results = run_experts(*arrived)
-    with jax.named_scope("combine"):
-        return combine(plan, results.astype(wire_dtype), sizes and Sizes(sizes.received, sizes.sent))
+def exchange(slots: Array, payloads: Any, run_experts: RunExperts, **settings: Any) -> Array:
+    """`Exchange(**settings)`, with nothing to compute meanwhile."""
+    return Exchange(**settings)(slots, payloads, run_experts)[0]
 
 
-def dispatch(plan: Plan, local_slots: Array, payloads: Any, sizes: Sizes | None = None) -> tuple[Array, Any]:
-    """Returns the slots and payloads that arrive here, [devices * tokens, ...], ordered by sender."""
-    devices, tokens = len(plan.counts), len(local_slots)
-    token = jnp.broadcast_to(jnp.arange(tokens)[:, None], plan.row.shape)
-    row = jnp.where(plan.row < 0, tokens, plan.row)  # out of range, so not written
-    source = jnp.zeros((devices, tokens), jnp.int32).at[plan.device, row].set(token, mode="drop")
-    is_used = jnp.arange(tokens) < plan.counts[:, None]  # [devices, tokens]
-    is_for_device = plan.device[source] == jnp.arange(devices)[:, None, None]  # [devices, tokens, top_k]
-    # Counted from 1 on the way, because a row that is not sent arrives as zeros.
-    slots = jnp.where(is_used[:, :, None] & is_for_device, local_slots[source] + 1, 0).reshape(devices * tokens, -1)
-    slots, payloads = swap((slots, jax.tree.map(lambda payload: payload[source.ravel()], payloads)), sizes)
-    return slots - 1, payloads
+@dataclass(frozen=True)
+class Exchange:
+    slots_per_device: int
+    wire_dtype: DTypeLike  # the type in which results travel back
+    plan_version: str
+    kind: str = PADDED  # whether whole buffers travel, or only their rows in use
+    hosts: int = 1
+
+    def __call__(
+        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None
+    ) -> tuple[Array, Any]:
+        """Sends tokens to their experts, and sums what comes back. A stage has one collective each way.
+
+        Args:
+            slots: int32 [tokens, top_k], physical slots; -1 for padding.
+            payloads: a tree of arrays [tokens, ...] that travel with the tokens.
+            run_experts: takes the slots on this device [rows, top_k], with -1 for all others, and the payloads
+                [rows, ...]; returns float32 [rows, width]. Rows with no slot here may hold anything, both ways.
+            meanwhile: arrays that are to be computed while the tokens travel.
+
+        Returns:
+            float32 [tokens, width], and `meanwhile`.
+        """
+        devices = lax.axis_size(ALL_DEVICES)
+        hosts = 1 if devices % self.hosts else self.hosts  # unequal hosts have no place in common
+        stages = [Peers(hosts, stride=devices // hosts), Peers(devices // hosts)]
+        return self._through([peers for peers in stages if peers.count > 1], slots, payloads, run_experts, meanwhile)
+
+    def _through(
+        self, stages: Sequence[Peers], slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None
+    ) -> tuple[Array, Any]:
+        """The slots count from the first one that the stages reach."""
+        if not stages:
+            with jax.named_scope("experts"):
+                return run_experts(slots, payloads), meanwhile
+        peers, *later = stages
+        slots_per_peer = self.slots_per_device * peers.stride
+        # A padded buffer for each device of the host would hold all rows, so one copy serves them all.
+        neighbours = later.pop() if later and self.kind == PADDED else Peers(1)
+        with jax.named_scope("plan"):
+            plan = plan_dispatch(slots, peers.count, slots_per_peer, version=self.plan_version)
+            sizes = Sizes(plan.counts, swap(plan.counts, peers)) if self.kind == RAGGED else None
+        with jax.named_scope("dispatch"):
+            buffers = _pack(plan, slots, payloads, slots_per_peer)
+            (numbers, payloads), meanwhile = send(buffers, sizes, meanwhile, peers, neighbours)
+            slots = numbers - 1
+            if neighbours.count > 1:
+                slots = _slots_of(neighbours.own_index, slots, self.slots_per_device)
+        results, _ = self._through(later, slots, payloads, run_experts)
+        with jax.named_scope("combine"):
+            if neighbours.count > 1:
+                results = self._sum_within_host(results, slots, neighbours)
+            returned = swap(results.astype(self.wire_dtype), peers, sizes and sizes.reversed())
+            return _combine(plan, returned), meanwhile
+
+    def _sum_within_host(self, results: Array, slots: Array, neighbours: Peers) -> Array:
+        """From results [neighbours * rows, width] to the sums [rows, width] for the rows that this device passed on."""
+        is_used = functools.reduce(jnp.maximum, slots.T) >= 0  # unlike a reduction, this fuses with the cast
+        parts = swap(jnp.where(is_used[:, None], results, 0).astype(self.wire_dtype), neighbours)
+        return functools.reduce(jnp.add, jnp.split(parts.astype(jnp.float32), neighbours.count))
 
 
-def combine(plan: Plan, results: Array, sizes: Sizes | None = None) -> Array:
-    """Returns results [devices * tokens, width] to their senders, who sum them in the order of top-k."""
-    returned = swap(results, sizes).reshape(len(plan.counts), -1, results.shape[-1])  # [devices, tokens, width]
-    total = jnp.zeros(returned.shape[1:], jnp.float32)
-    for device, row in zip(plan.device.T, plan.row.T, strict=True):
-        total += jnp.where(row[:, None] >= 0, returned[device, row], 0)
+def _slots_of(peer: Array, slots: Array, slots_per_peer: int) -> Array:
+    """Counted from the peer's first, with -1 for those that it does not hold."""
+    own = slots - peer * slots_per_peer
+    return jnp.where((own >= 0) & (own < slots_per_peer), own, -1)
+
+
+def _pack(plan: Plan, slots: Array, payloads: Any, slots_per_peer: int) -> tuple[Array, Any]:
+    """The buffers [peers * tokens, ...]. Slots count from 1 in them, since a row that is not sent arrives as zeros."""
+    token = plan.token.ravel()
+    peer = jnp.arange(len(token))[:, None] // len(slots)
+    slots, payloads = jax.tree.map(lambda array: _rows(array, token), (slots, payloads))
+    return _slots_of(peer, slots, slots_per_peer) + 1, payloads
+
+
+def _combine(plan: Plan, returned: Array) -> Array:
+    """Sums each token's rows of [peers * tokens, width], in float32 and in the order of the peers."""
+    peers, tokens = plan.row.shape
+    total = jnp.zeros((tokens, returned.shape[1]), jnp.float32)
+    for peer in range(peers):
+        row = plan.row[peer]
+        total += jnp.where(row[:, None] >= 0, _rows(returned, peer * tokens + jnp.maximum(row, 0)), 0)
     return total
+
+
+def _rows(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

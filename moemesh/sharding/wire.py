@@ -1,5 +1,7 @@
 """One all-to-all for any number of arrays, of any types. It runs inside `shard_map`."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,47 +12,115 @@ from jax import Array, lax
 from moemesh.sharding.mesh import ALL_DEVICES
 
 
+@dataclass(frozen=True)
+class Peers:
+    """The devices that share a collective with this one: `count` of them with itself, `stride` apart."""
+
+    count: int
+    stride: int = 1
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """The peers of all devices."""
+        devices = np.arange(lax.axis_size(ALL_DEVICES)).reshape(-1, self.count, self.stride)
+        return devices.swapaxes(1, 2).reshape(-1, self.count).tolist()
+
+    @property
+    def own_index(self) -> Array:
+        return lax.axis_index(ALL_DEVICES) // self.stride % self.count
+
+
 class Sizes(NamedTuple):
-    """The rows in use, int32 [devices]: of the buffer for each device, and of the buffer from each."""
+    """The rows in use, int32 [peers]: of the buffer for each peer, and of the buffer from each."""
 
     sent: Array
     received: Array
+
+    def reversed(self) -> "Sizes":
+        return Sizes(self.received, self.sent)
 
 
 def has_ragged_collective(device: Any) -> bool:
     return device.platform != "cpu"
 
 
-@jax.custom_vjp
-def swap(arrays: Any, sizes: Sizes | None) -> Any:
-    """Each array [devices * rows, ...] is a buffer for each device, and becomes a buffer from each.
+def swap(arrays: Any, peers: Peers, sizes: Sizes | None = None) -> Any:
+    """Each array [peers * rows, ...] is a buffer for each peer, and becomes a buffer from each.
 
     With `sizes` only the rows in use travel, and the others arrive as zeros.
     """
+    return send(arrays, sizes, None, peers, Peers(1))[0]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def send(arrays: Any, sizes: Sizes | None, meanwhile: Any, peers: Peers, neighbours: Peers) -> tuple[Any, Any]:
+    """`swap`, after which each device copies what it got to its `neighbours`.
+
+    Returns:
+        The arrays [neighbours * peers * rows, ...]; and `meanwhile`, which is made due when the swap ends, so that
+        XLA computes it while the swap is under way.
+    """
     leaves, structure = jax.tree.flatten(arrays)
     word = jnp.dtype(f"uint{8 * min(leaf.dtype.itemsize for leaf in leaves)}")
-    parts = [leaf.reshape(len(leaf), -1).view(word) for leaf in leaves]
-    arrived = _all_to_all(jnp.concatenate(parts, axis=1), sizes)
-    parts = jnp.split(arrived, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
-    return jax.tree.unflatten(structure, [p.view(x.dtype).reshape(x.shape) for p, x in zip(parts, leaves, strict=True)])
+    parts = [_to_words(leaf, word) for leaf in leaves]
+    words = _all_to_all(jnp.concatenate(parts, axis=1), peers, sizes)
+    if meanwhile is not None:
+        words, meanwhile = lax.optimization_barrier((words, meanwhile))
+    if neighbours.count > 1:
+        words = lax.all_gather(words, ALL_DEVICES, axis_index_groups=neighbours.groups, tiled=True)
+    parts = jnp.split(words, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
+    return jax.tree.unflatten(structure, map(_from_words, parts, leaves)), meanwhile
 
 
-def _swap_back(sizes: Sizes | None, gradients: Any) -> tuple[Any, None]:
+def _send_forward(arrays: Any, sizes: Sizes | None, *others: Any) -> tuple[tuple[Any, Any], Sizes | None]:
+    return send(arrays, sizes, *others), sizes
+
+
+def _send_back(peers: Peers, neighbours: Peers, sizes: Sizes | None, gradients: Any) -> tuple[Any, None, Any]:
     """Words have no gradient, so the packing cannot be differentiated as it stands."""
-    leaves, structure = jax.tree.flatten(gradients)
-    floats = [None if leaf.dtype == jax.dtypes.float0 else leaf for leaf in leaves]
-    return jax.tree.unflatten(structure, swap(floats, sizes and Sizes(sizes.received, sizes.sent))), None
+
+    def sum_copies(gradient: Array) -> Array:
+        copies = swap(gradient, neighbours).reshape(neighbours.count, -1, *gradient.shape[1:])
+        return copies.sum(0)
+
+    of_arrays, of_meanwhile = gradients
+    floats = jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, of_arrays)
+    if neighbours.count > 1:
+        floats = jax.tree.map(sum_copies, floats)
+    return swap(floats, peers, sizes and sizes.reversed()), None, of_meanwhile
 
 
-swap.defvjp(lambda arrays, sizes: (swap(arrays, sizes), sizes), _swap_back)
+send.defvjp(_send_forward, _send_back)
 
 
-def _all_to_all(buffers: Array, sizes: Sizes | None) -> Array:
+def _to_words(array: Array, word: np.dtype) -> Array:
+    """[rows, words]. A wider type is cut into planes by shifts, which XLA fuses with their neighbours."""
+    bits = array.reshape(len(array), -1).view(f"uint{8 * array.dtype.itemsize}")
+    shifts = range(0, 8 * array.dtype.itemsize, 8 * word.itemsize)
+    return jnp.concatenate([(bits >> shift).astype(word) for shift in shifts], axis=1)
+
+
+def _from_words(words: Array, like: Array) -> Array:
+    planes = jnp.split(words.astype(f"uint{8 * like.dtype.itemsize}"), like.dtype.itemsize // words.dtype.itemsize, 1)
+    bits = planes[0]
+    for index, plane in enumerate(planes[1:], start=1):
+        bits |= plane << 8 * words.dtype.itemsize * index
+    return bits.view(like.dtype).reshape(len(words), *like.shape[1:])
+
+
+def _all_to_all(buffers: Array, peers: Peers, sizes: Sizes | None) -> Array:
     if sizes is None:
-        return lax.all_to_all(buffers, ALL_DEVICES, 0, 0, tiled=True)
-    devices = len(sizes.sent)
-    rows = len(buffers) // devices
-    read_from, written_at = rows * jnp.arange(devices), jnp.full(devices, rows * lax.axis_index(ALL_DEVICES))
+        return lax.all_to_all(buffers, ALL_DEVICES, 0, 0, axis_index_groups=peers.groups, tiled=True)
+    rows = len(buffers) // peers.count
+    read_from = rows * jnp.arange(peers.count)
+    written_at = jnp.full(peers.count, rows * peers.own_index)
     return lax.ragged_all_to_all(
-        buffers, jnp.zeros_like(buffers), read_from, sizes.sent, written_at, sizes.received, axis_name=ALL_DEVICES
+        buffers,
+        jnp.zeros_like(buffers),
+        read_from,
+        sizes.sent,
+        written_at,
+        sizes.received,
+        axis_name=ALL_DEVICES,
+        axis_index_groups=peers.groups,
     )

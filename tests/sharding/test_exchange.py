@@ -9,12 +9,14 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh import InputError, Placement
 from moemesh.engine import loading
-from moemesh.sharding.exchange import choose_replicas, exchange
+from moemesh.sharding.exchange import Exchange, choose_replicas, exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.placement import replica_lookup
-from tests.support import assert_matches_reference, load_tiny
+from tests import k3_oracle
+from tests.support import assert_close, assert_matches_reference, load_tiny, random_prompts
 
 SLOTS_PER_DEVICE, TOP_K = 4, 3
+SHAPES = [MeshShape(1), MeshShape(3), MeshShape(6, tp=3, hosts=3), MeshShape(8, tp=2, hosts=2), MeshShape(5, hosts=2)]
 
 
 def on_mesh(function, shape):
@@ -24,11 +26,15 @@ def on_mesh(function, shape):
     )
 
 
-def emulated_ragged_all_to_all(operand, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name):
-    """As JAX documents it: sender i writes operand[input_offsets[j]:][:send_sizes[j]] to device j's output, from
-    its own output_offsets[j] on. A receiver that expects another size gets nonsense."""
-    own, row = lax.axis_index(axis_name), jnp.arange(len(output))
-    everyone = lax.all_gather((operand, input_offsets, send_sizes, output_offsets), axis_name)
+def emulated_ragged_all_to_all(
+    operand, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name, axis_index_groups
+):
+    """As JAX documents it: sender i writes operand[input_offsets[j]:][:send_sizes[j]] to the output of device j of
+    its group, from its own output_offsets[j] on. A receiver that expects another size gets nonsense."""
+    own = jnp.argsort(np.ravel(axis_index_groups))[lax.axis_index(axis_name)] % len(send_sizes)
+    row = jnp.arange(len(output))
+    sent = operand, input_offsets, send_sizes, output_offsets
+    everyone = lax.all_gather(sent, axis_name, axis_index_groups=axis_index_groups)
     for sender, (rows, starts, sizes, places) in enumerate(zip(*everyone, strict=True)):
         is_written = (row >= places[own]) & (row < places[own] + sizes[own])
         output = jnp.where(is_written[:, None], rows[row - places[own] + starts[own]], output)
@@ -36,48 +42,109 @@ def emulated_ragged_all_to_all(operand, output, input_offsets, send_sizes, outpu
     return output
 
 
-def toy_layer(slots, x, weights, kind="padded"):
-    """Slot s multiplies by s + 1. Also returns how many tokens arrived on this device."""
+@pytest.fixture(autouse=True)
+def ragged_collective(monkeypatch):
+    monkeypatch.setattr(lax, "ragged_all_to_all", emulated_ragged_all_to_all)
+
+
+def toy_layer(slots, x, weights, wire_dtype=jnp.float32, **settings):
+    """Slot s multiplies by s + 1; an unused row gives NaN. Also returns how many tokens arrived on this device."""
 
     def run_experts(local, payloads):
         factors = jnp.where(local >= 0, lax.axis_index(ALL_DEVICES) * SLOTS_PER_DEVICE + local + 1, 0)
         y = payloads["x"] * (factors * payloads["weights"]).sum(1, keepdims=True)
         arrivals.append((local >= 0).any(1))
-        return y
+        return y if lax.axis_size(ALL_DEVICES) == 1 else jnp.where(arrivals[0][:, None], y, jnp.nan)
 
     arrivals = []
-    settings = {"slots_per_device": SLOTS_PER_DEVICE, "wire_dtype": jnp.float32, "plan_version": "xla", "kind": kind}
+    settings |= {"slots_per_device": SLOTS_PER_DEVICE, "wire_dtype": wire_dtype, "plan_version": "xla"}
     return exchange(slots, {"x": x, "weights": weights}, run_experts, **settings), arrivals[0].sum()[None]
 
 
-def routing(kind, tokens, devices):
-    among = SLOTS_PER_DEVICE if kind == "all to one device" else devices * SLOTS_PER_DEVICE
-    slots = np.random.default_rng(0).random((tokens, among)).argsort()[:, :TOP_K].astype(np.int32)
-    if kind == "one token":
+def toy_inputs(tokens, devices, routing="random"):
+    random = np.random.default_rng(0)
+    among = SLOTS_PER_DEVICE if routing == "all to one device" else devices * SLOTS_PER_DEVICE
+    slots = random.random((tokens, among)).argsort()[:, :TOP_K].astype(np.int32)
+    if routing == "one token":
         slots[1:] = -1
-    return slots
+    return slots, random.random((tokens, 5), np.float32), random.random((tokens, TOP_K), np.float32)
 
 
-@pytest.mark.parametrize("shape", [MeshShape(1), MeshShape(3), MeshShape(8, tp=2)], ids=str)
-@pytest.mark.parametrize("kind", ["random", "all to one device", "one token"])
-@pytest.mark.parametrize("wire", ["padded", "ragged"])
-def test_each_token_goes_once_to_each_device_that_it_needs_and_none_is_lost(shape, kind, wire, monkeypatch):
-    monkeypatch.setattr(lax, "ragged_all_to_all", emulated_ragged_all_to_all)
-    tokens, random = 512 * shape.devices, np.random.default_rng(0)
-    slots = routing(kind, tokens, shape.devices)
-    x, weights = random.random((tokens, 5), np.float32), random.random((tokens, TOP_K), np.float32)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("kind", ["padded", "ragged"])
+def test_each_token_goes_once_to_each_device_that_it_needs_and_none_is_lost(shape, kind):
+    layer = on_mesh(partial(toy_layer, kind=kind, hosts=shape.hosts), shape)
+    for routing in ("random", "all to one device", "one token"):
+        slots, x, weights = toy_inputs(512 * shape.devices, shape.devices, routing)
 
-    y, arrivals = on_mesh(partial(toy_layer, kind=wire), shape)(slots, x, weights)
+        y, arrivals = layer(slots, x, weights)
 
-    np.testing.assert_allclose(y, x * ((slots + 1) * weights).sum(1, keepdims=True), rtol=1e-5)
-    needed = [(slots // SLOTS_PER_DEVICE == device).any(1).sum() for device in range(shape.devices)]
-    assert arrivals.tolist() == needed
+        np.testing.assert_allclose(y, x * ((slots + 1) * weights).sum(1, keepdims=True), rtol=1e-5)
+        needed = [(slots // SLOTS_PER_DEVICE == device).any(1).sum() for device in range(shape.devices)]
+        assert arrivals.tolist() == needed
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_there_is_one_all_to_all_each_way_and_only_between_devices(devices):
-    arguments = np.zeros((4, TOP_K), np.int32), np.zeros((4, 5)), np.zeros((4, TOP_K))
-    assert on_mesh(toy_layer, MeshShape(devices)).lower(*arguments).as_text().count("all_to_all") == 2 * (devices > 1)
+def test_a_token_crosses_the_network_once_each_way_for_each_other_host_that_it_needs(monkeypatch):
+    def record(groups, device, sizes):
+        (group,) = (group for group in groups if device in group)
+        crossings.extend(int(size) for peer, size in zip(group, sizes, strict=True) if peer // 2 != device // 2)
+
+    def recorded(operand, output, input_offsets, send_sizes, *others, **axes):
+        jax.debug.callback(partial(record, axes["axis_index_groups"]), lax.axis_index(ALL_DEVICES), send_sizes)
+        return emulated_ragged_all_to_all(operand, output, input_offsets, send_sizes, *others, **axes)
+
+    crossings = []
+    monkeypatch.setattr(lax, "ragged_all_to_all", recorded)
+    slots, x, weights = toy_inputs(4 * 40, devices=8)
+
+    jax.block_until_ready(on_mesh(partial(toy_layer, kind="ragged", hosts=4), MeshShape(8))(slots, x, weights))
+    jax.effects_barrier()
+
+    other_hosts = [set(own // (2 * SLOTS_PER_DEVICE)) - {token // 40} for token, own in enumerate(slots)]
+    assert sum(crossings) == 2 * sum(map(len, other_hosts))
+
+
+@pytest.mark.parametrize("kind", ["padded", "ragged"])
+def test_results_travel_in_bfloat16_and_are_summed_in_float32_host_by_host(kind):
+    def rounded(array):
+        return array.astype(jnp.bfloat16).astype(np.float32)
+
+    slots, x, weights = toy_inputs(8 * 20, devices=8)
+    weights = np.ceil(8 * weights) / 8  # with these and a rounded x, each device's own result is exact
+    layer = partial(toy_layer, wire_dtype=jnp.bfloat16, kind=kind, hosts=2)
+
+    y, _ = on_mesh(layer, MeshShape(8, hosts=2))(slots, x.astype(jnp.bfloat16), weights)
+
+    factors = [((slots // SLOTS_PER_DEVICE == device) * (slots + 1) * weights).sum(1) for device in range(8)]
+    by_device = [rounded(rounded(x) * factor[:, None]) for factor in factors]
+    np.testing.assert_array_equal(y, rounded(sum(by_device[:4])) + rounded(sum(by_device[4:])))
+
+
+@pytest.mark.parametrize("kind", ["padded", "ragged"])
+def test_gradients_pass_back_through_both_stages_and_what_runs_meanwhile(kind):
+    def layer(slots, x, weights):
+        def run_experts(local, payloads):
+            factors = jnp.where(local >= 0, lax.axis_index(ALL_DEVICES) * SLOTS_PER_DEVICE + local + 1, 0)
+            return payloads[0] * (factors * payloads[1]).sum(1, keepdims=True)
+
+        two_stages = Exchange(SLOTS_PER_DEVICE, jnp.float32, "xla", kind, hosts=3)
+        routed, shared = two_stages(slots, (x, weights), run_experts, meanwhile=x**2)
+        return routed + shared
+
+    slots, x, weights = toy_inputs(6 * 7, devices=6)
+    probe = np.random.default_rng(1).random(x.shape, np.float32)
+    sharded = on_mesh(layer, MeshShape(6, hosts=3))
+
+    of_x, of_weights = jax.jit(jax.grad(lambda *inputs: (probe * sharded(slots, *inputs)).sum(), (0, 1)))(x, weights)
+
+    np.testing.assert_allclose(of_x, probe * (((slots + 1) * weights).sum(1, keepdims=True) + 2 * x), rtol=1e-5)
+    np.testing.assert_allclose(of_weights, (slots + 1) * (probe * x).sum(1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("devices", "hosts", "stages"), [(1, 1, 0), (2, 1, 1), (2, 2, 1), (4, 2, 2)])
+def test_each_stage_has_one_collective_each_way(devices, hosts, stages):
+    program = on_mesh(partial(toy_layer, hosts=hosts), MeshShape(devices)).lower(*toy_inputs(4, devices))
+    assert program.as_text().count("stablehlo.all_") == 2 * stages
 
 
 def test_tokens_are_spread_over_replicas_and_avoid_empty_slots():
@@ -86,10 +153,22 @@ def test_tokens_are_spread_over_replicas_and_avoid_empty_slots():
     assert np.bincount(np.ravel(slots)).tolist() == [4, 0, 12, 4, 0, 4]
 
 
-def test_a_model_through_the_ragged_exchange(monkeypatch):
+@pytest.fixture
+def two_hosts(monkeypatch):
+    monkeypatch.setattr(loading, "MeshShape", lambda devices, tp, hosts: MeshShape(devices, tp, hosts=2))
+
+
+def test_a_model_through_the_ragged_exchange(two_hosts, monkeypatch):
     with pytest.raises(InputError, match="needs GPUs"):
         load_tiny(devices=4, exchange="ragged")
-    monkeypatch.setattr(lax, "ragged_all_to_all", emulated_ragged_all_to_all)
     monkeypatch.setattr(loading, "has_ragged_collective", lambda device: True)
     with load_tiny("deepseek_v3", devices=4, tp=2, exchange="ragged") as engine:
         assert_matches_reference(engine, "deepseek_v3")
+
+
+def test_a_bottleneck_and_a_shared_expert_on_two_hosts(two_hosts, tmp_path):
+    k3_oracle.write_checkpoint(tmp_path, num_layers=2)
+    (tokens,) = random_prompts([13], vocab=512)
+    with load_tiny(tmp_path, devices=6, tp=2) as engine:  # so that one tensor group lies across both
+        assert engine.model.target.mesh.hosts == 2
+        assert_close(engine.logits(tokens), k3_oracle.logits(tmp_path, tokens))

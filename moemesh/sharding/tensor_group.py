@@ -1,0 +1,44 @@
+"""The collectives of a tensor group, whose devices have the same tokens. They run inside `shard_map`.
+
+Each travels in `dtype`, and gives back the type that it was given. A group of one rounds nothing.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from moemesh.sharding.mesh import TENSOR
+
+
+def sum_parts(part: Array, dtype: DTypeLike) -> Array:
+    """The sum of all devices' parts."""
+    if lax.axis_size(TENSOR) == 1:
+        return part
+    return lax.psum(part.astype(dtype), TENSOR).astype(part.dtype)
+
+
+def join_shares(share: Array, length: int, dtype: DTypeLike, axis: int = 0) -> Array:
+    """All devices' shares side by side along an axis, cut to `length`."""
+    if lax.axis_size(TENSOR) > 1:
+        share = lax.all_gather(share.astype(dtype), TENSOR, axis=axis, tiled=True).astype(share.dtype)
+    return lax.slice_in_dim(share, 0, length, axis=axis)
+
+
+def share_as_part(share: Array, length: int, axis: int = 0) -> Array:
+    """The share in its place among zeros, so that `sum_parts` joins the shares along with other parts."""
+    tp = lax.axis_size(TENSOR)
+    if tp > 1:
+        copies = jnp.tile(share, [tp if other == axis else 1 for other in range(share.ndim)])
+        owner = lax.broadcasted_iota(jnp.int32, copies.shape, axis) // share.shape[axis]
+        share = jnp.where(owner == lax.axis_index(TENSOR), copies, 0)
+    return lax.slice_in_dim(share, 0, length, axis=axis)
+
+
+def columns_to_share(columns: Array, width: int, dtype: DTypeLike) -> Array:
+    """From this device's columns of all tokens [tokens, columns] to all `width` columns of its share of them."""
+    tp = lax.axis_size(TENSOR)
+    if tp == 1:
+        return columns
+    padded = jnp.pad(columns.astype(dtype), ((0, -len(columns) % tp), (0, 0)))
+    pieces = lax.all_to_all(padded.reshape(tp, -1, columns.shape[1]), TENSOR, 0, 0)  # [tp, share, columns]
+    return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1)[:, :width].astype(columns.dtype)
