@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
+from moemesh.kernels.layer_loop import for_each_layer, set_entry
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity, Site
 from moemesh.model.config import MAX_LAYERS, Config
-from moemesh.model.layer_loop import for_each_layer
 from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.moe import SparseMoE
 from moemesh.model.residual import FEED_FORWARD, MIXER, Residual
@@ -86,23 +87,28 @@ class Decoder(nnx.Module):
             The final hidden states [tokens, hidden]; the cache with this batch added; and the slots that this
             device's share of the tokens went to, [moe_layers, tokens, top_k].
         """
-        mixer_kinds, mixer_entries = _find_layers(self.mixers, self.depth)
-        feed_forward_kinds, feed_forward_entries = _find_layers(self.feed_forwards, self.depth)
+        static_loops = self.target.kernels.static_loops
         plans = [mixer.plan(batch) for mixer in self.mixers]
 
         def run_layer(kind: tuple[int, int], layer: Array, carry: tuple[Array, Cache, Any]) -> tuple[Array, Cache, Any]:
-            (mixer, feed_forward), (state, cache, slots), site = kind, carry, Site(batch, layer)
+            mixer_kind, feed_forward_kind = kind
+            state, cache, slots = carry
+            site = Site(batch, layer)
             with jax.named_scope("mixer"):
+                mixer = self.mixers[mixer_kind]
+                mixer_site = Site(batch, _entry(mixer.scope.layers, layer), plans[mixer_kind])
                 x, write = self.residual.read(state, MIXER, site)
-                x, cache = self.input_layernorm(x, site), list(cache)
-                y, cache[mixer] = self.mixers[mixer](x, cache[mixer], Site(batch, mixer_entries[layer], plans[mixer]))
+                cache = list(cache)
+                y, cache[mixer_kind] = mixer(self.input_layernorm(x, site), cache[mixer_kind], mixer_site)
                 state = write(y)
             with jax.named_scope("feed_forward"):
+                feed_forward = self.feed_forwards[feed_forward_kind]
+                entry = _entry(feed_forward.scope.layers, layer)
                 x, write = self.residual.read(state, FEED_FORWARD, site)
-                module, entry = self.feed_forwards[feed_forward], feed_forward_entries[layer]
-                y = module(self.post_attention_layernorm(x, site), Site(batch, entry))
-                if module is self.moe:
-                    y, slots = y[0], jax.lax.dynamic_update_index_in_dim(slots, y[1], entry, 0)
+                y = feed_forward(self.post_attention_layernorm(x, site), Site(batch, entry))
+                if feed_forward is self.moe:
+                    y, chosen = y
+                    slots = set_entry(slots, entry, chosen, static_loops=static_loops)
                 return write(y), cache, slots
 
         def run_to_differentiate(kind: tuple[int, int], layer: Array, state: Array) -> Array:
@@ -110,12 +116,13 @@ class Decoder(nnx.Module):
             return jax.checkpoint(lambda state: run_layer(kind, layer, (state, cache, slots))[0])(state)
 
         state = self.residual.start(self.embedding_scale * self.embed_tokens.embed(batch.token_ids))
-        kinds, share = list(zip(mixer_kinds, feed_forward_kinds, strict=True)), len(own_share(batch.token_ids))
+        kinds = [(_kind(self.mixers, layer), _kind(self.feed_forwards, layer)) for layer in range(self.depth)]
+        share = len(own_share(batch.token_ids))
         slots = jnp.zeros((self.moe_shape[0], share, self.moe.router.rule.top_k), jnp.int32) if self.moe else None
         if batch.is_training:
             state = for_each_layer(kinds, run_to_differentiate, state, is_differentiable=True)
         else:
-            state, cache, slots = for_each_layer(kinds, run_layer, (state, cache, slots))
+            state, cache, slots = for_each_layer(kinds, run_layer, (state, cache, slots), static_loops=static_loops)
         return self.norm(self.residual.finish(state, Site(batch)), Site(batch)), cache, slots
 
     def logits(self, hidden: Array, rows: Array) -> Array:
@@ -136,9 +143,13 @@ def _skipped(layers: Scope, config: Config) -> list[str]:
     ]
 
 
-def _find_layers(modules: Sequence[Any], depth: int) -> tuple[list[int], Array]:
-    """For each layer, the module that serves it and the layer's entry in that module's stacks."""
-    found = {
-        layer: (kind, entry) for kind, module in enumerate(modules) for entry, layer in enumerate(module.scope.layers)
-    }
-    return [found[layer][0] for layer in range(depth)], jnp.array([found[layer][1] for layer in range(depth)])
+def _kind(modules: Sequence[Any], layer: int) -> int:
+    """Which of the modules serves a layer."""
+    return next(kind for kind, module in enumerate(modules) if layer in module.scope.layers)
+
+
+def _entry(layers: tuple[int, ...], layer: Array) -> Array:
+    """A layer's place in the stacks of a module that serves `layers`, which are in order."""
+    if layers == tuple(range(layers[0], layers[-1] + 1)):
+        return layer - layers[0]
+    return jnp.asarray(np.searchsorted(layers, np.arange(layers[-1] + 1)), jnp.int32)[layer]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
+from moemesh.kernels.attention import EntryLayout, paged_attention, plan_attention, write_entries
 from moemesh.kernels.packed import take_rows
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.sparse_attention import sparse_attention
@@ -60,18 +60,24 @@ class LatentAttention(nnx.Module):
         self.indexer = nnx.data(indexer)
         self.rope = Rope.read(config, shared, config.flag("rope_interleave", default=True)) if rotary else None
         self.scale = (own + shared) ** -0.5 * (latent_softmax_gain(config) if rotary else 1)
+        self.heads = heads
         self.scope, self.own, self.shared, self.rank = scope, own, shared, rank
 
     def cache_buffers(self, capacity: Capacity) -> tuple[Any, Any]:
         pages = paged_buffer(self.scope, capacity, Axis("one", 1), self.rank + self.shared)
         return pages, self.indexer.cache_buffers(capacity) if self.indexer else None
 
-    def plan(self, batch: Batch) -> None:
-        return None
+    def plan(self, batch: Batch) -> Any:
+        if self.indexer is not None:
+            return None
+        target = self.scope.target
+        version = Site(batch).version(target.kernels.attention)
+        return plan_attention(batch.sequences, 1, self.heads // target.mesh.tp, version=version)
 
     def __call__(self, x: Array, cache: tuple[Array, Any], site: Site) -> tuple[Array, tuple[Array, Any]]:
         (pages, index_cache), batch, target = cache, site.batch, self.scope.target
-        q, entry = project(x, site, self.q_proj, self.kv_a_proj)
+        gates = [] if self.g_proj is None else [self.g_proj]
+        q, entry, *gate = project(x, site, self.q_proj, self.kv_a_proj, *gates)
         if self.q_norm is not None and self.q_b_proj is not None:
             query_latent = self.q_norm(q, site)
             q = self.q_b_proj(query_latent, site)
@@ -85,15 +91,15 @@ class LatentAttention(nnx.Module):
         q = jnp.concatenate([self._absorb(q_own, site, into_queries=True), q_shared], axis=-1)
         arguments = self.scale * q[:, None], pages, site.layer, batch.sequences, EntryLayout(0, self.rank)
         if self.indexer is None:
-            attended = paged_attention(*arguments, version=site.version(target.kernels.attention))
+            attended = paged_attention(*arguments, site.plan, version=site.version(target.kernels.attention))
         else:
             index, index_cache = self.indexer(x, query_latent, index_cache, site)
             attended = sparse_attention(
                 *arguments, index, self.indexer.budget, version=site.version(target.kernels.sparse_attention)
             )
         y = self._absorb(attended[:, 0], site, into_queries=False).reshape(len(x), -1)
-        if self.g_proj is not None:
-            y *= jax.nn.sigmoid(self.g_proj(x, site))
+        if gate:
+            y *= jax.nn.sigmoid(gate[0])
         return self.o_proj(y, site), (pages, index_cache)
 
     def _absorb(self, x: Array, site: Site, *, into_queries: bool) -> Array:
