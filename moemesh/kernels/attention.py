@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.kernels import native
+from moemesh.kernels.attention_plan import plan_spans
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
+from moemesh.kernels.usage import record
 
 DECODE_GROUP = 16  # decodes that share a loop; they are sorted by length, so little of it is wasted
 QUERY_TILE = 64
@@ -34,8 +36,11 @@ def write_entries(cache: Array, layer: Array | int, places: Array, entries: Arra
 
 
 def plan_attention(sequences: Sequences, kv_heads: int, heads: int, *, version: str = XLA) -> Any:
-    """How `paged_attention` shares out a batch, for one device's KV heads with `heads` query heads each."""
-    return None
+    """How `paged_attention` shares out a batch, for one device's KV heads with `heads` query heads each.
+
+    It is the same for all layers, so a step makes it once.
+    """
+    return plan_spans(sequences, kv_heads, heads) if version in MOSAIC_VERSIONS else None
 
 
 def paged_attention(
@@ -53,6 +58,7 @@ def paged_attention(
     Args:
         queries: float32 [tokens, kv_heads, heads per kv head, key width], already scaled.
         cache: [layers, pages, page_size, kv_heads, entry width], holding this batch's entries too.
+        plan: from `plan_attention`; without it, one is made here.
 
     Returns:
         float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
@@ -64,8 +70,12 @@ def paged_attention(
         from moemesh.kernels import attention_gpu
 
         if attention_gpu.takes(queries, cache, layout):
-            return attention_gpu.attend_on_gpu(queries, cache, layer, sequences, layout, version)
-    if version in (XLA, *MOSAIC_VERSIONS):
+            record("attention", version)
+            plan = plan or plan_spans(sequences, *queries.shape[1:3])
+            return attention_gpu.attend_on_gpu(queries, cache, layer, sequences.page_table, layout, plan, version)
+        version = XLA
+    record("attention", version)
+    if version == XLA:
         return _in_loops(queries, cache, layer, sequences, layout)
     result = jax.ShapeDtypeStruct((*queries.shape[:-1], layout.value_width), jnp.float32)
     extents = sequences.first_query, sequences.queries, sequences.length, sequences.page_table

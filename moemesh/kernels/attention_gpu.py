@@ -1,11 +1,11 @@
-"""Paged attention as a Mosaic GPU kernel, for decodes and prefill chunks alike.
+"""Paged attention as two Mosaic GPU kernels, for decodes and prefill chunks alike.
 
-A tile is 64 of one sequence's (token, head) pairs that share a KV head. A block attends one tile to one span of
-its context, copying pages straight from the cache; the spans are merged afterwards. A block's registers hold
-values up to 256 wide, so latent attention takes two blocks, which read the same pages at the same time.
+In the first, a block attends one tile to one span of its context (see `attention_plan`), copying pages straight from
+the cache. A block's registers hold values up to 256 wide, so latent attention takes two blocks, which read the same
+pages at the same time. The second kernel merges each token's spans.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +15,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
 from moemesh.kernels.attention import EntryLayout
-from moemesh.kernels.mosaic import WGMMA_ROWS
-from moemesh.kernels.sequences import Sequences
+from moemesh.kernels.attention_plan import KEYS, ROWS, Merges, SpanPlan, Spans, heads_in_tile, padded_rows
+from moemesh.kernels.mosaic import ALIGNMENT, LANES
 
-KEYS = 64  # in one step
 COLUMNS = 64  # of one swizzled tile
 WIDEST_VALUE, WIDEST_ENTRY = 256, 576  # by registers, and by shared memory
-SHORTEST_SPAN, MOST_SPANS = 8, 16  # in steps; a shorter one would not pay for its merging
 STAGES = 2
+MERGED_AT_ONCE = 8  # rows, of several heads or spans, whose loads are in flight together
+FEW_TOKENS = 256  # a batch of no more has long runs of spans to merge
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
-
-class Tiles(NamedTuple):
-    """Each is int32 [tiles]."""
-
-    sequence: Array
-    first_pair: Array  # counted within the sequence's queries
-    first_position: Array  # of the sequence's first query
-    keys: Array  # that the tile's last pair sees; 0 for a tile that is not needed
+type Softmax = tuple[Array, Array, Array]  # so far: the highest score, the sum of weights, the weighted sum of values
 
 
 def takes(queries: Array, cache: Array, layout: EntryLayout) -> bool:
@@ -43,73 +36,71 @@ def takes(queries: Array, cache: Array, layout: EntryLayout) -> bool:
 
 
 def attend_on_gpu(
-    queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout, version: str
+    queries: Array,
+    cache: Array,
+    layer: Array | int,
+    page_table: Array,
+    layout: EntryLayout,
+    plan: SpanPlan,
+    version: str,
 ) -> Array:
-    tokens, _, heads, _ = queries.shape
-    counts = pl.cdiv(sequences.queries * heads, WGMMA_ROWS)
-    slots = len(counts)
-    sequence, number = mosaic.spread_work(counts, min(tokens * heads // WGMMA_ROWS + slots, tokens * heads))
-    first_pair, first_position = number * WGMMA_ROWS, (sequences.length - sequences.queries)[sequence]
-    keys = jnp.minimum(first_position + (first_pair + WGMMA_ROWS - 1) // heads + 1, sequences.length[sequence])
-    tiles = Tiles(sequence, first_pair, first_position, jnp.where(number < counts[sequence], keys, 0))
-
-    pair = first_pair[:, None] + jnp.arange(WGMMA_ROWS)  # [tiles, 64]; past the sequence's end, any will do
-    token = jnp.minimum(pair // heads, sequences.queries[sequence, None] - 1) + sequences.first_query[sequence, None]
-    tiled = queries.astype(jnp.bfloat16)[token, :, pair % heads].swapaxes(1, 2)  # [tiles, kv_heads, 64, width]
-    first_page = layer * cache.shape[1]
-    totals, log_masses = _attend_spans(tiled, cache, first_page + sequences.page_table, tiles, layout, heads, version)
-
-    owner = sequences.owners
-    pair = (jnp.arange(tokens) - sequences.first_query[owner])[:, None] * heads + jnp.arange(heads)  # [tokens, heads]
-    tile, row = (jnp.cumsum(counts) - counts)[owner, None] + pair // WGMMA_ROWS, pair % WGMMA_ROWS
-    totals, log_masses = totals[tile, :, :, row], log_masses[tile, :, :, row]  # [tokens, heads, kv_heads, spans, ...]
-    spans, seen = totals.shape[3], tiles.keys[tile][:, :, None, None]
-    is_token = (jnp.arange(tokens) < sequences.queries.sum())[:, None, None, None]
-    is_set = is_token & (jnp.arange(spans) * _span_steps(seen, spans) * KEYS < seen)
-    shares = jax.nn.softmax(jnp.where(is_set, log_masses, -jnp.inf), where=is_set)
-    return jnp.where(is_set[..., None], shares[..., None] * totals, 0).sum(3).swapaxes(1, 2)
-
-
-def _span_steps(keys: Array, spans: int) -> Array:
-    return jnp.maximum(lax.div(keys + spans * KEYS - 1, spans * KEYS), SHORTEST_SPAN)
+    tokens, kv_heads, all_heads, key_width = queries.shape
+    heads = heads_in_tile(all_heads)
+    by_group = queries.astype(jnp.bfloat16).reshape(tokens, -1, heads, key_width).swapaxes(0, 1)
+    rows = by_group.reshape(-1, tokens * heads, key_width)
+    rows = jnp.pad(rows, ((0, 0), (0, padded_rows(tokens, heads) - tokens * heads), (0, 0)))
+    totals, log_masses = _attend_spans(rows, cache, layer, page_table, plan.spans, layout, heads, version)
+    merged = _merge_spans(totals, log_masses, plan.merges, heads, version)
+    return merged[..., : layout.value_width].reshape(tokens, kv_heads, all_heads, -1).astype(jnp.float32)
 
 
 def _attend_spans(
-    queries: Array, cache: Array, page_table: Array, tiles: Tiles, layout: EntryLayout, heads: int, version: str
+    queries: Array,  # [groups of heads, tokens * heads, key width]
+    cache: Array,
+    layer: Array | int,
+    page_table: Array,
+    spans: Spans,
+    layout: EntryLayout,
+    heads: int,
+    version: str,
 ) -> tuple[Array, Array]:
-    """Each span's result [tiles, kv_heads, spans, 64, value width], and the log of its softmax's denominator."""
-    count, kv_heads, _, key_width = queries.shape
-    page_size, entry_width, pages = cache.shape[2], cache.shape[4], KEYS // cache.shape[2]
+    """Each span's result [spans, groups, 64, value width in whole lanes], and the log of its softmax's denominator."""
+    groups, _, key_width = queries.shape
+    _, pages_in_layer, page_size, kv_heads, entry_width = cache.shape
+    pages = KEYS // page_size
     value_width = min(layout.value_width, WIDEST_VALUE)
-    parts, longest = layout.value_width // value_width, page_table.shape[1] * page_size
-    spans = min(pl.cdiv(4 * mosaic.CORES, count * kv_heads * parts), pl.cdiv(longest, SHORTEST_SPAN * KEYS), MOST_SPANS)
-    scores_shape, total_shape = (WGMMA_ROWS, KEYS), (WGMMA_ROWS, value_width)
+    grid = len(spans.start), groups, layout.value_width // value_width
+    scores_shape, total_shape = (ROWS, KEYS), (ROWS, value_width)
 
-    def paged_attention(block: Array, tiles_ref: Any, table_ref: Any, queries_ref: Any, *refs: Any) -> None:
-        cache_ref, totals_ref, log_masses_ref, queries_smem, entries_smem, queries_arrived, arrived = refs
-        tile, kv_head, span, part = mosaic.unravel(block, (count, kv_heads, spans, parts))
-        sequence, first_pair, first_position, keys = (tiles_ref[field, tile] for field in range(len(tiles)))
-        start = span * _span_steps(keys, spans) * KEYS
-        steps = jnp.minimum(_span_steps(keys, spans), lax.div(keys - start + KEYS - 1, KEYS))
+    def paged_attention(block: Array, layer_ref: Any, spans_ref: Any, table_ref: Any, *refs: Any) -> None:
+        queries_ref, cache_ref, totals_ref, log_masses_ref, queries_smem, entries_smem, queries_arrived, arrived = refs
+        index, group, part = mosaic.unravel(block, grid)
+        span = Spans(*(ref[index] for ref in spans_ref))
+        first_page = layer_ref[0] * pages_in_layer
 
         def value_columns(offset: int, width: int) -> Any:
-            return pl.ds(pl.multiple_of(layout.value_start + part * value_width + offset, COLUMNS), width)
+            return mosaic.window(layout.value_start + part * value_width + offset, width, COLUMNS)
 
         def fetch(step: Array, stage: Array) -> None:
-            columns = pl.ds(pl.multiple_of(kv_head * entry_width, COLUMNS), entry_width)
-            for index in range(pages):
-                number = lax.div(jnp.minimum(start + step * KEYS + index * page_size, keys - 1), page_size)
-                rows = pl.ds(pl.multiple_of(table_ref[sequence, number] * page_size, page_size), page_size)
-                into = entries_smem.at[stage, pl.ds(index * page_size, page_size)]
-                plgpu.copy_gmem_to_smem(cache_ref.at[rows, columns], into, arrived.at[stage])
+            columns = mosaic.window(lax.div(group, groups // kv_heads) * entry_width, entry_width, COLUMNS)
+            keys = [jnp.minimum(span.start + step * KEYS + page * page_size, span.stop - 1) for page in range(pages)]
+            page_ids = [first_page + table_ref[span.sequence, lax.div(key, page_size)] for key in keys]
+            for page, page_id in enumerate(page_ids):
+                source = cache_ref.at[mosaic.window(page_id * page_size, page_size), columns]
+                plgpu.copy_gmem_to_smem(
+                    source, entries_smem.at[stage, pl.ds(page * page_size, page_size)], arrived.at[stage]
+                )
 
-        def add_step(step: Array, stage: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (peak, mass, total), first_key, entries = state, start + step * KEYS, entries_smem.at[stage]
+        def add_step(step: Array, stage: Array, state: Softmax) -> Softmax:
+            peak, mass, total = state
+            first_key = span.start + step * KEYS
+            entries = entries_smem.at[stage]
+            pl.when(step == 0)(lambda: plgpu.barrier_wait(queries_arrived))
             plgpu.barrier_wait(arrived.at[stage])
 
-            @pl.when(first_key + KEYS > keys)
+            @pl.when(first_key + KEYS > span.stop)
             def clear_unseen_values() -> None:  # they may be another request's NaN, which no zero weight hides
-                is_seen = mosaic.tile_indices((KEYS, COLUMNS), 0) < keys - first_key
+                is_seen = mosaic.tile_indices((KEYS, COLUMNS), 0) < span.stop - first_key
                 for offset in range(0, value_width, COLUMNS):
                     values = entries.at[:, value_columns(offset, COLUMNS)]
                     values[...] = jnp.where(is_seen, mosaic.load_tile(values), 0)
@@ -120,11 +111,13 @@ def _attend_spans(
                 return scores[...]
 
             scores = pl.run_scoped(score, plgpu.ACC(scores_shape, jnp.float32))
-            key, pair = first_key + mosaic.tile_indices(scores_shape, 1), mosaic.tile_indices(scores_shape, 0)
-            is_seen = (key < keys) & ((key - first_position) * heads <= first_pair + pair)
-            scores = jnp.where(is_seen, scores, -jnp.inf)
+            # A token's rows start at its position times the heads, so this is the causal mask. It also hides all keys
+            # past the span from the tile's own rows; the other rows are never read.
+            key_rows = (first_key + mosaic.tile_indices(scores_shape, 1)) * heads + span.row_zero
+            scores = jnp.where(key_rows <= mosaic.tile_indices(scores_shape, 0), scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(1))
-            weights, fade = jnp.exp(scores - mosaic.per_row(new_peak, scores_shape)), jnp.exp(peak - new_peak)
+            weights = jnp.exp(scores - mosaic.per_row(new_peak, scores_shape))
+            fade = jnp.exp(peak - new_peak)
 
             def add_values(total: Any) -> None:
                 plgpu.wgmma(total, weights.astype(jnp.bfloat16), entries.at[:, value_columns(0, value_width)])
@@ -132,32 +125,70 @@ def _attend_spans(
             total = pl.run_state(add_values)(plgpu.ACC.init(total * mosaic.per_row(fade, total_shape)))
             return new_peak, mass * fade + weights.sum(1), total
 
-        @pl.when(start < keys)
+        @pl.when(span.start < span.stop)
         def run() -> None:
-            plgpu.copy_gmem_to_smem(queries_ref.at[tile, kv_head], queries_smem, queries_arrived)
-            plgpu.barrier_wait(queries_arrived)
+            own_queries = queries_ref.at[group, mosaic.window(span.first_row, ROWS, ALIGNMENT)]
+            plgpu.copy_gmem_to_smem(own_queries, queries_smem, queries_arrived)
             total = plgpu.layout_cast(jnp.zeros(total_shape), plgpu.Layout.WGMMA)
-            peak, mass = (
-                plgpu.layout_cast(jnp.full(WGMMA_ROWS, x), plgpu.Layout.WGMMA.reduce(1)) for x in (LOWEST, 0.0)
-            )
+            peak, mass = (plgpu.layout_cast(jnp.full(ROWS, x), plgpu.Layout.WGMMA.reduce(1)) for x in (LOWEST, 0.0))
+            steps = lax.div(span.stop - span.start + KEYS - 1, KEYS)
             peak, mass, total = mosaic.pipeline(steps, STAGES, fetch, add_step, (peak, mass, total))
-            mass = jnp.maximum(mass, 1.0)  # it is 0 for a pair that sees none of the span, and else at least 1
-            own = totals_ref.at[tile, kv_head, span, :, pl.ds(part * value_width, value_width)]
+            mass = jnp.maximum(mass, 1.0)  # it is 0 for a row that sees none of the span, and else at least 1
+            number = spans_ref.number[index]  # read again, since the loop has no register to spare
+            own = totals_ref.at[number, group, :, mosaic.window(part * value_width, value_width)]
             mosaic.store_tile(own, total * mosaic.per_row(1 / mass, total_shape))
 
             @pl.when(part == 0)
             def store_mass() -> None:
-                mosaic.store_tile(log_masses_ref.at[tile, kv_head, span], peak + jnp.log(mass))
+                mosaic.store_tile(log_masses_ref.at[number, group], peak + jnp.log(mass))
 
-    shape = count, kv_heads, spans, WGMMA_ROWS
-    results = [jax.ShapeDtypeStruct(shape + rest, jnp.float32) for rest in ((layout.value_width,), ())]
+    shape = len(spans.start), groups, ROWS
+    whole_lanes = layout.value_width + -layout.value_width % LANES
+    results = [jax.ShapeDtypeStruct(shape + rest, jnp.float32) for rest in ((whole_lanes,), ())]
     scratch = [
-        mosaic.swizzled((WGMMA_ROWS, key_width), jnp.bfloat16),
+        mosaic.swizzled((ROWS, key_width), jnp.bfloat16),
         mosaic.swizzled((STAGES, KEYS, entry_width), jnp.bfloat16),
         plgpu.Barrier(),
         plgpu.Barrier(num_arrivals=pages, num_barriers=STAGES),
     ]
-    kernel = mosaic.launch(
-        paged_attention, results, blocks=count * kv_heads * spans * parts, scratch=scratch, version=version
-    )
-    return kernel(jnp.stack(tiles), page_table, queries, cache.reshape(-1, kv_heads * entry_width))
+    blocks = grid[0] * grid[1] * grid[2]
+    kernel = mosaic.launch(paged_attention, results, blocks=blocks, scratch=scratch, version=version, approximate=True)
+    return kernel(mosaic.scalar(layer), spans, page_table, queries, cache.reshape(-1, kv_heads * entry_width))
+
+
+def _merge_spans(totals: Array, log_masses: Array, merges: Merges, heads: int, version: str) -> Array:
+    """bfloat16 [tokens, groups, heads, width]. A block takes some of one token's heads, with a value across its lanes."""
+    _, groups, _, width = totals.shape
+    tokens = len(merges.spans)
+    most_heads = 1 if tokens <= FEW_TOKENS else MERGED_AT_ONCE
+    own_heads = max(size for size in range(1, most_heads + 1) if heads % size == 0)
+    spans_at_once = MERGED_AT_ONCE // own_heads
+    grid = tokens, groups, heads // own_heads
+
+    def merge_spans(block: Array, merges_ref: Any, totals_ref: Any, log_masses_ref: Any, merged_ref: Any) -> None:
+        token, group, part = mosaic.unravel(block, grid)
+        merge = Merges(*(ref[token] for ref in merges_ref))
+
+        def add_span(number: Array, head: Array, state: Softmax) -> Softmax:
+            peak, mass, total = state
+            place = merge.first_span + jnp.minimum(number, merge.spans - 1), group, merge.first_row + head
+            log_mass = jnp.where(number < merge.spans, log_masses_ref[place], -jnp.inf)
+            new_peak = jnp.maximum(peak, log_mass)
+            share = jnp.exp(log_mass - new_peak)
+            fade = jnp.exp(peak - new_peak)
+            return new_peak, mass * fade + share, total * fade + mosaic.load_vector(totals_ref.at[place]) * share
+
+        def add_spans(turn: Array, states: list[Softmax]) -> list[Softmax]:
+            for offset in range(spans_at_once):
+                number = turn * spans_at_once + offset
+                states = [add_span(number, part * own_heads + head, state) for head, state in enumerate(states)]
+            return states
+
+        empty = jnp.float32(LOWEST), jnp.float32(0), mosaic.across_lanes(jnp.zeros(width))
+        turns = lax.div(merge.spans + spans_at_once - 1, spans_at_once)
+        for head, (_, mass, total) in enumerate(lax.fori_loop(0, turns, add_spans, [empty] * own_heads)):
+            merged_ref[token, group, part * own_heads + head] = (total / jnp.maximum(mass, 1.0)).astype(jnp.bfloat16)
+
+    result = jax.ShapeDtypeStruct((tokens, groups, heads, width), jnp.bfloat16)
+    kernel = mosaic.launch(merge_spans, result, blocks=grid[0] * grid[1] * grid[2], version=version, approximate=True)
+    return kernel(merges, totals, log_masses)

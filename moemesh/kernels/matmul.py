@@ -1,6 +1,6 @@
 """The grouped matmul, under every dense layer (one group) and expert layer (a group to an expert)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from moemesh.kernels import native
 from moemesh.kernels.packed import Packed, Stack, take_rows
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
+from moemesh.kernels.usage import record
 
 DECODED_AT_ONCE = 2**22  # weights
 
@@ -33,16 +34,20 @@ def grouped_matmul(
     Returns:
         float32 [rows, out] for each stack. It has a gradient for x, and treats the weights as frozen.
     """
+    for stack in stacks:
+        record_use(stack, version)
     return _product(x, list(stacks), jnp.asarray(layer, jnp.int32), sizes, version)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _product(x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    takes, run = _fast_version(version)
-    ours, others = ([stack for stack in stacks if takes(stack) == kind] for kind in (True, False))
-    from_ours = iter(run(x, ours, layer, sizes, version) if ours else [])
-    from_others = iter(_in_xla(x, others, layer, sizes) if others else [])
-    return [next(from_ours if takes(stack) else from_others) for stack in stacks]
+    versions = [version_for(stack, version) for stack in stacks]
+    products: dict[int, Array] = {}
+    for own_version in dict.fromkeys(versions):
+        own = {index: stack for index, stack in enumerate(stacks) if versions[index] == own_version}
+        run = _in_xla if own_version == XLA else _on_gpu if own_version in MOSAIC_VERSIONS else _native
+        products.update(zip(own, run(x, list(own.values()), layer, sizes, own_version), strict=True))
+    return [products[index] for index in range(len(stacks))]
 
 
 def _gradient(version: str, inputs: Any, gradients: list[Array]) -> tuple[Array, None, None, None]:
@@ -61,22 +66,28 @@ def _gradient(version: str, inputs: Any, gradients: list[Array]) -> tuple[Array,
 _product.defvjp(lambda *inputs: (_product(*inputs), inputs[:4]), _gradient)
 
 
-def _fast_version(version: str) -> tuple[Callable[[Stack], bool], Callable[..., list[Array]]]:
-    """Which stacks a version takes, and the function that multiplies by them."""
+def version_for(stack: Stack, version: str) -> str:
+    """The version that multiplies by a stack: the one given, or XLA if that does not take its shape."""
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels.matmul_gpu import takes
 
-        return takes, _on_gpu
-    return lambda stack: version != XLA and _native_takes(stack), _native
+        return version if takes(stack) else XLA
+    return version if _native_takes(stack) else XLA
+
+
+def record_use(stack: Stack, version: str) -> None:
+    record("quantized_matmul" if isinstance(stack, Packed) else "grouped_matmul", version_for(stack, version))
 
 
 def _on_gpu(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    from moemesh.kernels.matmul_gpu import matmul_on_gpu
+    from moemesh.kernels import matmul_gpu
 
-    return [_zero_from(sizes.sum(), matmul_on_gpu(x, stack, layer, sizes, version)) for stack in stacks]
+    if len(sizes) == 1:
+        return matmul_gpu.dense(x, stacks, layer, sizes, version)
+    return [_zero_from(sizes.sum(), y) for y in matmul_gpu.by_group(x, stacks, layer, sizes, version)]
 
 
-def _in_xla(x: Array, stacks: list[Stack], layer: Array, sizes: Array) -> list[Array]:
+def _in_xla(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
     if len(sizes) == 1:
         return [_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in stacks]
     return _tile_loop(x, stacks, layer * len(sizes), sizes)
@@ -120,7 +131,7 @@ def _zero_from(row: Array, y: Array) -> Array:
 
 
 def _tile_loop(
-    x: Array, stacks: list[Stack], first_matrix: Array, sizes: Array, multiply: Any = _multiply, axis: int = -2
+    x: Array, stacks: Sequence[Stack], first_matrix: Array, sizes: Array, multiply: Any = _multiply, axis: int = -2
 ) -> list[Array]:
     """A loop over tiles of rows, one group to a tile, which touches only the groups that have rows.
 

@@ -1,10 +1,13 @@
-"""The grouped matmul as a Mosaic GPU kernel.
+"""The dense and the grouped matmul as Mosaic GPU kernels.
 
-A block multiplies one tile of one group's matrix by a tile of that group's rows. The weights are the left
-operand of `wgmma`: only that one can come from registers, where packed weights are decoded, and only the right
-one can be as narrow as the few rows that an expert has in a decode step.
+A block multiplies a tile of a matrix by a tile of rows. The weights are the left operand of `wgmma`: only that one
+can come from registers, where packed weights are decoded, and only the right one can be as narrow as the few rows of
+a decode step. Results go from registers straight to memory, which leaves all shared memory to the stages.
 """
 
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,152 +15,244 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import WGMMA_ROWS
-from moemesh.kernels.packed import STORAGE, Encoding, Packed, Stack, code_values, scale_values
+from moemesh.kernels import mosaic, weights_gpu
+from moemesh.kernels.mosaic import CORES, WGMMA_ROWS
+from moemesh.kernels.packed import Packed, Stack
+from moemesh.kernels.sequences import spread_work
+from moemesh.kernels.weights_gpu import WeightTile
 
-ALIGNMENT = 8  # rows: where a copy into swizzled memory may start
-STEP_BYTES = 128  # of each row of weights
-SCALES_PER_STEP = 8  # in each row of 4-bit weights
-STAGE_BYTES = 96 * 1024  # for all stages, so that two blocks share a core
+NARROWEST, WIDEST = 16, 128  # rows in a tile
+STAGE_BYTES = 108 * 1024  # for all stages, so that two blocks share a core
+DECODE_STEP = 128  # columns
+MOST_STAGES = 8
+MOST_SPLITS = 16
+BLOCKS_PER_CORE = 2
+PADDED_UP_TO = 1024  # rows of a dense matrix that is copied to make it whole tiles
+SUMMED_UP_TO = 2**22  # products in a dense matmul that XLA's reduction does, since it has too few tiles to share out
 
 
 class Tiles(NamedTuple):
-    """Each is int32 [tiles]. A tile that is not needed has no rows."""
+    """Of rows that are sorted by group, with each group starting a tile."""
 
-    matrix: Array
-    start: Array  # the first row that is read
-    low: Array  # from there, the first row of the group
-    high: Array
+    group: Array  # int32 [tiles]; unset past those in use
+    used: Array  # int32 [1]
+
+
+class Tiling(NamedTuple):
+    width: int  # rows of x
+    height: int  # rows of each matrix
+    step: int  # columns
+    stages: int
 
 
 def takes(stack: Stack) -> bool:
-    out, depth = stack.shape[-2:]
-    if stack.dtype != jnp.bfloat16 or out % WGMMA_ROWS or depth % _step_depth(stack):
-        return False
-    if not isinstance(stack, Packed):
-        return True
-    height, width = stack.encoding.block
-    if stack.encoding.code == "int8":
-        return True
-    if stack.encoding.code == "fp8":
-        return height % WGMMA_ROWS == 0 and width % STEP_BYTES == 0
-    blocks = stack.scales.shape[-1]  # a row of them is one copy, which has these limits
-    is_copyable = blocks <= 256 and blocks * stack.scales.dtype.itemsize % 16 == 0
-    return (height, width * SCALES_PER_STEP) == (1, _step_depth(stack)) and is_copyable
+    out = stack.shape[-2]
+    can_pad = len(stack.shape) == 3 and not isinstance(stack, Packed) and out <= PADDED_UP_TO
+    return weights_gpu.takes(stack) and (out % WGMMA_ROWS == 0 or can_pad)
 
 
-def matmul_on_gpu(x: Array, stack: Stack, layer: Array, sizes: Array, version: str) -> Array:
-    """Rows past the sum of `sizes` are left unset."""
-    encoding = stack.encoding if isinstance(stack, Packed) else None
-    weights, *scales = (array.reshape(-1, array.shape[-1]) for array in jax.tree.leaves(stack))
-    (out, depth), planes = stack.shape[-2:], STORAGE[encoding.code][1] if encoding else 1
-    has_row_scales, step = planes > 1, STEP_BYTES // weights.dtype.itemsize
-    is_int8 = encoding is not None and encoding.code == "int8"  # its scales are applied to the product
-    width = _tile_rows(len(x), len(sizes), widest=64 if has_row_scales else 128)
-    height = 2 * WGMMA_ROWS if encoding is None and width == 128 and out % 128 == 0 else WGMMA_ROWS
-    stages = min(STAGE_BYTES // (height * STEP_BYTES + planes * width * step * 2), 8)
-    tiles = _find_tiles(sizes, layer, len(x), width)
+def tile_rows(rows: int, groups: int) -> int:
+    """Enough for nearly every group, if they have about `rows` in all."""
+    return min(max(pl.next_power_of_2(2 * rows // groups), NARROWEST), WIDEST)
 
-    def grouped_matmul(block: Array, tiles_ref: Any, x_ref: Any, weights_ref: Any, *refs: Any) -> None:
-        *scales_refs, y_ref, x_smem, weights_smem, y_smem, arrived, scales_smem, scales_arrived = refs
-        tile, part = mosaic.unravel(block, (len(tiles.start), out // height))
-        first_out = part * height
-        matrix, start, low, high = (tiles_ref[field, tile] for field in range(len(tiles)))
-        own_weights = pl.ds(pl.multiple_of(matrix * out + first_out, height), height)
-        own_rows = pl.ds(pl.multiple_of(start, ALIGNMENT), width)
 
-        def fetch(index: Array, stage: Array) -> None:
-            columns, barrier = pl.ds(index * step, step), arrived.at[stage]
-            plgpu.copy_gmem_to_smem(weights_ref.at[own_weights, columns], weights_smem.at[stage], barrier)
-            plgpu.copy_gmem_to_smem(x_ref.at[:, own_rows, columns], x_smem.at[stage], barrier)
+def most_tiles(rows: int, groups: int, width: int) -> int:
+    return (rows + min(groups, rows) * (width - 1)) // width
 
-        def step_scales(encoding: Encoding, index: Array) -> Array:
-            if has_row_scales:
-                own = mosaic.load_tile(scales_smem.at[:, pl.ds(index * SCALES_PER_STEP, SCALES_PER_STEP)])
-                return _spread(scale_values(own, encoding.code), step)
-            row = matrix * pl.cdiv(out, encoding.block[0]) + lax.div(first_out, encoding.block[0])
-            return scales_refs[0][row, lax.div(index * step, encoding.block[1])]
 
-        def multiply(total: Any) -> Array:
-            def add_step(index: Array, stage: Array, _: None) -> None:
-                scale = step_scales(encoding, index) if encoding and not is_int8 else 1
-                plgpu.barrier_wait(arrived.at[stage])
-                for plane in range(planes):
-                    operand = weights_smem.at[stage]
-                    if encoding:
-                        codes = mosaic.load_tile(operand)
-                        operand = (code_values(codes, encoding.code, plane) * scale).astype(jnp.bfloat16)
-                    plgpu.wgmma(total, operand, x_smem.at[stage, plane].transpose((1, 0)))
-                    plgpu.wgmma_wait(0)
+def dense(x: Array, stacks: Sequence[Stack], layer: Array, rows: Array, version: str) -> list[Array]:
+    """x @ matrix.T for each stack, in one launch for each format among them. Zeros from `rows` [1] on."""
+    x = x.astype(jnp.bfloat16)
+    if all(not isinstance(stack, Packed) for stack in stacks):
+        if x.size * sum(stack.shape[-2] for stack in stacks) <= SUMMED_UP_TO:
+            return [_summed(x, stack, layer, rows) for stack in stacks]
+    products: dict[int, Array] = {}
+    formats = [weights_gpu.storage_format(stack) for stack in stacks]
+    for wanted in dict.fromkeys(formats):
+        own = {index: stack for index, stack in enumerate(stacks) if formats[index] == wanted}
+        products.update(zip(own, _dense(x, list(own.values()), layer, rows, version), strict=True))
+    return [products[index] for index in range(len(stacks))]
 
-            mosaic.pipeline(depth // (planes * step), stages, fetch, add_step, None)
-            return total[...]
 
-        @pl.when(low < high)
-        def run() -> None:
-            if has_row_scales:
-                plgpu.copy_gmem_to_smem(scales_refs[0].at[own_weights], scales_smem, scales_arrived)
-                plgpu.barrier_wait(scales_arrived)
-            y = pl.run_scoped(multiply, plgpu.ACC((height, width), jnp.float32))
-            mosaic.store_tile(y_smem.transpose((1, 0)), plgpu.layout_cast(y, plgpu.Layout.WGMMA_TRANSPOSED))
-            plgpu.commit_smem()
+def by_group(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
+    """For groups that follow each other without gaps. Rows past the sum of `sizes` are left unset."""
+    width = tile_rows(len(x), len(sizes))
+    counts = pl.cdiv(sizes, width)
+    starts = jnp.cumsum(sizes) - sizes
+    group, number = spread_work(counts, most_tiles(len(x), len(sizes), width))
+    sources = (starts[group] + number * width)[:, None] + jnp.arange(width)  # [tiles, width]
+    tiled = jnp.take(x.astype(jnp.bfloat16), sources.ravel(), axis=0, mode="clip")
+    tiles = Tiles(group, counts.sum(keepdims=True))
 
-            @pl.loop(low, high)  # the tile's other rows are other groups'
-            def store(row: Array) -> None:
-                plgpu.copy_smem_to_gmem(y_smem.at[row], y_ref.at[start + row, pl.ds(first_out, height)])
+    row_group, row_number = spread_work(sizes, len(x))
+    places = (jnp.cumsum(counts) - counts)[row_group] * width + row_number
+    products = (by_tile(tiled, [stack], layer, tiles, jnp.float32, version) for stack in stacks)
+    return [jnp.take(y, places, axis=0, mode="clip") for y in products]
 
-            plgpu.wait_smem_to_gmem(0)
 
-    scratch = [
-        mosaic.swizzled((stages, planes, width, step), jnp.bfloat16),
-        mosaic.swizzled((stages, height, step), weights.dtype),
-        plgpu.SMEM((width, height), jnp.float32),
-        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
-        plgpu.SMEM((height, scales[0].shape[1]), scales[0].dtype) if has_row_scales else None,
-        plgpu.Barrier() if has_row_scales else None,
+def by_tile(
+    x: Array,
+    stacks: Sequence[Stack],
+    layer: Array | int,
+    tiles: Tiles,
+    dtype: DTypeLike,
+    version: str,
+    combine: Callable[..., Array] = lambda product: product,
+) -> Array:
+    """`combine` of the products of each tile of x with its group's matrix in each stack.
+
+    Few of the tiles may be in use, so the grid just fills the GPU, and its blocks take the work in turn.
+    """
+    groups, out, depth = stacks[0].shape[-3:]
+    tiling = _choose_tiling(stacks, len(x) // len(tiles.group), together=len(stacks))
+    parts = out // tiling.height
+    blocks = min(len(tiles.group) * parts, BLOCKS_PER_CORE * CORES)
+
+    def expert_matmul(block: Array, layer_ref: Any, tiles_ref: Any, x_ref: Any, inputs: Any, *refs: Any) -> None:
+        y_ref, x_smem, arrived, scratches = refs
+
+        def run_work(turn: Array, _: None) -> None:
+            work = block + turn * blocks
+            tile = lax.div(work, parts)
+            first_out = lax.rem(work, parts) * tiling.height
+            matrix = first_matrix + tiles_ref.group[tile]
+            weights = [
+                WeightTile(*own, matrix, first_out, version) for own in zip(stacks, inputs, scratches, strict=True)
+            ]
+            rows = mosaic.window(tile * tiling.width, tiling.width)
+            products = _multiply(weights, x_ref.at[rows], x_smem, arrived, 0, depth // tiling.step)
+            _store(y_ref.at[rows, mosaic.window(first_out, tiling.height)], combine(*products))
+            plgpu.commit_smem()  # the next turn's copies overwrite what this one read
+
+        first_matrix = layer_ref[0] * groups
+        lax.fori_loop(0, lax.div(tiles_ref.used[0] * parts - block + blocks - 1, blocks), run_work, None)
+
+    result = jax.ShapeDtypeStruct((len(x), out), dtype)
+    kernel = mosaic.launch(expert_matmul, result, blocks=blocks, scratch=_scratch(stacks, tiling), version=version)
+    return kernel(mosaic.scalar(layer), tiles, x, [weights_gpu.kernel_inputs(stack) for stack in stacks])
+
+
+def _summed(x: Array, stack: Any, layer: Array, rows: Array) -> Array:
+    matrix = stack.reshape(-1, *stack.shape[-2:])[layer]
+    x = jnp.where(jnp.arange(len(x))[:, None] < rows, x, 0)
+    return (x[:, None].astype(jnp.float32) * matrix.astype(jnp.float32)).sum(2)
+
+
+@partial(jax.jit, static_argnames="version")  # so that the copies of a layer are traced once
+def _dense(x: Array, given: list[Stack], layer: Array, rows: Array, version: str) -> list[Array]:
+    """Where the tiles are too few for the GPU, the depth is split too. XLA adds those parts as it next reads them."""
+    stacks = [_in_whole_tiles(stack, layer) for stack in given]
+    tiling = _choose_tiling(stacks, min(max(pl.next_power_of_2(len(x)), NARROWEST), WIDEST), together=1)
+    edges = [0, *itertools.accumulate(stack.shape[-2] for stack in stacks)]  # in the joint result
+    row_tiles = pl.cdiv(len(x), tiling.width)
+    parts = edges[-1] // tiling.height
+    splits = _choose_splits(x.shape[1] // tiling.step, row_tiles * parts)
+    steps = x.shape[1] // tiling.step // splits
+    tiling = tiling._replace(stages=min(tiling.stages, steps))
+
+    def dense_matmul(block: Array, layer_ref: Any, rows_ref: Any, x_ref: Any, inputs: Any, *refs: Any) -> None:
+        y_ref, x_smem, arrived, (scratch,) = refs
+        part, row_tile, split = mosaic.unravel(block, (parts, row_tiles, splits))
+        first_out = part * tiling.height
+        own_rows = mosaic.window(row_tile * tiling.width, tiling.width)
+        own_y = y_ref.at[split, own_rows, mosaic.window(first_out, tiling.height)]
+        rows_left = rows_ref[0] - row_tile * tiling.width
+        matrix = layer_ref[0]
+
+        def run(index: int) -> None:
+            own_matrix = matrix if stacks[index].shape == given[index].shape else 0
+            weights = WeightTile(stacks[index], inputs[index], scratch, own_matrix, first_out - edges[index], version)
+            (y,) = _multiply([weights], x_ref.at[own_rows], x_smem, arrived, split * steps, steps)
+            _store(own_y, jnp.where(mosaic.tile_indices(y.shape, 1) < rows_left, y, 0))
+
+        for index, (low, high) in enumerate(itertools.pairwise(edges)):
+            pl.when((rows_left > 0) & (low <= first_out) & (first_out < high))(partial(run, index))
+
+        @pl.when(rows_left <= 0)
+        def clear() -> None:
+            _store(own_y, plgpu.layout_cast(jnp.zeros((tiling.height, tiling.width)), plgpu.Layout.WGMMA))
+
+    padded = jnp.pad(x, ((0, -len(x) % tiling.width), (0, 0)))
+    result = jax.ShapeDtypeStruct((splits, len(padded), edges[-1]), jnp.float32)
+    scratch = _scratch(stacks[:1], tiling)
+    kernel = mosaic.launch(dense_matmul, result, blocks=parts * row_tiles * splits, scratch=scratch, version=version)
+    first, *others = kernel(mosaic.scalar(layer), rows, padded, [weights_gpu.kernel_inputs(stack) for stack in stacks])
+    y = sum(others, first)
+    return [y[: len(x), edge : edge + stack.shape[-2]] for edge, stack in zip(edges, given, strict=False)]
+
+
+def _in_whole_tiles(stack: Any, layer: Array) -> Stack:
+    missing = -stack.shape[-2] % WGMMA_ROWS
+    return jnp.pad(stack[layer], ((0, missing), (0, 0)))[None] if missing else stack
+
+
+def _choose_tiling(stacks: Sequence[Stack], width: int, together: int) -> Tiling:
+    """`together` is the number of stacks that one block multiplies by."""
+    step = weights_gpu.least_step(stacks[0])
+    height = WGMMA_ROWS
+    row_bytes = weights_gpu.STEP_BYTES
+    if not isinstance(stacks[0], Packed):
+        if width == WIDEST and together == 1 and all(stack.shape[-2] % (2 * WGMMA_ROWS) == 0 for stack in stacks):
+            height = 2 * WGMMA_ROWS
+        if width < WGMMA_ROWS and stacks[0].shape[-1] % DECODE_STEP == 0:
+            step = DECODE_STEP
+        row_bytes = 2 * step
+    room = STAGE_BYTES - together * weights_gpu.scale_bytes(stacks[0])
+    stages = room // (together * height * row_bytes + width * step * 2)
+    return Tiling(width, height, step, min(max(stages, 2), MOST_STAGES))
+
+
+def _choose_splits(steps: int, blocks: int) -> int:
+    """The fewest equal parts of the steps that give every core a block, or else the most."""
+    possible = [splits for splits in range(1, MOST_SPLITS + 1) if steps % splits == 0]
+    return next((splits for splits in possible if blocks * splits >= CORES), possible[-1])
+
+
+def _scratch(stacks: Sequence[Stack], tiling: Tiling) -> list[Any]:
+    return [
+        mosaic.swizzled((tiling.stages, tiling.width, tiling.step), jnp.bfloat16),
+        plgpu.Barrier(num_arrivals=1 + len(stacks), num_barriers=tiling.stages),
+        [weights_gpu.scratch(stack, tiling.stages, tiling.height, tiling.step) for stack in stacks],
     ]
-    # Plane p has the columns of x that meet weight p of each packed element, so no weights are shuffled.
-    by_plane = jnp.pad(x.astype(jnp.bfloat16), ((0, width + -len(x) % ALIGNMENT), (0, 0)))
-    by_plane = by_plane.reshape(len(by_plane), -1, planes).transpose(2, 0, 1)
-    result, blocks = jax.ShapeDtypeStruct((len(x), out), jnp.float32), len(tiles.start) * (out // height)
-    kernel = mosaic.launch(grouped_matmul, result, blocks=blocks, scratch=scratch, version=version)
-    if not is_int8:
-        return kernel(jnp.stack(tiles), by_plane, weights, *scales)
-    group = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)).sum(1)
-    return kernel(jnp.stack(tiles), by_plane, weights) * scales[0].reshape(-1, out)[layer * len(sizes) + group]
 
 
-def _step_depth(stack: Stack) -> int:
-    """The columns of the decoded matrix that one step covers."""
-    if not isinstance(stack, Packed):
-        return STEP_BYTES // 2
-    return STEP_BYTES // stack.codes.dtype.itemsize * STORAGE[stack.encoding.code][1]
+def _multiply(
+    weights: list[WeightTile], x_ref: Any, x_smem: Any, arrived: Any, first_step: Array | int, steps: int
+) -> list[Array]:
+    """float32 [height, width] for each of the weights: its product with x_ref [width, depth] over some steps."""
+    stages, width, columns = x_smem.shape
+    # Registers cannot be decoded into while `wgmma` reads them. Shared memory has other stages to go on with.
+    lag = 0 if weights[0].encoding else 1
+
+    def fetch(index: Array, stage: Array) -> None:
+        step = first_step + index
+        for tile in weights:
+            tile.fetch(step, stage, arrived.at[stage])
+        plgpu.copy_gmem_to_smem(
+            x_ref.at[:, mosaic.window(step * columns, columns)], x_smem.at[stage], arrived.at[stage]
+        )
+
+    def accumulate(*totals: Any) -> list[Array]:
+        def add_step(index: Array, stage: Array, _: None) -> None:
+            plgpu.barrier_wait(arrived.at[stage])
+            for total, tile in zip(totals, weights, strict=True):
+                if tile.has_row_scales:
+                    pl.when(index == 0)(tile.wait_for_scales)
+                plgpu.wgmma(total, tile.operand(first_step + index, stage), x_smem.at[stage].transpose((1, 0)))
+                plgpu.wgmma_wait(lag * len(weights))
+
+        mosaic.pipeline(steps, stages, fetch, add_step, None, lag)
+        return [tile.finish(total[...]) for total, tile in zip(totals, weights, strict=True)]
+
+    for tile in weights:
+        if tile.has_row_scales:
+            tile.fetch_scales()
+    return pl.run_scoped(accumulate, *(plgpu.ACC((tile.height, width), jnp.float32) for tile in weights))
 
 
-def _tile_rows(rows: int, groups: int, widest: int) -> int:
-    """Enough for a group of the average size, wherever it starts."""
-    needed = rows if groups == 1 else rows // groups + ALIGNMENT
-    return min(max(pl.next_power_of_2(needed), 16), widest)
-
-
-def _find_tiles(sizes: Array, layer: Array, rows: int, width: int) -> Tiles:
-    groups, ends = len(sizes), jnp.cumsum(sizes)
-    starts = (ends - sizes) // ALIGNMENT * ALIGNMENT
-    counts = jnp.where(sizes > 0, -((starts - ends) // width), 0)
-    most = pl.cdiv(rows, width) if groups == 1 else (rows + min(groups, rows) * (width + ALIGNMENT - 2)) // width
-    group, number = mosaic.spread_work(counts, most)
-    start = starts[group] + number * width
-    low, high = (jnp.clip(edge[group] - start, 0, width) for edge in (ends - sizes, ends))
-    return Tiles(layer * groups + group, start, low, high)
-
-
-def _spread(scales: Array, columns: int) -> Array:
-    """[rows, SCALES_PER_STEP] -> [rows, columns], each repeated. Mosaic GPU has no `repeat`."""
-    shape, repeats = (scales.shape[0], columns), columns // SCALES_PER_STEP
-    spread = jnp.zeros(shape)
-    for index in range(SCALES_PER_STEP):
-        column = jnp.where(mosaic.tile_indices(scales.shape, 1) == index, scales, 0.0).sum(1)
-        spread = jnp.where(mosaic.tile_indices(shape, 1) >= index * repeats, mosaic.per_row(column, shape), spread)
-    return spread
+def _store(y_ref: Any, product: Array) -> None:
+    """Transposes [height, width] into y_ref [width, height]."""
+    transposed = plgpu.layout_cast(product.astype(y_ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+    mosaic.store_tile(y_ref.transpose((1, 0)), transposed)

@@ -13,22 +13,38 @@ from moemesh.kernels.selection import MOSAIC_INTERPRETED
 
 LANES = 128  # the threads of a warpgroup; a vector's length must be a multiple of it
 WGMMA_ROWS = 64
+ALIGNMENT = 8  # rows: where a copy into swizzled memory may start
+EARLY_LAUNCH = False
 CORES = 132  # of an H100 or H200; only the size of grids is tuned by it
 
 
 def launch(
-    body: Callable[..., None], results: Any, *, blocks: int, version: str, scratch: Sequence[Any] = ()
+    body: Callable[..., None],
+    results: Any,
+    *,
+    blocks: int,
+    version: str,
+    scratch: Sequence[Any] = (),
+    approximate: bool = False,  # whether exp and the like may be the hardware's, good to about 2**-21
 ) -> Callable[..., Any]:
     """The kernel that runs `body(block, *input_refs, *result_refs, *scratch_refs)` once in each block."""
+    is_interpreted = version == MOSAIC_INTERPRETED
+
+    def run(*refs: Any) -> None:
+        if EARLY_LAUNCH and not is_interpreted:
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        body(lax.axis_index("block"), *refs)
+
     return plgpu.kernel(
-        lambda *refs: body(lax.axis_index("block"), *refs),
+        run,
         out_type=results,
         scratch_types=scratch,
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=body.__name__,
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if version == MOSAIC_INTERPRETED else None,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=approximate),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if is_interpreted else None,
     )
 
 
@@ -51,25 +67,36 @@ def pipeline[State](
     fetch: Callable[[Array, Array], None],
     use: Callable[[Array, Array, State], State],
     state: State,
+    lag: int = 0,
 ) -> State:
     """Runs `use(step, stage, state)` for each step, with `fetch(step, stage)` up to `stages` steps ahead.
 
-    `use` waits for its stage's copies, and has finished with the stage when it returns.
+    `use` waits for its stage's copies. When it returns, it has finished with the stage of `lag` steps before.
     """
 
     def run(step: Array, state: State) -> State:
-        stage = lax.rem(step, stages)
-        state = use(step, stage, state)
+        state = use(step, lax.rem(step, stages), state)
+        finished = step - lag
 
-        @pl.when(step + stages < steps)
+        @pl.when((finished >= 0) & (finished + stages < steps))
         def refill() -> None:
             plgpu.commit_smem()  # orders the lanes' reads before the copy that overwrites them
-            fetch(step + stages, stage)
+            fetch(finished + stages, lax.rem(finished, stages))
 
         return state
 
     lax.fori_loop(0, jnp.minimum(steps, stages), lambda step, _: fetch(step, step), None)
     return lax.fori_loop(0, steps, run, state)
+
+
+def window(start: Array | int, size: int, alignment: int | None = None) -> Any:
+    """A slice whose start is a multiple of its size, or of `alignment`."""
+    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, alignment or size), size)
+
+
+def scalar(value: Array | int) -> Array:
+    """A number as a kernel's input."""
+    return jnp.asarray(value, jnp.int32).reshape(1)
 
 
 def pad_to_lanes(x: Array, fill: float) -> Array:
@@ -81,6 +108,10 @@ def across_lanes(vector: Array) -> Array:
     return plgpu.layout_cast(vector, plgpu.Layout.WG_STRIDED(vector.shape, vec_size=1))
 
 
+def load_vector(ref: Any) -> Array:
+    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1), optimized=False)
+
+
 def lane_indices(length: int) -> Array:
     return across_lanes(lax.broadcasted_iota(jnp.int32, (length,), 0))
 
@@ -88,6 +119,11 @@ def lane_indices(length: int) -> Array:
 def load_tile(ref: Any) -> Array:
     """A matrix in the registers that `wgmma` uses, from memory of any layout."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def load_column(ref: Any) -> Array:
+    """A vector with an entry for each row of a tile."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
 def store_tile(ref: Any, tile: Array) -> None:
@@ -103,13 +139,3 @@ def tile_indices(shape: tuple[int, ...], axis: int) -> Array:
 
 def per_row(vector: Array, shape: tuple[int, ...]) -> Array:
     return lax.broadcast_in_dim(vector, shape, [0])
-
-
-def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:
-    """For each block, the job that it works on and its number there, when job j takes `counts[j]` blocks.
-
-    Blocks that are left over go to the last job, with numbers from its count on.
-    """
-    ends, block = jnp.cumsum(counts), jnp.arange(blocks)
-    job = (ends[:-1] <= block[:, None]).sum(1)
-    return job, block - (ends - counts)[job]

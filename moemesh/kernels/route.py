@@ -1,13 +1,14 @@
 """Routing: from a router's logits to each token's experts and their weights."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
+from moemesh.kernels.usage import record
 
 TINY = 1e-20  # keeps renormalisation finite when every chosen sigmoid underflows
 
@@ -23,6 +24,16 @@ class RouteRule:
     top_groups: int = 1
 
 
+class Replicas(NamedTuple):
+    """Where the experts are. Tokens take an expert's replicas in turn."""
+
+    slots: Array  # int32 [layers, slots], sorted by their experts
+    first: Array  # int32 [layers, experts]: where each one's slots start there
+    count: Array  # int32 [layers, experts]
+    first_turn: Array  # int32 []: that of the first token, so that devices start with different replicas
+    tokens: Array  # int32 []: those that are not padding
+
+
 def route(logits: Array, rule: RouteRule, bias: Array | None = None, *, version: str = XLA) -> tuple[Array, Array]:
     """Chooses `rule.top_k` distinct experts for each token, best first; a tie goes to the lower id.
 
@@ -33,10 +44,34 @@ def route(logits: Array, rule: RouteRule, bias: Array | None = None, *, version:
     Returns:
         The experts, int32 [tokens, top_k], and their weights, float32 [tokens, top_k].
     """
+    return route_to_slots(logits, rule, None if bias is None else bias[None], 0, None, version=version)
+
+
+def route_to_slots(
+    logits: Array,
+    rule: RouteRule,
+    biases: Array | None,
+    layer: Array | int,
+    replicas: Replicas | None,
+    *,
+    version: str = XLA,
+) -> tuple[Array, Array]:
+    """`route` for one layer of `biases` [layers, experts], giving a slot for each expert and -1 for padding."""
+    record("route", version)
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels.route_gpu import route_on_gpu
 
-        return route_on_gpu(logits, rule, bias, version)
+        return route_on_gpu(logits, rule, biases, layer, replicas, version)
+    experts, weights = _route_in_xla(logits, rule, None if biases is None else biases[layer])
+    if replicas is None:
+        return experts, weights
+    token = jnp.arange(len(experts))[:, None]
+    turn = (replicas.first_turn + token) % replicas.count[layer][experts]
+    slots = replicas.slots[layer][replicas.first[layer][experts] + turn]
+    return jnp.where(token < replicas.tokens, slots, -1), weights
+
+
+def _route_in_xla(logits: Array, rule: RouteRule, bias: Array | None) -> tuple[Array, Array]:
     scores = jax.nn.softmax(logits) if rule.score == "softmax" else jax.nn.sigmoid(logits)
     merit = merit_of(logits, scores, rule, bias)
     if rule.top_groups < rule.groups:

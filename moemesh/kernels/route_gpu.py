@@ -4,39 +4,56 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.route import TINY, RouteRule, merit_of
+from moemesh.kernels.route import TINY, Replicas, RouteRule, merit_of
 
 
-def route_on_gpu(logits: Array, rule: RouteRule, bias: Array | None, version: str) -> tuple[Array, Array]:
+def route_on_gpu(
+    logits: Array, rule: RouteRule, biases: Array | None, layer: Array | int, replicas: Replicas | None, version: str
+) -> tuple[Array, Array]:
     tokens, experts = logits.shape
 
-    def kernel(token: Array, logits_ref: Any, bias_ref: Any, experts_ref: Any, weights_ref: Any) -> None:
-        row = mosaic.across_lanes(logits_ref[token])  # [experts, padded]
+    def route(token: Array, layer_ref: Any, logits_ref: Any, biases_ref: Any, replicas_ref: Any, *results: Any) -> None:
+        chosen_ref, weights_ref = results
+        layer = layer_ref[0]
+        row = mosaic.load_vector(logits_ref.at[token])  # [experts, padded]
         ids = mosaic.lane_indices(row.shape[0])
         scores = _scores(row, rule)
-        merit = merit_of(row, scores, rule, None if bias is None else mosaic.across_lanes(bias_ref[...]))
+        merit = merit_of(row, scores, rule, None if biases is None else mosaic.load_vector(biases_ref.at[layer]))
         # NaN would equal no maximum, and so yield an id out of range.
         merit = jnp.where((ids < experts) & (merit == merit), merit, -jnp.inf)
         if rule.top_groups < rule.groups:
             merit = _keep_best_groups(merit, ids, rule, experts // rule.groups)
-        weights = []
-        for rank in range(rule.top_k):
+        chosen, weights = [], []
+        for _ in range(rule.top_k):
             _, best, merit, remaining = _take_best(merit, ids)
             weights.append(jnp.sum(jnp.where(ids == best, scores, 0.0)))
-            experts_ref[token, rank], ids = best, remaining
+            chosen.append(best)
+            ids = remaining
+        if replicas is not None:
+            chosen = [_slot_of(expert, token, layer, replicas_ref) for expert in chosen]
         factor = rule.scale / (sum(weights) + TINY) if rule.renormalize else rule.scale
-        for rank, weight in enumerate(weights):
-            weights_ref[token, rank] = weight * factor
+        for rank in range(rule.top_k):
+            chosen_ref[token, rank] = chosen[rank]
+            weights_ref[token, rank] = weights[rank] * factor
 
     results = [jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)]
-    chosen, weights = mosaic.launch(kernel, results, blocks=tokens, version=version)(
+    chosen, weights = mosaic.launch(route, results, blocks=tokens, version=version)(
+        mosaic.scalar(layer),
         mosaic.pad_to_lanes(logits, -jnp.inf),
-        mosaic.pad_to_lanes(jnp.zeros(experts) if bias is None else bias, 0),
+        None if biases is None else mosaic.pad_to_lanes(biases, 0),
+        replicas
+        and replicas._replace(first_turn=mosaic.scalar(replicas.first_turn), tokens=mosaic.scalar(replicas.tokens)),
     )
     return chosen, weights
+
+
+def _slot_of(expert: Array, token: Array, layer: Array, refs: Any) -> Array:
+    turn = lax.rem(refs.first_turn[0] + token, refs.count[layer, expert])
+    slot = refs.slots[layer, refs.first[layer, expert] + turn]
+    return jnp.where(token < refs.tokens[0], slot, -1)
 
 
 def _scores(logits: Array, rule: RouteRule) -> Array:

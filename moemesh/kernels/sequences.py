@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -16,3 +17,13 @@ class Sequences(NamedTuple):
     seats: Array  # int32 [sequences]: its index in the arrays of per-sequence state; -1 for padding
     page_table: Array  # int32 [sequences, pages]
     owners: Array  # int32 [tokens]: each token's sequence; 0 for padding
+
+
+def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:
+    """For each block, the job that it works on and its number there, when job j takes `counts[j]` blocks.
+
+    Blocks that are left over go to the last job, with numbers from its count on.
+    """
+    ends, block = jnp.cumsum(counts), jnp.arange(blocks)
+    job = (ends[:-1] <= block[:, None]).sum(1)
+    return job, block - (ends - counts)[job]

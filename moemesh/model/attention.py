@@ -1,14 +1,16 @@
 """Grouped-query attention with rotary embeddings."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.attention import EntryLayout, paged_attention, write_entries
+from moemesh.kernels.attention import EntryLayout, paged_attention, plan_attention, write_entries
 from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
-from moemesh.model.rope import Rope
+from moemesh.model.rope import Rope, Rotation
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
 
@@ -41,25 +43,31 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(scope / "k_norm", width, epsilon) if qk_norm else nnx.data(None)
         self.rope = Rope.read(config, width)
         self.scale = width**-0.5 if scale is None else scale
-        self.scope, self.kv_heads, self.width = scope, kv_heads, width
+        self.scope, self.heads, self.kv_heads, self.width = scope, heads, kv_heads, width
 
     def cache_buffers(self, capacity: Capacity) -> Buffer:
         return paged_buffer(self.scope, capacity, Axis("kv_heads", self.kv_heads), 2 * self.width)
 
-    def plan(self, batch: Batch) -> None:
-        return None
+    def plan(self, batch: Batch) -> tuple[Rotation, Any]:
+        """What all layers share: the rotation of each token, and the kernel's plan."""
+        kv_heads = max(self.kv_heads // self.scope.target.mesh.tp, 1)
+        heads = self.heads // self.scope.target.mesh.tp // kv_heads
+        version = Site(batch).version(self.scope.target.kernels.attention)
+        rotation = self.rope.rotation(batch.positions)
+        return rotation, plan_attention(batch.sequences, kv_heads, heads, version=version)
 
     def __call__(self, x: Array, cache: Array, site: Site) -> tuple[Array, Array]:
         tokens, batch = len(x), site.batch
+        rotation, plan = site.plan
         projected = project(x, site, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (y.reshape(tokens, -1, self.width) for y in projected)  # [tokens, heads, width]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, site), self.k_norm(k, site)
-        q, k = self.rope(q, batch.positions), self.rope(k, batch.positions)
+        q, k = self.rope.rotate(q, rotation), self.rope.rotate(k, rotation)
         cache = write_entries(cache, site.layer, batch.places, jnp.concatenate([k, v], axis=-1))
         q = self.scale * q.reshape(tokens, k.shape[1], -1, self.width)  # [tokens, kv_heads, heads each, width]
         layout, version = EntryLayout(self.width, self.width), site.version(self.scope.target.kernels.attention)
-        attended = paged_attention(q, cache, site.layer, batch.sequences, layout, version=version)
+        attended = paged_attention(q, cache, site.layer, batch.sequences, layout, plan, version=version)
         return self.o_proj(attended.reshape(tokens, -1), site), cache
 
 

@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
+from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
 from moemesh.model.batch import Site
 from moemesh.model.feed_forward import Activation
 from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.mesh import Axis
-
-PASS_MARGIN = 2  # a pass holds this many times the pairs that even routing would bring to a device
-SMALLEST_PASS = 64
 
 
 @dataclass(frozen=True)
@@ -56,33 +53,24 @@ class Experts(nnx.Module):
             weights: float32 [rows, top_k].
             rank_ranges: int32 [rows], of the rows' adapters.
         """
-        (rows, top_k), adapters, layer = slots.shape, site.batch.adapters, site.layer
-        keys = jnp.where(slots < 0, self.slots_per_device, slots).ravel()
-        order = jnp.argsort(keys)  # of the pairs (row, rank), by slot, with those for other devices last
-        places = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, len(order)), unique_indices=True)
-        places = jnp.where(slots < 0, -1, places.reshape(rows, top_k))
-        ends = jnp.cumsum(jnp.zeros(self.slots_per_device, jnp.int32).at[keys].add(1, mode="drop"))
+        adapters = site.batch.adapters
+        matrices = self.gate_proj, self.up_proj, self.down_proj
 
-        # Every pair could be for this device, but few are. Sizing a pass for all would waste most of its work.
-        most = rows * min(top_k, self.slots_per_device)
-        size = (
-            most
-            if site.batch.is_training
-            else min(max(PASS_MARGIN * rows * top_k // self.devices, SMALLEST_PASS), most)
+        def run_sorted(rows: Array, sizes: Array) -> Array:
+            own_adapters = adapters and adapters._replace(ranges=None if rank_ranges is None else rank_ranges[rows])
+            inner = self.activation(*multiply(x[rows], matrices[:2], site.layer, sizes, own_adapters))
+            return multiply(inner, matrices[2:], site.layer, sizes, own_adapters)[0]
+
+        # Adapters add to each product, so the three matmuls then stay apart.
+        is_adapted = adapters is not None and any(matrix.name in adapters.factors for matrix in matrices)
+        stacks = ExpertStacks(*(matrix.stack for matrix in matrices), self.activation)
+        return expert_sum(
+            x,
+            Choices(slots, weights),
+            stacks,
+            site.layer,
+            devices=self.devices,
+            run_sorted=run_sorted if is_adapted or len({matrix.version for matrix in matrices}) > 1 else None,
+            version=self.gate_proj.version,
+            is_training=site.batch.is_training,
         )
-
-        def add_pass(number: Array | int, total: Array) -> Array:
-            first = number * size
-            sizes = jnp.diff(jnp.clip(ends - first, 0, size), prepend=0)
-            own = lax.dynamic_slice_in_dim(jnp.pad(order, (0, -most % size)), first, size) // top_k
-            own_adapters = adapters and adapters._replace(ranges=None if rank_ranges is None else rank_ranges[own])
-            inner = self.activation(*multiply(x[own], [self.gate_proj, self.up_proj], layer, sizes, own_adapters))
-            (y,) = multiply(inner, [self.down_proj], layer, sizes, own_adapters)
-            # Gathering in the order of top-k fixes the order of the sum, which a scatter-add would not.
-            for place, weight in zip((places - first).T, weights.T, strict=True):
-                is_here = (place >= 0) & (place < size)
-                total += jnp.where(is_here[:, None], weight[:, None] * y[jnp.where(is_here, place, 0)], 0)
-            return total
-
-        zeros = jnp.zeros(x.shape, jnp.float32)
-        return add_pass(0, zeros) if size == most else lax.fori_loop(0, -(-ends[-1] // size), add_pass, zeros)

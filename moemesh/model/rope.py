@@ -13,6 +13,8 @@ from moemesh.model.config import Config
 # "dynamic" differs from "default" only past max_position_embeddings, which no context here exceeds.
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
 
+type Rotation = tuple[Array, Array]  # cosines and sines, [tokens, 1, pairs]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -48,10 +50,16 @@ class Rope:
         )
 
     def __call__(self, x: Array, positions: Array) -> Array:
+        return self.rotate(x, self.rotation(positions))
+
+    def rotation(self, positions: Array) -> Rotation:
+        angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)
+        return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+
+    def rotate(self, x: Array, rotation: Rotation) -> Array:
         """Rotates the leading channels of x [tokens, heads, width]. The result has each pair in two halves."""
         pairs = len(self.frequencies)
-        angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)  # [tokens, 1, pairs]
-        cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+        cos, sin = rotation
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         if self.interleaved:
             first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]

@@ -5,15 +5,15 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from moemesh.kernels.route import RouteRule, route
+from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear
 from moemesh.model.weights import PlacementTable, Scope
-from moemesh.sharding.exchange import choose_replicas, own_share
-from moemesh.sharding.mesh import Axis
+from moemesh.sharding.exchange import own_share
+from moemesh.sharding.mesh import ALL_DEVICES, TENSOR, Axis
 
 MAX_EXPERTS = 16384
 
@@ -62,8 +62,9 @@ class Router(nnx.Module):
 
     def choose(self, logits: Array, site: Site) -> tuple[Array, Array]:
         """The same from the gate's logits [tokens, experts]."""
-        bias = None if self.bias is None else self.bias[site.layer]
-        experts, weights = route(own_share(logits), self.rule, bias, version=site.version(self.version))
-        slots = choose_replicas(experts, *(table[site.layer] for table in self.replicas))
-        is_token = own_share(jnp.arange(len(logits)) < site.batch.size)
-        return jnp.where(is_token[:, None], slots, -1), weights
+        own = own_share(logits)
+        before = lax.axis_index(TENSOR) * len(own)  # the tokens in other devices' shares
+        slots, first, count = (table[...] for table in self.replicas)
+        replicas = Replicas(slots, first, count, lax.axis_index(ALL_DEVICES), site.batch.size - before)
+        biases = None if self.bias is None else self.bias[...]
+        return route_to_slots(own, self.rule, biases, site.layer, replicas, version=site.version(self.version))
