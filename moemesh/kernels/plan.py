@@ -23,7 +23,7 @@ def plan_dispatch(slots: Array, peers: int, slots_per_peer: int, *, version: str
     Args:
         slots: int32 [tokens, top_k], the physical slots of each token's experts; -1 for none.
     """
-    usage.record("plan", version)
+    usage.record("plan", version if version in MOSAIC_VERSIONS else XLA)
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels.plan_gpu import plan_on_gpu
 

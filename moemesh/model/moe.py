@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moemesh.kernels.combine import Norm
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.experts import ExpertNames, Experts
@@ -35,9 +36,12 @@ class Bottleneck(nnx.Module):
         self.norm = RMSNorm(scope / "routed_expert_norm", self.width, epsilon) if has_norm else nnx.data(None)
         self.wire_dtype = jnp.dtype(scope.target.dtype)
 
+    def norm_of_sums(self, site: Site) -> Norm | None:
+        """The exchange applies it as it sums the experts' results."""
+        return None if self.norm is None else Norm(self.norm.weight[...], site.layer, self.norm.epsilon)
+
     def widen(self, share: Array, tokens: int, site: Site) -> Array:
         """From this device's share of the tokens [share, width] to its columns of them all [tokens, columns]."""
-        share = share if self.norm is None else self.norm(share, site)
         return self.up_proj(join_shares(share, tokens, self.wire_dtype), site)
 
 
@@ -97,8 +101,8 @@ class SparseMoE(nnx.Module):
         def run_own_experts(local_slots: Array, payloads: tuple[Array, Array, Array | None]) -> Array:
             return self.experts(payloads[0], local_slots, *payloads[1:], site)
 
-        exchange = Exchange(
-            self.experts.slots_per_device, target.dtype, target.kernels.plan, target.exchange, target.mesh.hosts
-        )
+        version = site.version(target.kernels.plan)
+        exchange = Exchange(self.experts.slots_per_device, target.dtype, version, target.exchange, target.mesh.hosts)
         payloads = x.astype(target.dtype), weights, None if ranges is None else own_share(ranges)
-        return exchange(slots, payloads, run_own_experts, meanwhile=shared)
+        norm = None if self.bottleneck is None else self.bottleneck.norm_of_sums(site)
+        return exchange(slots, payloads, run_own_experts, shared, norm)

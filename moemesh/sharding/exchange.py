@@ -16,9 +16,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED, RAGGED
+from moemesh.kernels.combine import Norm, combine
 from moemesh.kernels.plan import Plan, plan_dispatch
+from moemesh.kernels.words import slots_of_peer, unpack, unpack_own
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
-from moemesh.sharding.wire import Peers, Sizes, send, swap
+from moemesh.sharding.wire import ALONE, Peers, Sizes, send, swap
 
 type RunExperts = Callable[[Array, Any], Array]
 
@@ -47,12 +49,12 @@ def exchange(slots: Array, payloads: Any, run_experts: RunExperts, **settings: A
 class Exchange:
     slots_per_device: int
     wire_dtype: DTypeLike  # the type in which results travel back
-    plan_version: str
+    plan_version: str  # of the kernels that plan, unpack and combine
     kind: str = PADDED  # whether whole buffers travel, or only their rows in use
     hosts: int = 1
 
     def __call__(
-        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None
+        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None, norm: Norm | None = None
     ) -> tuple[Array, Any]:
         """Sends tokens to their experts, and sums what comes back. A stage has one collective each way.
 
@@ -62,41 +64,61 @@ class Exchange:
             run_experts: takes the slots on this device [rows, top_k], with -1 for all others, and the payloads
                 [rows, ...]; returns float32 [rows, width]. Rows with no slot here may hold anything, both ways.
             meanwhile: arrays that are to be computed while the tokens travel.
+            norm: of the sums.
 
         Returns:
-            float32 [tokens, width], and `meanwhile`.
+            The sums [tokens, width], and `meanwhile`. They are float32, or `wire_dtype` after a norm.
         """
         devices = lax.axis_size(ALL_DEVICES)
         hosts = 1 if devices % self.hosts else self.hosts  # unequal hosts have no place in common
-        stages = [Peers(hosts, stride=devices // hosts), Peers(devices // hosts)]
-        return self._through([peers for peers in stages if peers.count > 1], slots, payloads, run_experts, meanwhile)
+        across = Peers(hosts, stride=devices // hosts)
+        within = Peers(devices // hosts)
+        run_experts = jax.named_scope("experts")(run_experts)
+        if devices == 1:
+            sums = run_experts(slots, payloads)
+            return sums if norm is None else norm.apply(sums, self.wire_dtype), meanwhile
+        if across.count == 1 or within.count == 1:
+            return self._stage(Peers(devices), slots, payloads, run_experts, meanwhile, norm)
+        if self.kind == PADDED:  # a padded buffer for each device of the host would hold all rows, so one serves all
+            return self._stage(across, slots, payloads, run_experts, meanwhile, norm, neighbours=within)
 
-    def _through(
-        self, stages: Sequence[Peers], slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None
+        def run_host(host_slots: Array, arrived: Any) -> Array:
+            return self._stage(within, host_slots, arrived, run_experts)[0]
+
+        return self._stage(across, slots, payloads, run_host, meanwhile, norm)
+
+    def _stage(
+        self,
+        peers: Peers,
+        slots: Array,
+        payloads: Any,
+        run: RunExperts,
+        meanwhile: Any = None,
+        norm: Norm | None = None,
+        neighbours: Peers = ALONE,
     ) -> tuple[Array, Any]:
-        """The slots count from the first one that the stages reach."""
-        if not stages:
-            with jax.named_scope("experts"):
-                return run_experts(slots, payloads), meanwhile
-        peers, *later = stages
+        """There and back. The slots count from the first peer's first. Each peer shares the work with `neighbours`."""
+
+        def unpack_here(words: Array, packed: Sequence[Array]) -> list[Array]:
+            if neighbours == ALONE:
+                numbers, *others = unpack(words, packed)
+                return [numbers - 1, *others]
+            device = lax.axis_index(ALL_DEVICES)
+            return unpack_own(words, packed, device, neighbours.count, self.slots_per_device, version=self.plan_version)
+
         slots_per_peer = self.slots_per_device * peers.stride
-        # A padded buffer for each device of the host would hold all rows, so one copy serves them all.
-        neighbours = later.pop() if later and self.kind == PADDED else Peers(1)
         with jax.named_scope("plan"):
             plan = plan_dispatch(slots, peers.count, slots_per_peer, version=self.plan_version)
             sizes = Sizes(plan.counts, swap(plan.counts, peers)) if self.kind == RAGGED else None
         with jax.named_scope("dispatch"):
-            buffers = _pack(plan, slots, payloads, slots_per_peer)
-            (numbers, payloads), meanwhile = send(buffers, sizes, meanwhile, peers, neighbours)
-            slots = numbers - 1
-            if neighbours.count > 1:
-                slots = _slots_of(neighbours.own_index, slots, self.slots_per_device)
-        results, _ = self._through(later, slots, payloads, run_experts)
+            buffers = _fill_buffers(plan, slots, payloads, slots_per_peer)
+            (own_slots, arrived), meanwhile = send(buffers, sizes, meanwhile, peers, neighbours, unpack_here)
+        results = run(own_slots, arrived)
         with jax.named_scope("combine"):
-            if neighbours.count > 1:
-                results = self._sum_within_host(results, slots, neighbours)
+            if neighbours != ALONE:
+                results = self._sum_within_host(results, own_slots, neighbours)
             returned = swap(results.astype(self.wire_dtype), peers, sizes and sizes.reversed())
-            return _combine(plan, returned), meanwhile
+            return combine(returned, plan.row, norm, version=self.plan_version), meanwhile
 
     def _sum_within_host(self, results: Array, slots: Array, neighbours: Peers) -> Array:
         """From results [neighbours * rows, width] to the sums [rows, width] for the rows that this device passed on."""
@@ -105,29 +127,12 @@ class Exchange:
         return functools.reduce(jnp.add, jnp.split(parts.astype(jnp.float32), neighbours.count))
 
 
-def _slots_of(peer: Array, slots: Array, slots_per_peer: int) -> Array:
-    """Counted from the peer's first, with -1 for those that it does not hold."""
-    own = slots - peer * slots_per_peer
-    return jnp.where((own >= 0) & (own < slots_per_peer), own, -1)
-
-
-def _pack(plan: Plan, slots: Array, payloads: Any, slots_per_peer: int) -> tuple[Array, Any]:
-    """The buffers [peers * tokens, ...]. Slots count from 1 in them, since a row that is not sent arrives as zeros."""
+def _fill_buffers(plan: Plan, slots: Array, payloads: Any, slots_per_peer: int) -> tuple[Array, Any]:
+    """Each is [peers * tokens, ...]. Slots count from 1 in them, because a row that is not sent arrives as zeros."""
     token = plan.token.ravel()
     peer = jnp.arange(len(token))[:, None] // len(slots)
-    slots, payloads = jax.tree.map(lambda array: _rows(array, token), (slots, payloads))
-    return _slots_of(peer, slots, slots_per_peer) + 1, payloads
 
+    def take(array: Array) -> Array:
+        return array.at[token].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-def _combine(plan: Plan, returned: Array) -> Array:
-    """Sums each token's rows of [peers * tokens, width], in float32 and in the order of the peers."""
-    peers, tokens = plan.row.shape
-    total = jnp.zeros((tokens, returned.shape[1]), jnp.float32)
-    for peer in range(peers):
-        row = plan.row[peer]
-        total += jnp.where(row[:, None] >= 0, _rows(returned, peer * tokens + jnp.maximum(row, 0)), 0)
-    return total
-
-
-def _rows(array: Array, rows: Array) -> Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return slots_of_peer(take(slots), peer, slots_per_peer) + 1, jax.tree.map(take, payloads)

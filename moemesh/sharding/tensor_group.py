@@ -1,6 +1,6 @@
 """The collectives of a tensor group, whose devices have the same tokens. They run inside `shard_map`.
 
-Each travels in `dtype`, and gives back the type that it was given. A group of one rounds nothing.
+Each travels in `dtype`, and returns the type that it was given. A group of one rounds nothing.
 """
 
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def share_as_part(share: Array, length: int, axis: int = 0) -> Array:
     tp = lax.axis_size(TENSOR)
     if tp > 1:
         copies = jnp.tile(share, [tp if other == axis else 1 for other in range(share.ndim)])
-        owner = lax.broadcasted_iota(jnp.int32, copies.shape, axis) // share.shape[axis]
+        owner = lax.div(lax.broadcasted_iota(jnp.int32, copies.shape, axis), share.shape[axis])
         share = jnp.where(owner == lax.axis_index(TENSOR), copies, 0)
     return lax.slice_in_dim(share, 0, length, axis=axis)
 

@@ -1,5 +1,6 @@
 """One all-to-all for any number of arrays, of any types. It runs inside `shard_map`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from moemesh.kernels.words import pack, unpack
 from moemesh.sharding.mesh import ALL_DEVICES
+
+type Unpack = Callable[[Array, Sequence[Array]], list[Array]]  # as `unpack`
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class Peers:
     @property
     def own_index(self) -> Array:
         return lax.axis_index(ALL_DEVICES) // self.stride % self.count
+
+
+ALONE = Peers(1)
 
 
 class Sizes(NamedTuple):
@@ -49,34 +56,33 @@ def swap(arrays: Any, peers: Peers, sizes: Sizes | None = None) -> Any:
 
     With `sizes` only the rows in use travel, and the others arrive as zeros.
     """
-    return send(arrays, sizes, None, peers, Peers(1))[0]
+    return send(arrays, sizes, None, peers, ALONE, unpack)[0]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def send(arrays: Any, sizes: Sizes | None, meanwhile: Any, peers: Peers, neighbours: Peers) -> tuple[Any, Any]:
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+def send(
+    arrays: Any, sizes: Sizes | None, meanwhile: Any, peers: Peers, neighbours: Peers, unpacking: Unpack
+) -> tuple[Any, Any]:
     """`swap`, after which each device copies what it got to its `neighbours`.
 
     Returns:
-        The arrays [neighbours * peers * rows, ...]; and `meanwhile`, which is made due when the swap ends, so that
-        XLA computes it while the swap is under way.
+        The arrays [neighbours * peers * rows, ...], as `unpacking` reads them; and `meanwhile`, which is made due
+        when the swap ends, so that XLA computes it while the swap is under way.
     """
     leaves, structure = jax.tree.flatten(arrays)
-    word = jnp.dtype(f"uint{8 * min(leaf.dtype.itemsize for leaf in leaves)}")
-    parts = [_to_words(leaf, word) for leaf in leaves]
-    words = _all_to_all(jnp.concatenate(parts, axis=1), peers, sizes)
+    words = _all_to_all(pack(leaves), peers, sizes)
     if meanwhile is not None:
         words, meanwhile = lax.optimization_barrier((words, meanwhile))
-    if neighbours.count > 1:
+    if neighbours != ALONE:
         words = lax.all_gather(words, ALL_DEVICES, axis_index_groups=neighbours.groups, tiled=True)
-    parts = jnp.split(words, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
-    return jax.tree.unflatten(structure, map(_from_words, parts, leaves)), meanwhile
+    return jax.tree.unflatten(structure, unpacking(words, leaves)), meanwhile
 
 
 def _send_forward(arrays: Any, sizes: Sizes | None, *others: Any) -> tuple[tuple[Any, Any], Sizes | None]:
     return send(arrays, sizes, *others), sizes
 
 
-def _send_back(peers: Peers, neighbours: Peers, sizes: Sizes | None, gradients: Any) -> tuple[Any, None, Any]:
+def _send_back(peers: Peers, neighbours: Peers, _: Unpack, sizes: Sizes | None, gradients: Any) -> tuple[Any, ...]:
     """Words have no gradient, so the packing cannot be differentiated as it stands."""
 
     def sum_copies(gradient: Array) -> Array:
@@ -85,27 +91,12 @@ def _send_back(peers: Peers, neighbours: Peers, sizes: Sizes | None, gradients: 
 
     of_arrays, of_meanwhile = gradients
     floats = jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, of_arrays)
-    if neighbours.count > 1:
+    if neighbours != ALONE:
         floats = jax.tree.map(sum_copies, floats)
     return swap(floats, peers, sizes and sizes.reversed()), None, of_meanwhile
 
 
 send.defvjp(_send_forward, _send_back)
-
-
-def _to_words(array: Array, word: np.dtype) -> Array:
-    """[rows, words]. A wider type is cut into planes by shifts, which XLA fuses with their neighbours."""
-    bits = array.reshape(len(array), -1).view(f"uint{8 * array.dtype.itemsize}")
-    shifts = range(0, 8 * array.dtype.itemsize, 8 * word.itemsize)
-    return jnp.concatenate([(bits >> shift).astype(word) for shift in shifts], axis=1)
-
-
-def _from_words(words: Array, like: Array) -> Array:
-    planes = jnp.split(words.astype(f"uint{8 * like.dtype.itemsize}"), like.dtype.itemsize // words.dtype.itemsize, 1)
-    bits = planes[0]
-    for index, plane in enumerate(planes[1:], start=1):
-        bits |= plane << 8 * words.dtype.itemsize * index
-    return bits.view(like.dtype).reshape(len(words), *like.shape[1:])
 
 
 def _all_to_all(buffers: Array, peers: Peers, sizes: Sizes | None) -> Array:

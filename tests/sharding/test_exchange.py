@@ -9,11 +9,14 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh import InputError, Placement
 from moemesh.engine import loading
+from moemesh.kernels import usage
+from moemesh.kernels.combine import Norm
+from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.sharding.exchange import Exchange, choose_replicas, exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.placement import replica_lookup
 from tests import k3_oracle
-from tests.support import assert_close, assert_matches_reference, load_tiny, random_prompts
+from tests.support import ADAPTERS, assert_close, assert_matches_reference, load_tiny, random_prompts
 
 SLOTS_PER_DEVICE, TOP_K = 4, 3
 SHAPES = [MeshShape(1), MeshShape(3), MeshShape(6, tp=3, hosts=3), MeshShape(8, tp=2, hosts=2), MeshShape(5, hosts=2)]
@@ -47,12 +50,18 @@ def ragged_collective(monkeypatch):
     monkeypatch.setattr(lax, "ragged_all_to_all", emulated_ragged_all_to_all)
 
 
+def scale_by_slot(local, payloads):
+    """Toy experts: slot s multiplies by s + 1."""
+    x, weights = payloads
+    factors = jnp.where(local >= 0, lax.axis_index(ALL_DEVICES) * SLOTS_PER_DEVICE + local + 1, 0)
+    return x * (factors * weights).sum(1, keepdims=True)
+
+
 def toy_layer(slots, x, weights, wire_dtype=jnp.float32, **settings):
-    """Slot s multiplies by s + 1; an unused row gives NaN. Also returns how many tokens arrived on this device."""
+    """An unused row gives NaN. Also returns how many tokens arrived on this device."""
 
     def run_experts(local, payloads):
-        factors = jnp.where(local >= 0, lax.axis_index(ALL_DEVICES) * SLOTS_PER_DEVICE + local + 1, 0)
-        y = payloads["x"] * (factors * payloads["weights"]).sum(1, keepdims=True)
+        y = scale_by_slot(local, (payloads["x"], payloads["weights"]))
         arrivals.append((local >= 0).any(1))
         return y if lax.axis_size(ALL_DEVICES) == 1 else jnp.where(arrivals[0][:, None], y, jnp.nan)
 
@@ -61,13 +70,13 @@ def toy_layer(slots, x, weights, wire_dtype=jnp.float32, **settings):
     return exchange(slots, {"x": x, "weights": weights}, run_experts, **settings), arrivals[0].sum()[None]
 
 
-def toy_inputs(tokens, devices, routing="random"):
+def toy_inputs(tokens, devices, routing="random", width=5):
     random = np.random.default_rng(0)
     among = SLOTS_PER_DEVICE if routing == "all to one device" else devices * SLOTS_PER_DEVICE
     slots = random.random((tokens, among)).argsort()[:, :TOP_K].astype(np.int32)
     if routing == "one token":
         slots[1:] = -1
-    return slots, random.random((tokens, 5), np.float32), random.random((tokens, TOP_K), np.float32)
+    return slots, random.random((tokens, width), np.float32), random.random((tokens, TOP_K), np.float32)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -123,12 +132,8 @@ def test_results_travel_in_bfloat16_and_are_summed_in_float32_host_by_host(kind)
 @pytest.mark.parametrize("kind", ["padded", "ragged"])
 def test_gradients_pass_back_through_both_stages_and_what_runs_meanwhile(kind):
     def layer(slots, x, weights):
-        def run_experts(local, payloads):
-            factors = jnp.where(local >= 0, lax.axis_index(ALL_DEVICES) * SLOTS_PER_DEVICE + local + 1, 0)
-            return payloads[0] * (factors * payloads[1]).sum(1, keepdims=True)
-
         two_stages = Exchange(SLOTS_PER_DEVICE, jnp.float32, "xla", kind, hosts=3)
-        routed, shared = two_stages(slots, (x, weights), run_experts, meanwhile=x**2)
+        routed, shared = two_stages(slots, (x, weights), scale_by_slot, meanwhile=x**2)
         return routed + shared
 
     slots, x, weights = toy_inputs(6 * 7, devices=6)
@@ -139,6 +144,22 @@ def test_gradients_pass_back_through_both_stages_and_what_runs_meanwhile(kind):
 
     np.testing.assert_allclose(of_x, probe * (((slots + 1) * weights).sum(1, keepdims=True) + 2 * x), rtol=1e-5)
     np.testing.assert_allclose(of_weights, (slots + 1) * (probe * x).sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_both_stages_through_the_interpreted_kernels(no_races):
+    def layer(slots, x, weights):
+        two_stages = Exchange(SLOTS_PER_DEVICE, jnp.float32, MOSAIC_INTERPRETED, hosts=2)
+        return two_stages(slots, (x, weights), scale_by_slot, norm=Norm(np.full((1, 128), 3, np.float32), 0, 1.0))[0]
+
+    slots, x, weights = toy_inputs(4 * 2, devices=4, width=128)
+
+    with usage.recording(used := {}):
+        y = on_mesh(layer, MeshShape(4))(slots, x, weights)
+
+    sums = x * ((slots + 1) * weights).sum(1, keepdims=True)
+    np.testing.assert_allclose(y, 3 * sums / np.sqrt((sums**2).mean(1, keepdims=True) + 1), rtol=1e-5)
+    assert used == {"plan": {MOSAIC_INTERPRETED}}
+    no_races()
 
 
 @pytest.mark.parametrize(("devices", "hosts", "stages"), [(1, 1, 0), (2, 1, 1), (2, 2, 1), (4, 2, 2)])
@@ -164,6 +185,14 @@ def test_a_model_through_the_ragged_exchange(two_hosts, monkeypatch):
     monkeypatch.setattr(loading, "has_ragged_collective", lambda device: True)
     with load_tiny("deepseek_v3", devices=4, tp=2, exchange="ragged") as engine:
         assert_matches_reference(engine, "deepseek_v3")
+
+
+@pytest.mark.slow
+def test_adapters_keep_their_ranks_through_both_stages(two_hosts):
+    with load_tiny("qwen3_moe", devices=4, tp=2, lora_rank=3) as engine:
+        engine.load_adapter("one", ADAPTERS / "per_expert")
+        reference = np.load(ADAPTERS / "per_expert" / "expected.npz")
+        assert_close(engine.logits(reference["token_ids"], "one"), reference["logits"])
 
 
 def test_a_bottleneck_and_a_shared_expert_on_two_hosts(two_hosts, tmp_path):

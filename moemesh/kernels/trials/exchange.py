@@ -1,24 +1,58 @@
-"""Trials of the kernels around the exchange."""
+"""Trials of the kernels around the exchange, in Kimi-K3's shapes on 4 hosts of 8 GPUs."""
 
 from collections.abc import Iterator
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from moemesh.kernels.combine import Norm, combine
 from moemesh.kernels.plan import plan_dispatch
-from moemesh.kernels.trials.trial import Trial
+from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
+from moemesh.kernels.words import pack, unpack_own
 
-SLOTS, TOP_K = 896, 16
+SLOTS, TOP_K, WIDTH = 896, 16, 3584
+HOSTS, DEVICES_PER_HOST = 4, 8
 
 
 def trials(scale: int) -> Iterator[Trial]:
-    yield plan_trial("4 hosts, decode", 2 * scale, peers=4)
-    yield plan_trial("8 devices, prefill", 128 + 56 * scale, peers=8)
+    yield plan_trial("4 hosts, decode", 2 * scale, peers=HOSTS)
+    yield plan_trial("8 devices, prefill", 128 + 56 * scale, peers=DEVICES_PER_HOST)
+    yield unpack_trial(32 * scale**2)
+    yield combine_trial(16 * scale)
 
 
 def plan_trial(case: str, tokens: int, peers: int) -> Trial:
-    random = np.random.default_rng(0)
-    slots = random.random((tokens, SLOTS)).argsort()[:, :TOP_K].astype(np.int32)
-    slots[2::5] = -1
+    slots = _slots(tokens)
     function = partial(plan_dispatch, peers=peers, slots_per_peer=SLOTS // peers)
     return Trial("plan", case, function, (slots,), slots.nbytes)
+
+
+def unpack_trial(rows: int) -> Trial:
+    def run(slots: Array, x: Array, weights: Array, device: Array, version: str) -> list[Array]:
+        packed = [jnp.where(slots < SLOTS // HOSTS, slots + 1, 0), x, weights]
+        slots_per_device = SLOTS // HOSTS // DEVICES_PER_HOST
+        own, *payloads = unpack_own(pack(packed), packed, device, DEVICES_PER_HOST, slots_per_device, version=version)
+        is_used = (own >= 0).any(1, keepdims=True)
+        return [own, *(jnp.where(is_used, payload, 0).astype(jnp.float32) for payload in payloads)]
+
+    x = noise((rows, WIDTH), jnp.bfloat16)
+    arguments = _slots(rows), x, noise((rows, TOP_K), np.float32), np.int32(11)
+    return Trial("plan", "unpacking", run, arguments, 2 * x.nbytes, tolerance=0)
+
+
+def combine_trial(tokens: int) -> Trial:
+    def run(returned: Array, rows: Array, weights: Array, layer: Array, version: str) -> Array:
+        return combine(returned, rows, Norm(weights, layer, 1e-5), version=version).astype(jnp.float32)
+
+    returned = noise((HOSTS * tokens, WIDTH), jnp.bfloat16)
+    rows = np.random.default_rng(0).integers(-1, tokens, (HOSTS, tokens), np.int32)
+    arguments = returned, rows, noise((2, WIDTH), np.float32), np.int32(1)
+    return Trial("plan", "combining with a norm", run, arguments, returned.nbytes, tolerance=ROUNDING_TOLERANCE)
+
+
+def _slots(tokens: int) -> np.ndarray:
+    slots = np.random.default_rng(0).random((tokens, SLOTS)).argsort()[:, :TOP_K].astype(np.int32)
+    slots[2::5] = -1
+    return slots
