@@ -118,6 +118,7 @@ def measure(title: str, work: Work, engines: list[EngineProcess], prompts: list[
     for turn in range(rounds):
         for engine in engines[:: -1 if turn % 2 else 1]:
             runs[engine.name].append(engine.run(prompts))
+    print(f"\n{title}: {work.ours} ran on {runs[work.ours][-1]['kernels']}")
 
     for phase in dict.fromkeys(phase for phase, _, _ in work.targets):
         print(f"\n{title}, {phase}: median (slowest, fastest) {'starts' if phase == 'start' else 'tokens'}/s")

@@ -19,6 +19,7 @@ SEQUENCES, CONTEXT = int(os.environ.get("SEQUENCES", 16)), int(os.environ.get("C
 
 
 _marks: list[float] = []
+_moemesh_engines: list = []
 
 
 def mark_first_token() -> None:
@@ -30,6 +31,7 @@ def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
 
     engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, **settings})
+    _moemesh_engines.append(engine)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         requests = engine._intake.continuations(
@@ -171,6 +173,7 @@ def main(name: str, model: str) -> None:
         _marks.clear()
         start, tokens = time.perf_counter(), generate(**json.loads(line))
         reply = {"prefill": _marks[0] - start, "decode": time.perf_counter() - _marks[0], "tokens": tokens}
+        reply["kernels"] = _moemesh_engines[0].stats().kernels if _moemesh_engines else {}
         print(json.dumps(reply), file=replies, flush=True)
 
 

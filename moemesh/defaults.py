@@ -5,3 +5,4 @@ DTYPES = ("bfloat16", "float32")
 EXCHANGES = PADDED, RAGGED = "padded", "ragged"
 CHECKPOINT_FORMATS = ("orbax", "safetensors")
 GPU_NAMES = ("a100", "h100", "h200", "b200")
+CHECK_STAGES = ("kernels", "logits", "speed")

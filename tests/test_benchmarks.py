@@ -13,7 +13,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 def test_the_gpu_benchmark_runs_scaled_down():
     result = run_python(BENCHMARKS / "gpu.py", "--small", "--batch", "4", "--rounds", "1")
     assert result.returncode == 0, result.stderr
-    assert "of the bandwidth limit" in result.stdout
+    assert "tokens/s" in result.stdout and "route xla" in result.stdout and "delta_rule unused" in result.stdout
 
 
 @pytest.mark.slow

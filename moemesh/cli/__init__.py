@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import moemesh
 from moemesh.cli import measuring, serving, talking
 from moemesh.cli.flags import ALIASES, LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
-from moemesh.defaults import CHECKPOINT_FORMATS
+from moemesh.defaults import CHECK_STAGES, CHECKPOINT_FORMATS
 from moemesh.errors import MoemeshError
 
 
@@ -88,6 +88,12 @@ def _parser() -> argparse.ArgumentParser:
     selftest.add_argument("--scale", type=int, metavar="N", help="of the inputs (default: 16, and 2 on CPU)")
     for command in (bench, plan, selftest):
         command.add_argument("--json", action="store_true", help="print JSON")
+
+    check = add_command("gpu-check", measuring.gpu_check, "Check and time moemesh on one GPU, and write a report.", {})
+    check.add_argument("--stages", nargs="+", choices=CHECK_STAGES, default=CHECK_STAGES, help="default: all")
+    check.add_argument("--layers", type=int, metavar="N", help="of the timed model (default: all 48)")
+    check.add_argument("--out", default="gpu-check", metavar="FOLDER", help="for the report (default: gpu-check)")
+    check.add_argument("--small", action="store_true", help="scale everything down, so that it runs on a CPU")
 
     convert = add_command("convert", _convert, "Convert safetensors to an Orbax checkpoint, or back.", {})
     convert.add_argument("model", help="a hub id, a folder or a URL")

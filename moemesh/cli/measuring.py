@@ -1,12 +1,16 @@
-"""`moemesh bench`, `moemesh plan` and `moemesh selftest`."""
+"""`moemesh bench`, `moemesh plan`, `moemesh selftest` and `moemesh gpu-check`."""
 
 import argparse
 import json
+import os
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from moemesh import checks
 from moemesh.cli.flags import PLAN_FLAGS, given, load_engine
-from moemesh.errors import MoemeshError
+from moemesh.errors import InputError, MoemeshError
 
 _PLAN = """\
 {devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens
@@ -56,33 +60,44 @@ def plan(arguments: argparse.Namespace) -> None:
 
 
 def selftest(arguments: argparse.Namespace) -> None:
-    from moemesh import checks
+    from moemesh.engine.child import ONLY_THE_MEMORY_IN_USE
     from moemesh.engine.runtime import find_devices
-    from moemesh.engine.selftest import Result, SelfTest
+    from moemesh.engine.selftest import SelfTest, measure_ceilings, trial_row
     from moemesh.kernels.selection import select_kernels
 
-    def show(result: Result) -> None:
-        verdict = "FAILED" if result.problem else "" if result is ceiling else "ran" if result.error is None else "ok"
-        line = f"{result.name:34}{result.version:24}{verdict:7}"
-        line += f"{result.seconds * 1e3:9.3f} ms" if result.seconds else " " * 12
-        for name, unit in (("bytes_per_second", "GB/s"), ("flops_per_second", "GFLOP/s")):
-            if rate := getattr(result, name):
-                line += f"{rate / 1e9:11,.1f} {unit} {rate / getattr(ceiling, name):4.0%}"
-        if not arguments.json:
-            print(line, result.problem or "", flush=True)
-
+    os.environ.update(ONLY_THE_MEMORY_IN_USE)  # the trials run in child processes, on the same GPU
     devices = find_devices(arguments.devices)
-    scale = (2 if devices[0].platform == "cpu" else 16) if arguments.scale is None else arguments.scale
+    usual_scale = 2 if devices[0].platform == "cpu" else 16
+    scale = checks.integer("scale", usual_scale if arguments.scale is None else arguments.scale, 1, 32)
     kernels = select_kernels(devices[0], "bfloat16", arguments.kernels or "auto")
-    test, results = SelfTest(devices, kernels, checks.integer("scale", scale, 1, 32)), []
-    show(ceiling := test.ceilings())
-    for result in test.results():
-        show(result)
-        results.append(asdict(result))
+    ceilings = measure_ceilings(scale)
+    if not arguments.json:
+        print(f"Ceilings: {ceilings.bytes_per_second / 1e9:,.1f} GB/s, {ceilings.flops_per_second / 1e12:.2f} TFLOP/s")
+    results = []
+    for result in SelfTest(devices, kernels, scale).results():
+        results.append({"name": result.name, **asdict(result)})
+        if not arguments.json:
+            print(trial_row(result, ceilings), result.problem or "", flush=True)
     if arguments.json:
-        print(json.dumps({"device": devices[0].device_kind, "ceiling": asdict(ceiling), "results": results}))
+        print(json.dumps({"device": devices[0].device_kind, "ceiling": asdict(ceilings), "results": results}))
     if failed := [result["name"] for result in results if result["problem"]]:
         raise MoemeshError(f"the self-test failed for {'; '.join(failed)}")
+
+
+def gpu_check(arguments: argparse.Namespace) -> None:
+    from moemesh.diagnostics.gpu_check import GpuCheck
+    from moemesh.diagnostics.report import Report
+
+    layers = None if arguments.layers is None else checks.integer("layers", arguments.layers, 1, 48)
+    report = Report(Path(arguments.out))
+    try:
+        report.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {arguments.out}: {error.strerror}") from None
+    GpuCheck(report, arguments.stages, layers, arguments.small, tell=partial(print, flush=True)).run()
+    print(f"\n{report.as_text(is_brief=True)}\nThe whole report is {report.folder / 'report.txt'}")
+    if report.problems:
+        raise MoemeshError(f"the check failed: {next(iter(report.problems))}")
 
 
 def _size(count: int) -> str:

@@ -7,7 +7,10 @@ from typing import Any
 import jax
 
 from moemesh.engine.step import Programs
+from moemesh.kernels.selection import OPERATIONS
 from moemesh.progress import bar_class
+
+UNUSED = "unused"
 
 
 class Compiler:
@@ -24,3 +27,7 @@ class Compiler:
                 self.compiled[name] = self.programs.compile(lowered)
             self.seconds += time.perf_counter() - start
         return self.compiled[name]
+
+    def kernels_run(self) -> dict[str, str]:
+        """The version of each operation in the programs so far. Where shapes decide among several, "+" joins them."""
+        return {name: "+".join(sorted(self.programs.usage.get(name, [UNUSED]))) for name in OPERATIONS}

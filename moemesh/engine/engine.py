@@ -206,7 +206,7 @@ class Engine:
         return worker.call(
             lambda: Stats(
                 compilations=len(worker.runner.compiler.compiled),
-                kernels=self._target.kernels.versions,
+                kernels=worker.runner.compiler.kernels_run(),
                 expert_bytes_read=list(self._description.expert_bytes_read),
                 page_size=scheduler.page_size,
                 total_pages=sum(row.pages.count for row in scheduler.rows),

@@ -151,14 +151,18 @@ def memory_figures(program: jax.stages.Compiled) -> dict[str, int]:
     }
 
 
-def decode_bytes(model: Decoder, traffic: Traffic) -> float:
-    """What a decode step must read on each device, if routing is even: every weight in use, and the cache."""
+def decode_bytes(model: Decoder, traffic: Traffic, experts_read: float | None = None) -> float:
+    """What a decode step must read on each device: every weight in use, and the cache.
+
+    `experts_read` is the number that a layer's tokens choose among them; by default, that of even routing.
+    """
     mesh, total = model.target.mesh, float(weight_bytes(model))
     if model.lm_head is not None:
         total -= model.embed_tokens.weight.buffer.shard_bytes(mesh)
     for moe in _moe_layers(model):
         idle = (1 - moe.router.rule.top_k / moe.router.experts) ** traffic.sequences
-        used = (1 - idle) * moe.router.experts / (moe.experts.slots_per_device * mesh.devices)
+        chosen = (1 - idle) * moe.router.experts if experts_read is None else experts_read
+        used = chosen / (moe.experts.slots_per_device * mesh.devices)
         total -= (1 - used) * sum(buffer.shard_bytes(mesh) for buffer in weight_buffers(moe.experts))
     for mixer in model.mixers:
         indexer = getattr(mixer, "indexer", None)

@@ -16,7 +16,7 @@ from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
-from moemesh.convert.random_checkpoint import RandomCheckpoint
+from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
 from moemesh.engine.balancer import Balancer, Planner, Policy, planner, read_placement
@@ -35,7 +35,7 @@ from moemesh.engine.step import Programs
 from moemesh.engine.worker import Worker
 from moemesh.errors import InputError
 from moemesh.files import read_json_object
-from moemesh.kernels.selection import MOSAIC, XLA, Kernels, select_kernels
+from moemesh.kernels.selection import MOSAIC, XLA, select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
@@ -106,7 +106,7 @@ def load(
         files = ModelFiles.find(model, progress, storage_options)
         config = read_config(files)
         slots = given.physical_to_logical.shape[1] if isinstance(given, Placement) else None
-        chosen = _choose_kernels(mesh.local_devices[0], weight_type, kernels, cluster)
+        chosen = select_kernels(mesh.local_devices[0], weight_type, kernels)
         target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange, quantize=quantize)
         decoder = build_model(config, target)
         if (drafts := check_options({"speculate": speculate or 0}, 0))["speculate"] and decoder.is_recurrent:
@@ -119,6 +119,7 @@ def load(
         tokenizer = load_tokenizer(files.folder, tool_format)
         default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
 
+        decoder = _with_checked_kernels(config, decoder, mesh.local_devices[0], cluster)
         checkpoint = None if random_weights else Checkpoint(files)
         if checkpoint:
             decoder = _fit_to_checkpoint(config, decoder, checkpoint, held_experts(mesh, placed))
@@ -174,15 +175,23 @@ def read_config(files: ModelFiles) -> Config:
     return Config(read_json_object(files.folder / "config.json"), files.label("config.json"))
 
 
-def _choose_kernels(device: Any, dtype: jnp.dtype, wanted: str, cluster: Cluster) -> Kernels:
+def _with_checked_kernels(config: Config, decoder: Decoder, device: Any, cluster: Cluster) -> Decoder:
     """GPU kernels must first match their XLA versions, on every host."""
-    kernels = select_kernels(device, dtype, wanted)
+    target = decoder.target
+    is_used = {
+        "quantized_matmul": bool(target.quantization or target.quantize),
+        "delta_rule": decoder.is_recurrent,
+        "sparse_attention": any(getattr(mixer, "indexer", None) for mixer in decoder.mixers),
+    }
+    versions = target.kernels.versions
+    to_try = {name: MOSAIC for name in versions if versions[name] == MOSAIC and is_used.get(name, True)}
     failed = []
-    if MOSAIC in kernels.versions.values():
-        from moemesh.kernels.trials import failing_kernels
+    if to_try:
+        from moemesh.engine.startup_trials import failing_kernels
 
-        failed = failing_kernels(kernels, device)
-    return replace(kernels, **{name: XLA for names in cluster.gather(failed) for name in names})
+        failed = failing_kernels(to_try, device)
+    replaced: dict[str, Any] = {name: XLA for names in cluster.gather(failed) for name in names}
+    return build_model(config, replace(target, kernels=replace(target.kernels, **replaced))) if replaced else decoder
 
 
 def _generation_defaults(
@@ -215,7 +224,7 @@ def _fill_weights(
 ) -> list[int]:
     """From the checkpoint, or at random. Returns the bytes of experts that were read for each device."""
     if checkpoint is None:
-        load_weights(decoder, bindings, RandomCheckpoint(bindings), mesh, placement, progress)
+        load_random_weights(decoder, bindings, mesh, placement, progress)
         return [0] * mesh.size
     check_tensors(bindings, checkpoint.tensors, decoder.skipped)
     return load_weights(decoder, bindings, checkpoint, mesh, placement, progress)

@@ -90,7 +90,7 @@ class Stats:
     """Totals since the engine was loaded, and the state of its queue and cache."""
 
     compilations: int  # programs compiled, or fetched from the persistent cache
-    kernels: dict[str, str]  # the version that each operation runs
+    kernels: dict[str, str]  # the versions of each operation that have run, joined by "+"; or "unused"
     expert_bytes_read: list[int]  # from the checkpoint, for each device
     page_size: int
     total_pages: int

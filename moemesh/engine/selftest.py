@@ -1,9 +1,7 @@
 """`moemesh selftest`: checks and times every kernel, and the exchange, on the devices at hand."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,26 +13,53 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moemesh.defaults import EXCHANGES, PADDED
+from moemesh.engine.startup_trials import environment_for
+from moemesh.engine.trial_pool import Result, TrialPool, spare_children
+from moemesh.engine.trial_runner import compile_untuned, time_calls
 from moemesh.errors import one_line
 from moemesh.kernels.selection import XLA, Kernels
-from moemesh.kernels.trials import trials
-from moemesh.kernels.trials.trial import TOLERANCE, Trial
+from moemesh.kernels.trials.trial import TOLERANCE, noise
 from moemesh.sharding.exchange import exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.wire import has_ragged_collective
 
-ROUNDS, ROUND_SECONDS = 3, 0.03
+MOST_CHILDREN = 6  # each holds a trial's inputs on the GPU, which can be several GB
 
 
 @dataclass(frozen=True)
-class Result:
-    name: str
-    version: str
-    problem: str | None = None
-    error: float | None = None  # None where there is no other version to compare with
-    seconds: float | None = None
-    bytes_per_second: float | None = None
-    flops_per_second: float | None = None
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_ceilings(scale: int) -> Ceilings:
+    """The rates of a plain sum and a plain matmul that are too large for any cache."""
+    size = 512 * scale
+    ones = jnp.ones((2**15 * min(scale, 16), 1024))
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16  # whichever XLA is quickest in
+    square = jax.device_put(noise((size, size), dtype))  # a GPU draws less power on constants, and runs faster
+    reading = compile_untuned(jax.jit(lambda x: x.sum(1)).lower(ones))
+    multiplying = compile_untuned(jax.jit(jnp.dot).lower(square, square))
+    return Ceilings(
+        bytes_per_second=ones.nbytes / time_calls(partial(reading, ones)),
+        flops_per_second=2 * size**3 / time_calls(partial(multiplying, square, square)),
+    )
+
+
+def trial_row(result: Result, ceilings: Ceilings | None) -> str:
+    """Its verdict and time, its speed beside XLA's, and its rates as shares of the ceilings."""
+    verdict = "FAILED" if result.problem else "ran" if result.error is None else "ok"
+    row = f"{result.name:44} {result.version:18} {verdict:6}"
+    if result.seconds:
+        row += f"{result.seconds * 1e3:9.3f} ms"
+        row += f"{result.xla_seconds / result.seconds:7.1f}x XLA" if result.xla_seconds else " " * 12
+    if result.bytes_per_second and ceilings:
+        row += f"{result.bytes_per_second / 1e9:9,.1f} GB/s {result.bytes_per_second / ceilings.bytes_per_second:4.0%}"
+    if result.flops_per_second and ceilings:
+        row += (
+            f"{result.flops_per_second / 1e12:8.2f} TFLOP/s {result.flops_per_second / ceilings.flops_per_second:4.0%}"
+        )
+    return row.rstrip()
 
 
 @dataclass(frozen=True)
@@ -43,33 +68,31 @@ class SelfTest:
     kernels: Kernels
     scale: int
 
-    def ceilings(self) -> Result:
-        """The rates of a plain sum and a plain matmul that are too large for any cache."""
-        size = 512 * self.scale
-        ones, square = jnp.ones((2**15 * min(self.scale, 8), 1024)), jnp.ones((size, size), jnp.bfloat16)
-        if self.devices[0].platform == "cpu":  # where XLA is quickest in float32
-            square = square.astype(jnp.float32)
-        reading, multiplying = (
-            _time(partial(jax.jit(lambda x: x.sum(1)), ones)),
-            _time(partial(jax.jit(jnp.dot), square, square)),
-        )
-        return Result(
-            "measured ceiling", XLA, bytes_per_second=ones.nbytes / reading, flops_per_second=2 * size**3 / multiplying
-        )
-
     def results(self) -> Iterator[Result]:
-        for trial in trials(self.scale):
-            version = getattr(self.kernels, trial.operation)
-            yield _guarded(
-                f"{trial.operation}: {trial.case}", version, partial(_run_trial, trial, version), trial.tolerance
-            )
-        for kind in EXCHANGES if len(self.devices) > 1 else ():
-            if kind == PADDED or has_ragged_collective(self.devices[0]):
-                yield _guarded(
-                    f"exchange: {len(self.devices)} devices", kind, partial(self._run_exchange, kind), TOLERANCE
-                )
+        device = self.devices[0]
+        children = 1 if device.platform == "cpu" else spare_children(MOST_CHILDREN)  # compiling would slow a CPU
+        environment = environment_for(device)
+        pool = TrialPool(self.kernels.versions, self.scale, is_timed=True, children=children, environment=environment)
+        failed: dict[str, Any] = {}
+        for result in pool.results():
+            if result.problem and result.operation in pool.versions:
+                failed[result.operation] = XLA
+            yield result
+        safe = replace(self, kernels=replace(self.kernels, **failed))  # the exchange runs in this process
+        for kind in EXCHANGES:
+            if len(self.devices) > 1 and (kind == PADDED or has_ragged_collective(device)):
+                yield safe._try_exchange(kind)
 
-    def _run_exchange(self, kind: str) -> tuple[float, float, int, int]:
+    def _try_exchange(self, kind: str) -> Result:
+        result = Result("exchange", f"{len(self.devices)} devices", kind)
+        try:
+            error, seconds, moved = self._run_exchange(kind)
+        except Exception as failure:  # one kind that fails must not hide the other
+            return replace(result, problem=f"failed ({one_line(failure)})")
+        problem = None if error <= TOLERANCE else f"is wrong by {error:.2g}"
+        return replace(result, problem=problem, error=error, seconds=seconds, bytes_per_second=moved / seconds)
+
+    def _run_exchange(self, kind: str) -> tuple[float, float, int]:
         """Slot s multiplies its tokens by s + 1, so the right answer is known."""
         count, random, each, width = len(self.devices), np.random.default_rng(0), 8, 2048
         slots = random.random((16 * self.scale * count, each * count)).argsort()[:, :8].astype(np.int32)
@@ -92,41 +115,5 @@ class SelfTest:
             x * (slots + 1).sum(1)[:, None],
         )
         rows = sum(len(set(homes)) for homes in (slots // each).tolist()) // count
-        return float(np.abs(np.asarray(run()) - want).max() / np.abs(want).max()), _time(run), 2 * rows * x[0].nbytes, 0
-
-
-def _run_trial(trial: Trial, version: str) -> tuple[float | None, float, int, int]:
-    error, arguments = None if version == XLA else trial.error(version), list(jax.tree.map(jnp.array, trial.arguments))
-    program = jax.jit(partial(trial.function, version=version), donate_argnums=trial.updates or ())
-
-    def run() -> Any:
-        results = program(*arguments)
-        if trial.updates:
-            arguments[trial.updates] = results[-1]
-        return results
-
-    return error, _time(run), trial.bytes_moved, trial.flops
-
-
-def _guarded(name: str, version: str, run: Callable[[], tuple[Any, float, int, int]], tolerance: float) -> Result:
-    try:
-        error, seconds, moved, flops = run()
-    except Exception as failure:  # one kernel that fails must not hide the others
-        return Result(name, version, one_line(failure))
-    problem = None if error is None or error <= tolerance else f"wrong by {error:.2g}"
-    return Result(name, version, problem, error, seconds, moved / seconds, flops / seconds or None)
-
-
-def _time(run: Callable[[], Any]) -> float:
-    """Seconds for one call, with several queued at once as a step queues its kernels."""
-
-    def time_calls(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            results = run()
-        jax.block_until_ready(results)
-        return (time.perf_counter() - start) / calls
-
-    time_calls(1)  # compiles
-    calls = min(max(int(ROUND_SECONDS / time_calls(1)), 1), 100)
-    return statistics.median(time_calls(calls) for _ in range(ROUNDS))
+        error = float(np.abs(np.asarray(run()) - want).max() / np.abs(want).max())
+        return error, time_calls(run), 2 * rows * x[0].nbytes

@@ -73,7 +73,8 @@ from unittest.mock import Mock
 from moemesh.kernels import native
 {sabotage}
 engine = moemesh.load(sys.argv[1])
-print(engine.stats().kernels["grouped_matmul"], engine.generate([5], max_tokens=2).completion_tokens)
+tokens = engine.generate([5], max_tokens=2).completion_tokens
+print(engine.stats().kernels["grouped_matmul"], tokens)
 """
     result = run_python("-c", script, GRANITE)
     assert result.stdout == "xla 2\n" and "native CPU kernels are unavailable" in result.stderr

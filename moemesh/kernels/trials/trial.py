@@ -31,9 +31,20 @@ class Trial:
         return jax.jit(partial(self.function, version=version))(*self.arguments)
 
     def error(self, version: str) -> float:
-        """The worst difference from the XLA version, as a share of the largest result; NaN if there is one."""
-        pairs = zip(*(jax.tree.leaves(jax.device_get(self.run(v))) for v in (version, XLA)), strict=True)
-        return float(np.max([np.abs(got - want).max() / np.abs(want).max() for got, want in pairs]))
+        return difference(jax.device_get(self.run(version)), jax.device_get(self.run(XLA)))
+
+
+def difference(got: Any, want: Any) -> float:
+    """The worst in any array of two trees, as a share of that array's largest finite value; NaN if there is one."""
+    shares = []
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        exact = np.float64 if theirs.dtype.kind in "iu" else np.float32
+        ours = np.asarray(ours, exact)
+        theirs = np.asarray(theirs, exact)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            gap = np.abs(ours - theirs).max(where=ours != theirs, initial=0)
+            shares.append(gap / np.abs(theirs).max(where=np.isfinite(theirs), initial=0))
+    return float(np.max(shares))
 
 
 def make_sequences(lengths: list[tuple[int, int]]) -> Any:
