@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from moemesh.kernels.selection import DIFFERENTIABLE, XLA
+from moemesh.kernels import usage
+from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens; a tile holds a decay for every pair of them and every channel
@@ -34,7 +36,17 @@ class DeltaInputs(NamedTuple):
 def delta_rule(
     inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, *, version: str = XLA
 ) -> tuple[Array, Array]:
-    """The outputs [tokens, heads, value], and `states` [layers, seats, heads, key, value] after this batch."""
+    """The outputs [tokens, heads, value], and `states` [layers, seats, heads, key, value] after this batch.
+
+    The outputs of padding are zeros, whatever its inputs are.
+    """
+    if version in MOSAIC_VERSIONS:
+        from moemesh.kernels.delta_rule_gpu import delta_rule_on_gpu, takes
+
+        if takes(states):
+            usage.record("delta_rule", version)
+            return delta_rule_on_gpu(inputs, states, layer, sequences, version)
+    usage.record("delta_rule", XLA)
     tokens = len(inputs.q)
     tile = min(tokens, TILE)
     if version == DIFFERENTIABLE:
@@ -68,25 +80,43 @@ def delta_rule(
         state, outputs = run(sequence, jnp.where(is_new, 0, states[layer, seat]), outputs)
         return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, seat, 0, 0, 0))
 
-    carry = jnp.zeros_like(padded.v), states
-    if version != XLA and (on_gpu := _decodes_on_gpu(inputs, states, layer, sequences, version)):
-        carry = carry[0].at[: len(sequences.seats)].set(on_gpu[0]), on_gpu[1]
-    else:
-        carry = lax.fori_loop(0, sequences.decodes, partial(advance, run_decode), carry)
+    def decodes_in_turn(outputs: Array, states: Array) -> tuple[Array, Array]:
+        return lax.fori_loop(0, sequences.decodes, partial(advance, run_decode), (outputs, states))
+
+    def decodes_at_once(outputs: Array, states: Array) -> tuple[Array, Array]:
+        decoded, states = all_decodes(inputs, states, layer, sequences)
+        return outputs.at[: len(decoded)].set(decoded), states
+
+    # A CPU does best to touch only the states in use, and a GPU to make few launches.
+    carry = lax.platform_dependent(jnp.zeros_like(padded.v), states, cpu=decodes_in_turn, default=decodes_at_once)
     if tokens > 1:
         carry = lax.fori_loop(sequences.decodes, sequences.size, partial(advance, run_chunk), carry)
     return carry[0][:tokens], carry[1]
 
 
-def _decodes_on_gpu(
-    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: str
-) -> tuple[Array, Array] | None:
-    from moemesh.kernels.delta_rule_gpu import decode_on_gpu, takes
+def all_decodes(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
+    """With no loop: the outputs [sequence slots, heads, value], which are zeros past the decodes, and the states."""
+    slots = len(sequences.seats)
+    is_decode = jnp.arange(slots) < sequences.decodes
+    own = jnp.where((sequences.length == 1)[:, None, None, None], 0, states[layer, sequences.seats])
+    own, outputs = jax.vmap(_one_token)(own, *(x[:slots] for x in inputs))
+    seats = jnp.where(is_decode, sequences.seats, -1)
+    states = states.at[layer, seats].set(own, mode="drop", wrap_negative_indices=False)
+    return jnp.where(is_decode[:, None, None], outputs, 0), states
 
-    if not takes(states):
-        return None
-    outputs, states = decode_on_gpu(inputs, states, layer, sequences, version)
-    return jnp.where(jnp.arange(len(outputs))[:, None, None] < sequences.decodes, outputs, 0), states
+
+def solve_by_halves(lower: Array, right: Array) -> Array:
+    """Solves (I + the strictly lower part of `lower` [heads, n, n]) @ x = `right` [heads, n, columns], by matmuls.
+
+    Each round joins the inverses of neighbouring diagonal blocks. A power series would need as few matmuls, but its
+    terms grow large and cancel.
+    """
+    row, column = np.indices(lower.shape[1:])
+    inverse = np.eye(len(row), dtype=np.float32) - jnp.where((row % 2 == 1) & (column == row - 1), lower, 0)
+    for size in (2**power for power in range(1, (len(row) - 1).bit_length())):
+        joins = (row // size % 2 == 1) & (column // size == row // size - 1)
+        inverse -= _einsum("hab,hbc,hcd->had", inverse, jnp.where(joins, lower, 0), inverse)
+    return _einsum("hts,hsv->htv", inverse, right)
 
 
 def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
@@ -107,7 +137,9 @@ def _many_tokens(state: Array, q: Array, k: Array, v: Array, log_decay: Array, b
 
     overlaps = beta * (k[:, :, None] * faded_keys).sum(-1)  # [heads, t, s]
     surprises = beta * (v - _einsum("htd,hdv->htv", k * from_start, state))
-    corrections = lax.linalg.triangular_solve(overlaps, surprises, left_side=True, lower=True, unit_diagonal=True)
+    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
+    # A CUDA graph cannot hold the library's solver, and the host would then test the loops around it.
+    corrections = lax.platform_dependent(overlaps, surprises, cpu=solve, default=solve_by_halves)
     output = _einsum("htd,hdv->htv", q * from_start, state)
     output += _einsum("hts,hsv->htv", (q[:, :, None] * faded_keys).sum(-1), corrections)
     return from_start[:, -1, :, None] * state + _einsum("hsd,hsv->hdv", faded_keys[:, -1], corrections), output

@@ -1,13 +1,15 @@
-"""The delta rule's decode step as a Mosaic GPU kernel, which reads and writes each state once, in place.
+"""The delta rule as a Mosaic GPU kernel, for decodes and prefill chunks alike. It updates the states in place.
 
-The columns of a state do not meet, so a block takes 32 of them, for one head of one sequence.
+The columns of a state do not meet, so a block keeps a few of them in registers, for one head of one sequence, and
+takes that sequence's tokens one after another. Whole tiles of tokens arrive ahead of their use in shared memory.
+The tokens that are left, such as a decode's, are read directly.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,43 +17,129 @@ from moemesh.kernels import mosaic
 from moemesh.kernels.delta_rule import DeltaInputs
 from moemesh.kernels.sequences import Sequences
 
-COLUMNS = 32
+TILE = 16  # tokens
+STAGES = 2
+# A long chunk needs many blocks with little to do for each token. Decodes need wide reads of their states.
+PREFILL_COLUMNS = 16
+DECODE_COLUMNS = 32
 
 
 def takes(states: Array) -> bool:
-    return states.shape[3] in (64, 128) and states.shape[4] % COLUMNS == 0
+    return states.shape[3] in (64, 128) and states.shape[4] % DECODE_COLUMNS == 0
 
 
-def decode_on_gpu(
+def delta_rule_on_gpu(
     inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: str
 ) -> tuple[Array, Array]:
-    """The outputs [sequence slots, heads, value], unset past the decodes; and the new states."""
-    slots, (_, seats, heads, key, value) = len(sequences.seats), states.shape
-    grid, shape = (slots, heads, value // COLUMNS), (key, COLUMNS)
-    states_ref = jax.new_ref(states.reshape(-1, heads, key, value))
+    tokens, heads, key = inputs.q.shape
+    slots = len(sequences.seats)
+    width = PREFILL_COLUMNS if tokens > slots else DECODE_COLUMNS
+    grid = 1 + slots, heads, states.shape[4] // width
+    layout = _state_layout(width)
+    states_ref = jax.new_ref(states)
 
-    def delta_decode(block: Array, seats_ref: Any, is_new_ref: Any, *refs: Any) -> None:
-        q_ref, k_ref, v_ref, log_decay_ref, beta_ref, outputs_ref = refs
-        sequence, head, part = mosaic.unravel(block, grid)
-        seat, columns = seats_ref[sequence], pl.ds(part * COLUMNS, COLUMNS)
+    def delta_rule(block: Array, layer_ref: Any, size_ref: Any, first_ref: Any, queries_ref: Any, *refs: Any) -> None:
+        length_ref, seats_ref, q_ref, k_ref, v_ref, log_decay_ref, beta_ref, outputs_ref, *scratch = refs
+        job, head, part = mosaic.unravel(block, grid)
+        columns = pl.ds(pl.multiple_of(part * width, width), width)
 
-        def by_key(ref: Any) -> Array:
-            return plgpu.load(ref.at[sequence, head], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        def run_tiles(first: Array, tiles: Array, state: Array) -> Array:
+            q_smem, k_smem, decay_smem, v_smem, arrived = scratch
 
-        @pl.when(seat >= 0)
-        def run() -> None:
-            own = states_ref.at[seat, head, :, columns]
-            state = jnp.where(is_new_ref[sequence] == 1, 0.0, mosaic.load_tile(own))
-            state *= mosaic.per_row(jnp.exp(by_key(log_decay_ref)), shape)
-            q, k = (mosaic.per_row(by_key(ref), shape) for ref in (q_ref, k_ref))
-            v = plgpu.load(v_ref.at[sequence, head, columns], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-            correction = beta_ref[sequence, head, 0] * (v - (k * state).sum(0))
-            state += k * jax.lax.broadcast_in_dim(correction, shape, [1])
-            mosaic.store_tile(own, state)
-            mosaic.store_tile(outputs_ref.at[sequence, head, columns], (q * state).sum(0))
+            def fetch(tile: Array, stage: Array) -> None:
+                rows = pl.ds(first + tile * TILE, TILE)
+                for source, target in ((q_ref, q_smem), (k_ref, k_smem), (log_decay_ref, decay_smem)):
+                    plgpu.copy_gmem_to_smem(source.at[rows, head], target.at[stage], arrived.at[stage])
+                plgpu.copy_gmem_to_smem(v_ref.at[rows, head, columns], v_smem.at[stage], arrived.at[stage])
 
-    result = jax.ShapeDtypeStruct((slots, heads, value), jnp.float32)
-    own_seats = jnp.where(jnp.arange(slots) < sequences.decodes, layer * seats + sequences.seats, -1)
-    kernel = mosaic.launch(delta_decode, result, blocks=grid[0] * grid[1] * grid[2], version=version)
-    outputs = kernel(own_seats, (sequences.length == 1).astype(jnp.int32), *inputs)
-    return outputs, jax.freeze(states_ref).reshape(states.shape)
+            def read_betas(tile: Array | int) -> list[Array]:
+                start = jnp.minimum(first + tile * TILE, tokens - TILE)
+                return [beta_ref[start + row, head, 0] for row in range(TILE)]
+
+            def run_tile(tile: Array, stage: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+                state, betas = carry
+                next_betas = read_betas(tile + 1)
+                plgpu.barrier_wait(arrived.at[stage])
+                decay_smem[stage] = jnp.exp(decay_smem[stage])  # once, and not in each warp
+                # A store waits for all warps, so the tile's outputs are stored together.
+                rows = plgpu.broadcasted_iota(jnp.int32, (TILE, width), 0, layout=layout)
+                outputs = plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), layout)
+                for row, beta in enumerate(betas):
+                    q, k, decay = (_load(ref.at[stage, row], layout.reduce(1)) for ref in (q_smem, k_smem, decay_smem))
+                    v = _load(v_smem.at[stage, row], layout.reduce(0))
+                    state, output = _one_token(state, q, k, v, decay, beta, layout)
+                    outputs = jnp.where(rows == row, _spread(output, outputs.shape, 1, layout), outputs)
+                mosaic.store_tile(outputs_ref.at[pl.ds(first + tile * TILE, TILE), head, columns], outputs)
+                return state, next_betas
+
+            return mosaic.pipeline(tiles, STAGES, fetch, run_tile, (state, read_betas(0)))[0]
+
+        def run_token(token: Array, state: Array) -> Array:
+            q, k, log_decay = (_load(ref.at[token, head], layout.reduce(1)) for ref in (q_ref, k_ref, log_decay_ref))
+            v = _load(v_ref.at[token, head, columns], layout.reduce(0))
+            state, output = _one_token(state, q, k, v, jnp.exp(log_decay), beta_ref[token, head, 0], layout)
+            mosaic.store_tile(outputs_ref.at[token, head, columns], output)
+            return state
+
+        def clear_token(token: Array, _: None) -> None:
+            zeros = plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout.reduce(0))
+            mosaic.store_tile(outputs_ref.at[token, head, columns], zeros)
+
+        # The first job clears the padding. The others go backwards, so that the chunks start before the decodes.
+        sequence = jnp.maximum(size_ref[0] - jnp.maximum(job, 1), 0)
+        first = first_ref[sequence]
+        count = queries_ref[sequence]
+        seat = seats_ref[sequence]
+        is_new = length_ref[sequence] == count
+        layer = layer_ref[0]
+
+        @pl.when(job == 0)
+        def clear_padding() -> None:
+            lax.fori_loop(first + count, tokens, clear_token, None)
+
+        @pl.when((job > 0) & (job <= size_ref[0]))
+        def run_sequence() -> None:
+            own = states_ref.at[layer, seat, head, :, columns]
+            state = jnp.where(is_new, 0.0, _load(own, layout))
+            tiles = lax.div(count, TILE)
+            if tokens >= TILE:
+                state = run_tiles(first, tiles, state)
+            mosaic.store_tile(own, lax.fori_loop(first + tiles * TILE, first + count, run_token, state))
+
+    scratch = [plgpu.SMEM((STAGES, TILE, size), jnp.float32) for size in (key, key, key, width)]
+    kernel = mosaic.launch(
+        delta_rule,
+        jax.ShapeDtypeStruct(inputs.v.shape, jnp.float32),
+        blocks=grid[0] * grid[1] * grid[2],
+        scratch=[*scratch, plgpu.Barrier(num_arrivals=len(scratch), num_barriers=STAGES)] if tokens >= TILE else [],
+        version=version,
+    )
+    extents = sequences.first_query, sequences.queries, sequences.length, sequences.seats
+    outputs = kernel(jnp.int32(layer)[None], jnp.int32(sequences.size)[None], *extents, *inputs)
+    return outputs, jax.freeze(states_ref)
+
+
+def _state_layout(width: int) -> Any:
+    """Gives each warp a quarter of the columns, two to a lane, so that a sum over keys stays inside a warp."""
+    rows = 256 // width
+    tiling = plgpu.Tiling(((rows, width), (width // 4,), (2,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
+
+
+def _one_token(
+    state: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array, layout: Any
+) -> tuple[Array, Array]:
+    q, k, decay = (_spread(vector, state.shape, 0, layout) for vector in (q, k, decay))
+    state *= decay
+    correction = beta * (v - (k * state).sum(0))  # [columns]
+    state += k * _spread(correction, state.shape, 1, layout)
+    return state, (q * state).sum(0)
+
+
+def _load(ref: Any, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def _spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:
+    """The matrix that has the vector along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)

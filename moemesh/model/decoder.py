@@ -10,15 +10,17 @@ from flax import nnx
 from jax import Array
 
 from moemesh.kernels.layer_loop import for_each_layer, set_entry
+from moemesh.kernels.residual import OPERATION
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity, Site
 from moemesh.model.config import MAX_LAYERS, Config
 from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.moe import SparseMoE
-from moemesh.model.residual import FEED_FORWARD, MIXER, Residual
+from moemesh.model.residual import FEED_FORWARD, MIXER, Residual, ResidualStream
 from moemesh.model.weights import Scope
 from moemesh.sharding.exchange import own_share
 
 type Cache = list[Any]  # a tree of arrays for each kind of mixer
+type Carry = tuple[Any, Cache, Any]  # the residual stream's state, the cache, and the slots if there are experts
 
 _VISION = ("vision_tower", "mm_projector", "visual")
 
@@ -36,7 +38,7 @@ class Decoder(nnx.Module):
         mixers: Sequence[Any],
         feed_forwards: Sequence[Any],
         *,
-        residual: Residual | None = None,
+        residual: ResidualStream[Any] | None = None,
         head: str | tuple[str, ...] = "lm_head",
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
@@ -88,34 +90,35 @@ class Decoder(nnx.Module):
             device's share of the tokens went to, [moe_layers, tokens, top_k].
         """
         static_loops = self.target.kernels.static_loops
+        version = Site(batch).version(getattr(self.target.kernels, OPERATION))
         plans = [mixer.plan(batch) for mixer in self.mixers]
 
-        def run_layer(kind: tuple[int, int], layer: Array, carry: tuple[Array, Cache, Any]) -> tuple[Array, Cache, Any]:
+        def run_layer(kind: tuple[int, int], layer: Array, carry: Carry) -> Carry:
             mixer_kind, feed_forward_kind = kind
             state, cache, slots = carry
             site = Site(batch, layer)
             with jax.named_scope("mixer"):
                 mixer = self.mixers[mixer_kind]
                 mixer_site = Site(batch, _entry(mixer.scope.layers, layer), plans[mixer_kind])
-                x, write = self.residual.read(state, MIXER, site)
+                x, write = self.residual.read(state, MIXER, self.input_layernorm, site, version)
                 cache = list(cache)
-                y, cache[mixer_kind] = mixer(self.input_layernorm(x, site), cache[mixer_kind], mixer_site)
+                y, cache[mixer_kind] = mixer(x, cache[mixer_kind], mixer_site)
                 state = write(y)
             with jax.named_scope("feed_forward"):
                 feed_forward = self.feed_forwards[feed_forward_kind]
                 entry = _entry(feed_forward.scope.layers, layer)
-                x, write = self.residual.read(state, FEED_FORWARD, site)
-                y = feed_forward(self.post_attention_layernorm(x, site), Site(batch, entry))
+                x, write = self.residual.read(state, FEED_FORWARD, self.post_attention_layernorm, site, version)
+                y = feed_forward(x, Site(batch, entry))
                 if feed_forward is self.moe:
                     y, chosen = y
                     slots = set_entry(slots, entry, chosen, static_loops=static_loops)
                 return write(y), cache, slots
 
-        def run_to_differentiate(kind: tuple[int, int], layer: Array, state: Array) -> Array:
+        def run_to_differentiate(kind: tuple[int, int], layer: Array, state: Any) -> Any:
             """No later step will read the cache, so only each layer's input is kept for the backward pass."""
             return jax.checkpoint(lambda state: run_layer(kind, layer, (state, cache, slots))[0])(state)
 
-        state = self.residual.start(self.embedding_scale * self.embed_tokens.embed(batch.token_ids))
+        state = self.residual.start(self.embedding_scale * self.embed_tokens.embed(batch.token_ids), version)
         kinds = [(_kind(self.mixers, layer), _kind(self.feed_forwards, layer)) for layer in range(self.depth)]
         share = len(own_share(batch.token_ids))
         slots = jnp.zeros((self.moe_shape[0], share, self.moe.router.rule.top_k), jnp.int32) if self.moe else None
@@ -123,7 +126,7 @@ class Decoder(nnx.Module):
             state = for_each_layer(kinds, run_to_differentiate, state, is_differentiable=True)
         else:
             state, cache, slots = for_each_layer(kinds, run_layer, (state, cache, slots), static_loops=static_loops)
-        return self.norm(self.residual.finish(state, Site(batch)), Site(batch)), cache, slots
+        return self.residual.finish(state, self.norm, Site(batch), version), cache, slots
 
     def logits(self, hidden: Array, rows: Array) -> Array:
         """float32 [len(hidden), vocab]; zeros past the first `rows`."""

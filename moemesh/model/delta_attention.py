@@ -5,17 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
-from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
-from moemesh.kernels.window import recent_rows
+from moemesh.kernels.delta_rule import delta_rule
+from moemesh.kernels.delta_rule_inputs import DeltaProjections, DeltaWeights, delta_inputs
 from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
-
-UNIT_EPSILON = 1e-6
 
 
 class DeltaAttention(nnx.Module):
@@ -61,19 +59,15 @@ class DeltaAttention(nnx.Module):
         return None
 
     def __call__(self, x: Array, cache: tuple[Array, Array], site: Site) -> tuple[Array, tuple[Array, Array]]:
-        (states, histories), sequences, by_head = cache, site.batch.sequences, (len(x), -1, self.width)
-        *qkv, beta, forget, gate = project(x, site, *self.qkv_proj, self.b_proj, self.f_a_proj, self.g_proj)
-
-        stacked = jnp.stack([y.reshape(by_head) for y in qkv], axis=1)  # [tokens, 3, heads, width]
-        window, histories = recent_rows(stacked, histories, site.layer, sequences)
-        taps = jnp.stack([conv[site.layer].reshape(-1, self.width, self.taps) for conv in self.qkv_conv])
-        q, k, v = jnp.unstack(jax.nn.silu(sum(rows * taps[..., i] for i, rows in enumerate(window))), axis=1)
-
-        z = (self.f_b_proj(forget, site) + self.dt_bias[site.layer]).reshape(by_head)
-        rate = jnp.exp(self.log_rate[site.layer])[:, None]
-        log_decay = -rate * jax.nn.softplus(z) if self.floor is None else self.floor * jax.nn.sigmoid(rate * z)
-        inputs = DeltaInputs(_unit(q) * self.width**-0.5, _unit(k), v, log_decay, jax.nn.sigmoid(beta)[:, :, None])
+        states, histories = cache
+        sequences = site.batch.sequences
         version = site.version(self.scope.target.kernels.delta_rule)
+        *qkv, beta, forget, gate = project(x, site, *self.qkv_proj, self.b_proj, self.f_a_proj, self.g_proj)
+        projections = DeltaProjections(tuple(qkv), self.f_b_proj(forget, site), beta)
+        weights = DeltaWeights(tuple(conv[...] for conv in self.qkv_conv), self.dt_bias[...], self.log_rate[...])
+        inputs, histories = delta_inputs(
+            projections, weights, histories, site.layer, sequences, floor=self.floor, version=version
+        )
         y, states = delta_rule(inputs, states, site.layer, sequences, version=version)
 
         gate = gate if self.g_b_proj is None else self.g_b_proj(gate, site)
@@ -90,7 +84,3 @@ def _settings(config: Config) -> Config:
         "gate_lower_bound": "linear_lower_bound",
     }
     return config.section("linear_attn_config").with_defaults(**{k: config.fields.get(v) for k, v in spellings.items()})
-
-
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + UNIT_EPSILON)

@@ -8,6 +8,8 @@ from flax import nnx
 from jax import Array, lax
 
 from moemesh.kernels.precision import einsum
+from moemesh.kernels.residual import Count, Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.selection import MOSAIC_VERSIONS
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.layers import RMSNorm, rms_normalize
@@ -16,26 +18,46 @@ from moemesh.sharding.mesh import Axis
 
 MIXER, FEED_FORWARD = 0, 1
 
-type Write = Callable[[Array], Array]  # from the half's output [tokens, hidden] to the next state
+type Write[State] = Callable[[Array], State]  # from the half's output [tokens, hidden] to the next state
+type Sum = tuple[Array, Array | None]  # a sum [tokens, hidden], and an output that is still to be added
 
 
-class Residual(nnx.Module):
-    """The usual stream, to which every output is added."""
+class ResidualStream[State](nnx.Module):
+    """A kind of residual stream. `version` is that of the kernels that read it."""
+
+    def start(self, embeddings: Array, version: str) -> State:
+        raise NotImplementedError
+
+    def read(self, state: State, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[State]]:
+        """The half's input [tokens, hidden] after `norm`, and the function that takes its output."""
+        raise NotImplementedError
+
+    def finish(self, state: State, norm: RMSNorm, site: Site, version: str) -> Array:
+        """The final hidden states, after `norm`."""
+        raise NotImplementedError
+
+
+class Residual(ResidualStream[Sum]):
+    """The usual stream, to which every output is added. A GPU kernel adds each as it makes the next input."""
 
     def __init__(self, scale: float = 1.0) -> None:
         self.scale = scale
 
-    def start(self, embeddings: Array) -> Array:
-        return embeddings
+    def start(self, embeddings: Array, version: str) -> Sum:
+        return embeddings, jnp.zeros_like(embeddings) if version in MOSAIC_VERSIONS else None
 
-    def read(self, state: Array, half: int, site: Site) -> tuple[Array, Write]:
-        return state, lambda y: state + self.scale * y
+    def read(self, state: Sum, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Sum]]:
+        total, output = state
+        if output is None:
+            return norm(total, site), lambda y: (total + self.scale * y, None)
+        total, x = add_and_normalize(total, output, _stack(norm), site.layer, scale=self.scale, version=version)
+        return x, lambda y: (total, y)
 
-    def finish(self, state: Array, site: Site) -> Array:
-        return state
+    def finish(self, state: Sum, norm: RMSNorm, site: Site, version: str) -> Array:
+        return self.read(state, MIXER, norm, site, version)[0]
 
 
-class AttentionResidual(Residual):
+class AttentionResidual(ResidualStream[Array]):
     """Kimi-K3's. The state [entries, tokens, hidden] is the embedding, then a sum for each block of layers."""
 
     def __init__(self, body: Scope, config: Config) -> None:
@@ -45,17 +67,20 @@ class AttentionResidual(Residual):
         self.block = config.integer("attn_res_block_size")
         self.entries = 1 + -(-len(config.layers) // self.block)
 
-    def start(self, embeddings: Array) -> Array:
+    def start(self, embeddings: Array, version: str) -> Array:
         return jnp.pad(embeddings[None], ((0, self.entries - 1), (0, 0), (0, 0)))
 
-    def read(self, state: Array, half: int, site: Site) -> tuple[Array, Write]:
+    def read(self, state: Array, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Array]]:
+        def count(layer: Array | int) -> Array:
+            """A block's entry is empty until its first mixer has run."""
+            return 1 + lax.div(jnp.int32(layer + half + self.block - 1), self.block)
+
         own = 1 + site.layer // self.block
-        is_own_empty = (half == MIXER) & (site.layer % self.block == 0)
-        x = self.readers[half](state, own + 1 - is_own_empty, site)
+        x = self.readers[half](state, count, norm, site, version)
         return x, lambda y: lax.dynamic_update_index_in_dim(state, state[own] + y, own, 0)
 
-    def finish(self, state: Array, site: Site) -> Array:
-        return self.last_reader(state, self.entries, site)
+    def finish(self, state: Array, norm: RMSNorm, site: Site, version: str) -> Array:
+        return self.last_reader(state, lambda _: self.entries, norm, site, version)
 
 
 class _DepthAttention(nnx.Module):
@@ -64,29 +89,29 @@ class _DepthAttention(nnx.Module):
         self.norm = RMSNorm(scope / f"{name}_res_norm", hidden, config.positive("rms_norm_eps"))
         self.query = scope.weight(f"{name}_res_proj.weight", Axis("one", 1), Axis("hidden", hidden), dtype=jnp.float32)
 
-    def __call__(self, entries: Array, count: Array | int, site: Site) -> Array:
-        scores = (self.norm(entries, site) * self.query[site.layer]).sum(-1, keepdims=True)  # [entries, tokens, 1]
-        shares = jax.nn.softmax(scores, axis=0, where=jnp.arange(len(entries))[:, None, None] < count)
-        return (shares * entries).sum(0)
+    def __call__(self, entries: Array, count: Count, norm: RMSNorm, site: Site, version: str) -> Array:
+        norms = _stack(self.norm), _stack(norm)
+        return attend_over_depth(entries, self.query[...], *norms, site.layer, count=count, version=version)
 
 
-class HyperConnections(Residual):
+class HyperConnections(ResidualStream[Array]):
     """GLM's. The state [tokens, streams, hidden] is read, written and mixed with weights that it sets itself."""
 
     def __init__(self, body: Scope, config: Config) -> None:
         layers, self.streams = body.in_layers(config.layers), config.integer("hc_mult", default=4, high=64)
         self.halves = nnx.List([_StreamWeights(layers, name, config, self.streams) for name in ("hc_attn", "hc_ffn")])
 
-    def start(self, embeddings: Array) -> Array:
+    def start(self, embeddings: Array, version: str) -> Array:
         return embeddings[:, None].repeat(self.streams, axis=1)
 
-    def read(self, state: Array, half: int, site: Site) -> tuple[Array, Write]:
-        reading, writing, mixing = self.halves[half](state, site)
+    def read(self, state: Array, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Array]]:
+        reading, writing, mixing = self.halves[half](state, site, version)
         mixed = sum(mixing[:, source, :, None] * state[:, source, None] for source in range(self.streams))
-        return (reading[:, :, None] * state).sum(1), lambda y: mixed + writing[:, :, None] * y[:, None]
+        x = norm((reading[:, :, None] * state).sum(1), site)
+        return x, lambda y: mixed + writing[:, :, None] * y[:, None]
 
-    def finish(self, state: Array, site: Site) -> Array:
-        return state.mean(1)
+    def finish(self, state: Array, norm: RMSNorm, site: Site, version: str) -> Array:
+        return norm(state.mean(1), site)
 
 
 class _StreamWeights(nnx.Module):
@@ -99,17 +124,17 @@ class _StreamWeights(nnx.Module):
         self.norm_epsilon, self.epsilon = config.positive("rms_norm_eps"), config.number("hc_eps", default=1e-6)
         self.rounds = config.integer("hc_sinkhorn_iters", default=20, high=1000)
 
-    def __call__(self, state: Array, site: Site) -> tuple[Array, Array, Array]:
+    def __call__(self, state: Array, site: Site, version: str) -> tuple[Array, Array, Array]:
         """Weights to read and to write [tokens, streams], and a doubly stochastic [tokens, from, to] to mix."""
         tokens, streams, _ = state.shape
         flat = rms_normalize(state.reshape(tokens, -1), self.norm_epsilon)
         gains = self.gains[site.layer][jnp.minimum(jnp.arange((2 + streams) * streams) // streams, 2)]
         logits = gains * einsum("ti,oi->to", flat, self.projection[site.layer], jnp.float32) + self.base[site.layer]
         reading, writing, mixing = jnp.split(logits, [streams, 2 * streams], axis=1)
-
-        def balance(matrix: Array, axis: int) -> Array:
-            return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)
-
-        mixing = balance(jax.nn.softmax(mixing.reshape(tokens, streams, streams)) + self.epsilon, 1)
-        mixing = lax.fori_loop(1, self.rounds, lambda _, matrix: balance(balance(matrix, 2), 1), mixing)
+        mixing = jax.nn.softmax(mixing.reshape(tokens, streams, streams)) + self.epsilon
+        mixing = sinkhorn(mixing, self.rounds, self.epsilon, version=version)
         return jax.nn.sigmoid(reading) + self.epsilon, 2 * jax.nn.sigmoid(writing), mixing
+
+
+def _stack(norm: RMSNorm) -> Norm:
+    return Norm(norm.weight[...], norm.epsilon)

@@ -1,20 +1,48 @@
-"""Trials of the delta rule."""
+"""Trials of the delta rule, and of the making of its inputs."""
 
 from collections.abc import Iterator
+from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
 from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
+from moemesh.kernels.delta_rule_inputs import DeltaProjections, DeltaWeights, delta_inputs
 from moemesh.kernels.trials.trial import Trial, make_sequences, noise
+
+TAPS = 4
 
 
 def trials(scale: int) -> Iterator[Trial]:
-    yield delta_trial(sequences=2 * scale, heads=3 * scale)
+    heads = min(scale, 12)  # as one of eight devices has in Kimi-K3
+    chunk = 48 + 7 * scale**2  # three tiles or more, and a part of one
+    yield delta_trial(sequences=2 * scale, heads=heads)
+    yield delta_trial(sequences=1, heads=heads, chunk=chunk)
+    yield inputs_trial(sequences=2, heads=heads, chunk=11 * scale)
 
 
-def delta_trial(sequences: int, heads: int, width: int = 128) -> Trial:
-    q, k, v, decay = noise((4, sequences, heads, width), np.float32) / 8
+def delta_trial(sequences: int, heads: int, width: int = 128, chunk: int = 0) -> Trial:
+    """That many decodes, and then a chunk."""
+    lengths = _lengths(sequences, chunk)
+    q, k, v, decay = noise((4, sequences + chunk, heads, width), np.float32) / 8
     inputs = DeltaInputs(q, k, v, -np.abs(decay), np.abs(decay[..., :1]))
-    states = noise((2, sequences, heads, width, width), np.float32)
-    arguments = inputs, states, np.int32(1), make_sequences([(1, 1 + number) for number in range(sequences)])
-    return Trial("delta_rule", "decode", delta_rule, arguments, states.nbytes, updates=1)
+    states = noise((2, len(lengths), heads, width, width), np.float32)
+    arguments = inputs, states, np.int32(1), make_sequences(lengths)
+    bytes_moved = states.nbytes + 5 * q.nbytes
+    return Trial("delta_rule", "prefill" if chunk else "decode", delta_rule, arguments, bytes_moved, updates=1)
+
+
+def inputs_trial(sequences: int, heads: int, chunk: int, width: int = 128) -> Trial:
+    lengths = _lengths(sequences, chunk)
+    # Rounded already, since XLA may skip a rounding.
+    *qkv, forget = noise((4, sequences + chunk, heads * width), jnp.bfloat16).astype(np.float32)
+    projections = DeltaProjections(tuple(qkv), forget, noise((sequences + chunk, heads), np.float32))
+    convolutions = tuple(noise((3, 2, heads * width, 1, TAPS), np.float32))
+    weights = DeltaWeights(convolutions, noise((2, heads * width), np.float32), noise((2, heads), np.float32))
+    histories = noise((2, len(lengths), TAPS - 1, 3, heads, width), jnp.bfloat16)
+    arguments = projections, weights, histories, np.int32(1), make_sequences(lengths)
+    return Trial("delta_rule", "inputs", partial(delta_inputs, floor=-5.0), arguments, 8 * forget.nbytes, updates=2)
+
+
+def _lengths(decodes: int, chunk: int) -> list[tuple[int, int]]:
+    return [(1, 1 + number) for number in range(decodes)] + [(chunk, chunk + 5)] * bool(chunk)
