@@ -34,12 +34,6 @@ def own_share(x: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * (len(x) // tp), len(x) // tp)
 
 
-def choose_replicas(experts: Array, slots: Array, first: Array, count: Array) -> Array:
-    """The physical slot for each of `experts` [tokens, top_k]. Tokens take an expert's replicas in turn."""
-    turn = jnp.arange(len(experts))[:, None] + lax.axis_index(ALL_DEVICES)
-    return slots[first[experts] + turn % count[experts]]
-
-
 def exchange(slots: Array, payloads: Any, run_experts: RunExperts, **settings: Any) -> Array:
     """`Exchange(**settings)`, with nothing to compute meanwhile."""
     return Exchange(**settings)(slots, payloads, run_experts)[0]

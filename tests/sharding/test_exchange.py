@@ -11,8 +11,9 @@ from moemesh import InputError, Placement
 from moemesh.engine import loading
 from moemesh.kernels import usage
 from moemesh.kernels.combine import Norm
+from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
-from moemesh.sharding.exchange import Exchange, choose_replicas, exchange
+from moemesh.sharding.exchange import Exchange, exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.placement import replica_lookup
 from tests import k3_oracle
@@ -169,8 +170,12 @@ def test_each_stage_has_one_collective_each_way(devices, hosts, stages):
 
 
 def test_tokens_are_spread_over_replicas_and_avoid_empty_slots():
-    lookup = [jnp.asarray(table[0]) for table in replica_lookup(Placement([[1, -1, 0, 1, -1, 1]]), 2)]
-    slots = on_mesh(lambda experts: choose_replicas(experts, *lookup), MeshShape(2))(np.array([[0, 1]] * 12))
+    def choose(logits):
+        replicas = Replicas(*tables, first_turn=lax.axis_index(ALL_DEVICES), tokens=len(logits))
+        return route_to_slots(logits, RouteRule(top_k=2), None, 0, replicas)[0]
+
+    tables = [jnp.asarray(table) for table in replica_lookup(Placement([[1, -1, 0, 1, -1, 1]]), 2)]
+    slots = on_mesh(choose, MeshShape(2))(np.array([[1, 0]] * 12, np.float32))
     assert np.bincount(np.ravel(slots)).tolist() == [4, 0, 12, 4, 0, 4]
 
 
