@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from moemesh.kernels.sampling import NO_TOKEN, best_token, top_tokens, widest_gap
-from moemesh.kernels.sampling_gpu import GROUPS
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
+from moemesh.kernels.threshold_gpu import GROUPS
 from moemesh.kernels.trials.sampling import NARROW, sampling_trial
 from tests.kernels.test_gpu_programs import compile_for_h100
 

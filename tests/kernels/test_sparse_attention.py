@@ -1,30 +1,46 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from moemesh.kernels import sparse_attention as kernel
+from moemesh.kernels import sparse_index_gpu
 from moemesh.kernels.attention import EntryLayout
+from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
+from moemesh.kernels.threshold_gpu import GROUPS, STEP
+from moemesh.kernels.trials.sparse_attention import sparse_trial
+from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
+from moemesh.kernels.usage import recording
+from tests.kernels.test_gpu_programs import compile_for_h100
+from tests.support import needs_wgmma_interpreter
 
-PAGE_SIZE, PAGES_EACH, WIDTH = 16, 20, 6
+PAGE_SIZE, PADDING = 16, 3
 
 
-@pytest.mark.parametrize(("pool", "budget"), [(4, 35), (16, 2), (1, 1000)])
-def test_matches_attention_over_the_best_pools(pool, budget, monkeypatch):
-    monkeypatch.setattr(kernel, "SCORED_PAGES", 3)
-    random, (counts, lengths) = np.random.default_rng(0), np.array([[1, 1, 20, 15, 0], [1, 317, 20, 200, 0]])
-    first, table = np.cumsum(counts) - counts, random.permutation(5 * PAGES_EACH).reshape(5, -1)
-    owners = np.pad(np.repeat(np.arange(5), counts), (0, 3))
-    queries = random.standard_normal((40, 1, 3, WIDTH))
+def attend(lengths, pool, budget, heads, width, index_shape, dtype, version):
+    """The result, NumPy's, and the version that ran. `lengths` has each sequence's queries and its tokens in all."""
+    random = np.random.default_rng(0)
+    counts, lengths = np.array([*lengths, (0, 0)]).T
+    first = np.cumsum(counts) - counts
+    table = random.permutation(len(counts) * -(-lengths.max() // PAGE_SIZE)).reshape(len(counts), -1)
+    owners = np.pad(np.repeat(np.arange(len(counts)), counts), (0, PADDING))
+    value_width = width - 2
+
+    def normal(*shape):
+        return random.standard_normal(shape).astype(dtype).astype(float)
+
+    queries = normal(len(owners), 1, heads, width) / 2 ** np.floor(np.log2(width) / 2)
     # Whole numbers make the scores exact, and many of them equal.
-    index_queries, index_weights = (random.integers(-1, 2, shape).astype(float) for shape in ((40, 2, 4), (40, 2)))
-    cache = np.full((2, table.size, PAGE_SIZE, 1, WIDTH), np.nan)
-    keys = np.full((2, table.size, PAGE_SIZE // pool, 1, 4), np.nan)
+    index_queries = random.integers(-1, 2, (len(owners), *index_shape)).astype(float)
+    index_weights = random.integers(-1, 2, index_queries.shape[:2]).astype(float)
+    cache = np.full((2, table.size, PAGE_SIZE, 1, width), np.nan)
+    keys = np.full((2, table.size, PAGE_SIZE // pool, 1, index_shape[1]), np.nan)
     want = []
     for start, count, length, pages in zip(first, counts, lengths, table, strict=True):
-        entries, pooled = random.standard_normal((length, WIDTH)), random.integers(-2, 3, (length // pool, 4))
+        entries, pooled = normal(length, width), random.integers(-2, 3, (length // pool, index_shape[1]))
         for store, rows in ((cache, entries), (keys, pooled)):
             page, offset = np.divmod(np.arange(len(rows)), store.shape[2])
             store[1, pages[page], offset, 0] = rows
@@ -32,11 +48,67 @@ def test_matches_attention_over_the_best_pools(pool, budget, monkeypatch):
             scores = index_weights[token] @ np.maximum(index_queries[token] @ pooled[: seen // pool].T, 0)
             chosen = np.isin(np.arange(seen) // pool, [*np.argsort(-scores, kind="stable")[:budget], seen // pool])
             odds = np.exp(queries[token, 0] @ entries[:seen].T) * chosen
-            want.append(odds / odds.sum(1, keepdims=True) @ entries[:seen, :4])
+            want.append(odds / odds.sum(1, keepdims=True) @ entries[:seen, :value_width])
 
-    attend = jax.jit(partial(kernel.sparse_attention, layout=EntryLayout(0, 4), budget=budget))
-    sequences = Sequences(4, 2, first, counts, lengths, None, table, owners)
-    got = attend(queries, cache, 1, sequences, index=kernel.Index(index_queries, index_weights, keys))
-
+    run = jax.jit(partial(kernel.sparse_attention, layout=EntryLayout(0, value_width), budget=budget, version=version))
+    sequences = Sequences(len(counts) - 1, np.sum(counts == 1), first, counts, lengths, None, table, owners)
+    index = kernel.Index(index_queries, index_weights, keys.astype(dtype))
+    with recording(usage := {}):
+        got = run(queries, cache.astype(dtype), 1, sequences, index=index)
     assert np.isfinite(got).all()
-    np.testing.assert_allclose(got[: len(want), 0], want, atol=2e-5)
+    return got[: len(want), 0], np.array(want), usage["sparse_attention"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "budget", "platform", "version"),
+    [(4, 35, "cpu", XLA), (16, 2, "cpu", XLA), (1, 1000, "cpu", MOSAIC), (4, 35, "default", XLA)],
+)
+def test_xla_attends_to_the_best_pools_and_takes_any_shape(pool, budget, platform, version, monkeypatch):
+    monkeypatch.setattr(kernel, "ON_CPU", kernel.ON_CPU._replace(scored_pages=3))
+    monkeypatch.setattr(kernel, "ON_GPU", kernel.Trips(32, 7, 128))
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[platform]())
+    lengths = [(1, 1), (1, 317), (20, 20), (15, 200)]
+    got, want, ran = attend(lengths, pool, budget, 3, 6, (2, 4), np.float32, version)
+    assert ran == {XLA}
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize(
+    ("lengths", "pool", "budget", "heads", "width"),
+    [
+        pytest.param([(1, 1), (1, 1102), (4, 4), (5, 150)], 4, 36, 3, 128, id="spans, and tiles in two turns"),
+        pytest.param([(2, 70)], 16, 2, 5, 64, id="whole entries", marks=pytest.mark.slow),
+        pytest.param([(1, 45)], 2, 1000, 20, 256, id="all pools, and two groups of heads"),
+    ],
+)
+def test_the_kernels_attend_to_the_best_pools(lengths, pool, budget, heads, width, monkeypatch, no_races):
+    monkeypatch.setattr(sparse_index_gpu, "COST_BYTES", 4 * STEP * sparse_index_gpu.TILE)
+    monkeypatch.setattr(sparse_index_gpu, "SCORING_BLOCKS", 2)
+    got, want, ran = attend(lengths, pool, budget, heads, width, (8, 64), jnp.bfloat16, MOSAIC_INTERPRETED)
+    assert ran == {MOSAIC_INTERPRETED}
+    np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
+    no_races()
+
+
+@pytest.mark.slow
+def test_the_best_of_a_long_context_are_listed(no_races):
+    random, budget = np.random.default_rng(0), 200
+    costs = random.integers(-(2**31) + 1, 2**31, (3, 2 * STEP)).astype(np.int32)
+    costs[1] = random.integers(0, 3, 2 * STEP)  # ties
+    costs[2, 5::GROUPS] = -(2**31) + 1  # more of the best in one group than the registers keep
+    lengths = np.array([STEP + 1, 4100, STEP + 2000], np.int32)
+    best = jax.jit(partial(sparse_index_gpu._list_best, budget=budget, version=MOSAIC_INTERPRETED))(costs, lengths)
+    for got, row, length in zip(np.asarray(best), costs, lengths, strict=True):
+        assert sorted(got[:budget]) == sorted(np.argsort(row[:length], kind="stable")[:budget])
+    no_races()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_compile
+def test_the_kernels_compile_with_almost_no_spills(spilled_bytes):
+    trial = sparse_trial("", [(1, 2500), (20, 30)], budget=512)
+    compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
+    *index, attention = sorted(spilled_bytes())
+    assert index == [0, 0]
+    assert attention < 400  # about 16 registers, whose stores and loads the assembler reports twice
