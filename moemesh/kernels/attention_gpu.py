@@ -15,14 +15,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
 from moemesh.kernels.attention import EntryLayout
-from moemesh.kernels.attention_plan import KEYS, ROWS, Merges, SpanPlan, Spans, heads_in_tile, padded_rows
+from moemesh.kernels.attention_plan import (
+    KEYS,
+    ROWS,
+    SHORTEST_SPAN,
+    Merges,
+    SpanPlan,
+    Spans,
+    heads_in_tile,
+    padded_rows,
+)
 from moemesh.kernels.mosaic import ALIGNMENT, LANES
 
 COLUMNS = 64  # of one swizzled tile
 WIDEST_VALUE, WIDEST_ENTRY = 256, 576  # by registers, and by shared memory
 STAGES = 2
 MERGED_AT_ONCE = 8  # rows, of several heads or spans, whose loads are in flight together
-FEW_TOKENS = 256  # a batch of no more has long runs of spans to merge
+FEW_TOKENS = 64  # a batch of no more has long runs of spans to merge
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
 type Softmax = tuple[Array, Array, Array]  # so far: the highest score, the sum of weights, the weighted sum of values
@@ -50,7 +59,8 @@ def attend_on_gpu(
     rows = by_group.reshape(-1, tokens * heads, key_width)
     rows = jnp.pad(rows, ((0, 0), (0, padded_rows(tokens, heads) - tokens * heads), (0, 0)))
     totals, log_masses = _attend_spans(rows, cache, layer, page_table, plan.spans, layout, heads, version)
-    merged = _merge_spans(totals, log_masses, plan.merges, heads, version)
+    most_spans = pl.cdiv(page_table.shape[1] * cache.shape[2], SHORTEST_SPAN * KEYS)
+    merged = _merge_spans(totals, log_masses, plan.merges, heads, most_spans, version)
     return merged[..., : layout.value_width].reshape(tokens, kv_heads, all_heads, -1).astype(jnp.float32)
 
 
@@ -156,13 +166,12 @@ def _attend_spans(
     return kernel(mosaic.scalar(layer), spans, page_table, queries, cache.reshape(-1, kv_heads * entry_width))
 
 
-def _merge_spans(totals: Array, log_masses: Array, merges: Merges, heads: int, version: str) -> Array:
+def _merge_spans(totals: Array, log_masses: Array, merges: Merges, heads: int, most_spans: int, version: str) -> Array:
     """bfloat16 [tokens, groups, heads, width]. A block takes some of one token's heads, with a value across its lanes."""
     _, groups, _, width = totals.shape
     tokens = len(merges.spans)
-    most_heads = 1 if tokens <= FEW_TOKENS else MERGED_AT_ONCE
-    own_heads = max(size for size in range(1, most_heads + 1) if heads % size == 0)
-    spans_at_once = MERGED_AT_ONCE // own_heads
+    spans_at_once = min(MERGED_AT_ONCE, most_spans) if tokens <= FEW_TOKENS else 1
+    own_heads = max(size for size in range(1, MERGED_AT_ONCE // spans_at_once + 1) if heads % size == 0)
     grid = tokens, groups, heads // own_heads
 
     def merge_spans(block: Array, merges_ref: Any, totals_ref: Any, log_masses_ref: Any, merged_ref: Any) -> None:

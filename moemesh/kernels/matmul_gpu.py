@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from moemesh.kernels import mosaic, weights_gpu
-from moemesh.kernels.mosaic import CORES, WGMMA_ROWS
+from moemesh.kernels.mosaic import ALIGNMENT, CORES, WGMMA_ROWS
 from moemesh.kernels.packed import Packed, Stack
 from moemesh.kernels.sequences import spread_work
 from moemesh.kernels.weights_gpu import WeightTile
@@ -144,7 +144,7 @@ def _summed(x: Array, stack: Any, layer: Array, rows: Array) -> Array:
 def _dense(x: Array, given: list[Stack], layer: Array, rows: Array, version: str) -> list[Array]:
     """Where the tiles are too few for the GPU, the depth is split too. XLA adds those parts as it next reads them."""
     stacks = [_in_whole_tiles(stack, layer) for stack in given]
-    tiling = _choose_tiling(stacks, min(max(pl.next_power_of_2(len(x)), NARROWEST), WIDEST), together=1)
+    tiling = _choose_tiling(stacks, min(max(pl.next_power_of_2(len(x)), ALIGNMENT), WIDEST), together=1)
     edges = [0, *itertools.accumulate(stack.shape[-2] for stack in stacks)]  # in the joint result
     row_tiles = pl.cdiv(len(x), tiling.width)
     parts = edges[-1] // tiling.height
@@ -184,8 +184,9 @@ def _dense(x: Array, given: list[Stack], layer: Array, rows: Array, version: str
 
 
 def _in_whole_tiles(stack: Any, layer: Array) -> Stack:
-    missing = -stack.shape[-2] % WGMMA_ROWS
-    return jnp.pad(stack[layer], ((0, missing), (0, 0)))[None] if missing else stack
+    if stack.shape[-2] % WGMMA_ROWS == 0:
+        return stack
+    return jnp.pad(stack[layer], ((0, -stack.shape[-2] % (2 * WGMMA_ROWS)), (0, 0)))[None]
 
 
 def _choose_tiling(stacks: Sequence[Stack], width: int, together: int) -> Tiling:

@@ -64,6 +64,12 @@ def test_the_same_on_the_interpreted_gpu(case, layout):
     np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
 
 
+@needs_wgmma_interpreter
+def test_more_heads_than_a_tile_holds_on_the_interpreted_gpu():
+    got, want = attend(MOSAIC_INTERPRETED, "bfloat16", "one decode", EntryLayout(0, 128), 64, (1, 66))
+    np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
+
+
 def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):
     """The kernel's result, and that of plain attention."""
     (tokens, slots, shapes), random = CASES[case], np.random.default_rng(0)

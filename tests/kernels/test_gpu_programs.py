@@ -117,7 +117,7 @@ def test_real_shapes_interpret_as_xla_computes(case, no_races):
 def test_real_shapes_compile_without_spills(case, spilled_bytes):
     trial = REAL_SHAPES[case]()
     compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
-    assert spilled_bytes() == [0]
+    assert spilled_bytes() and not any(spilled_bytes())
 
 
 def test_shapes_that_a_kernel_does_not_take_run_on_xla():

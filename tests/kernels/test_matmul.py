@@ -20,8 +20,10 @@ CASES = {
     "no rows": (4, [0, 0], 32, [8]),
 }
 GPU_CASES = {
-    "dense": (9, [7], 128, [64, 128]),
-    "groups that share a tile": (30, [3, 0, 13, 1, 9], 128, [64]),
+    "dense, and small enough for a reduction": (9, [7], 128, [64, 128]),
+    "dense, split along the depth": (30, [27], 512, [64, 12, 256]),
+    "dense, with a tile of padding": (256, [100], 192, [128]),
+    "groups of several sizes": (30, [3, 0, 17, 1, 9], 128, [64]),
     "tall tiles": (300, [0, 170, 101], 128, [128]),
     "no rows": (4, [0, 0], 64, [64]),
 }
@@ -46,7 +48,8 @@ def assert_matches_numpy(version, dtype, rows, sizes, depth, widths):
     for stack in stacks:
         stack[[0, 2]] = stack[1, np.equal(sizes, 0)] = np.nan  # nothing else may be read
 
-    results = jax.jit(partial(grouped_matmul, version=version))(x, stacks, 1, jnp.array(sizes))
+    given = [stack[:, 0] for stack in stacks] if len(sizes) == 1 else stacks
+    results = jax.jit(partial(grouped_matmul, version=version))(x, given, 1, jnp.array(sizes))
 
     group = np.repeat(np.arange(len(sizes)), sizes)
     for y, stack in zip(results, stacks, strict=True):

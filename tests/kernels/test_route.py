@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.route import RouteRule, route
+from moemesh.kernels.route import Replicas, RouteRule, route, route_to_slots
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
+from moemesh.sharding.placement import Placement, replica_lookup
 
 CASES = {
     "granite": (32, RouteRule(8), False),
@@ -59,3 +60,17 @@ def test_tied_groups_go_to_the_lower(run):
 def test_nan_still_gives_distinct_experts_that_exist(run):
     chosen, _ = run(np.full((1, 10), np.nan, np.float32), RouteRule(3))
     assert len(set(chosen[0]) & set(range(10))) == 3
+
+
+@pytest.mark.parametrize("version", [XLA, MOSAIC_INTERPRETED])
+def test_tokens_take_a_layers_replicas_in_turn(version):
+    lookup = replica_lookup(Placement(np.array([[0, 1, 2, -1, -1], [2, 0, 1, 0, 0]])), 3)
+    logits = np.tile(np.float32([2, 0, 1]), (5, 1))
+    biases = np.float32([[0, 9, 0], [0, 0, 0]])
+    replicas = Replicas(*lookup, first_turn=np.int32(1), tokens=np.int32(4))
+
+    slots, _ = jax.jit(partial(route_to_slots, rule=RouteRule(2), version=version))(
+        logits, biases=biases, layer=1, replicas=replicas
+    )
+
+    assert slots.tolist() == [[3, 0], [4, 0], [1, 0], [3, 0], [-1, -1]]

@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+
+from moemesh.kernels.attention_plan import ALIGNMENT, ROWS, heads_in_tile, padded_rows, plan_spans
+from moemesh.kernels.mosaic import CORES
+from moemesh.kernels.sequences import Sequences
+
+plan = jax.jit(plan_spans, static_argnums=(1, 2))
+
+
+def batch_of(queries, length, tokens, slots):
+    queries, length = (np.pad(x, (0, slots - len(x))).astype(np.int32) for x in (queries, length))
+    owners = np.pad(np.repeat(np.arange(slots), queries), (0, tokens - queries.sum()))
+    return Sequences(None, None, (np.cumsum(queries) - queries) * (queries > 0), queries, length, None, None, owners)
+
+
+@pytest.mark.parametrize(("kv_heads", "all_heads"), [(4, 8), (1, 12), (8, 1), (2, 7), (1, 128)])
+def test_each_tokens_spans_cover_its_context_once(kv_heads, all_heads):
+    random = np.random.default_rng(0)
+    heads = heads_in_tile(all_heads)
+    for _ in range(40):
+        queries = random.choice([1, 1, 1, 2, 9, 16], random.integers(9))
+        length = queries + random.integers(2 ** random.integers(1, 20), size=len(queries))
+        spans, merges = jax.device_get(plan(batch_of(queries, length, 128, 8), kv_heads, all_heads))
+        by_number = {
+            number: index for index, number in enumerate(spans.number) if spans.start[index] < spans.stop[index]
+        }
+        tokens = [(s, length[s] - count + i) for s, count in enumerate(queries) for i in range(count)]
+        assert not merges.spans[len(tokens) :].any()
+        for token, (sequence, position) in enumerate(tokens):
+            own = [by_number[merges.first_span[token] + number] for number in range(merges.spans[token])]
+            row = merges.first_row[token]
+            assert spans.start[own].tolist() == [0, *spans.stop[own][:-1]]
+            assert position < spans.stop[own[-1]] <= length[sequence]
+            assert set(spans.sequence[own]) == {sequence}
+            assert set(spans.row_zero[own]) == {row - position * heads}
+            (first_row,) = set(spans.first_row[own])
+            assert first_row + row == token * heads and 0 <= row <= ROWS - heads
+            assert first_row % ALIGNMENT == 0 and 0 <= first_row <= padded_rows(128, heads) - ROWS
+
+
+def test_one_long_context_in_a_large_batch_fills_the_gpu():
+    spans, _ = plan(batch_of([1] * 64, [100] * 63 + [32768], 64, 64), 4, 8)
+    assert 4 * np.sum((spans.sequence == 63) & (spans.start < spans.stop)) >= CORES

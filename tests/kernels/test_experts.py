@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+
+from moemesh.kernels import experts_gpu, matmul_gpu
+from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
+from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
+from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
+from moemesh.model.feed_forward import swiglu
+from tests.support import needs_wgmma_interpreter
+
+ROWS, WIDTH, INNER = 20, 128, 64
+ROUTINGS = {
+    "all to one expert": [[2, -1]] * ROWS,
+    "mixed": [[0, 2], [-1, -1], [2, -1], [-1, 0]] * 5,
+    "none": [[-1, -1]] * ROWS,
+}
+
+
+@pytest.mark.parametrize("version", [XLA, pytest.param(MOSAIC_INTERPRETED, marks=needs_wgmma_interpreter)])
+def test_matches_numpy_however_rows_are_routed(version, monkeypatch, no_races):
+    monkeypatch.setattr(matmul_gpu, "CORES", 1)  # so that blocks take several turns
+    random = np.random.default_rng(0)
+    shapes = [(2, 3, INNER, WIDTH), (2, 3, INNER, WIDTH), (2, 3, WIDTH, INNER)]
+    stacks = [(random.standard_normal(shape) / 8).astype("bfloat16") for shape in shapes]
+    for stack in stacks:
+        stack[0] = stack[1, 1] = np.nan  # nothing else may be read
+    gate, up, down = (stack[1].astype(float) for stack in stacks)
+    x = random.standard_normal((ROWS, WIDTH)).astype("bfloat16")
+    weights = random.random((ROWS, 2), np.float32)
+
+    @jax.jit
+    def run(x, slots):
+        return expert_sum(x, Choices(slots, weights), ExpertStacks(*stacks, swiglu), 1, devices=32, version=version)
+
+    for routing in ROUTINGS.values():
+        want = np.zeros(x.shape)
+        for (row, rank), slot in np.ndenumerate(routing):
+            if slot >= 0:
+                gated = gate[slot] @ x[row].astype(float)
+                inner = gated / (1 + np.exp(-gated)) * (up[slot] @ x[row].astype(float))
+                want[row] += weights[row, rank] * down[slot] @ inner
+        got = run(x, np.array(routing, np.int32))
+        np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
+    if version != XLA:
+        no_races()
+
+
+@pytest.mark.parametrize("counted_in_kernel", [0, 1000])
+def test_the_sort_gives_each_pair_a_row_in_a_tile_of_its_expert(counted_in_kernel, monkeypatch):
+    monkeypatch.setattr(experts_gpu, "COUNTED_IN_KERNEL", counted_in_kernel)
+    slots = np.array([[129, 0], [0, -1], [-1, -1], [5, 0], [0, 129]], np.int32)
+    x = np.arange(5, dtype=np.float32)[:, None].repeat(128, 1)
+
+    by_slot, places, tiles = jax.jit(experts_gpu.sort_rows, static_argnums=(2, 3, 4))(
+        x, slots, 130, 2, MOSAIC_INTERPRETED
+    )
+
+    assert places.tolist() == [[6, 0], [1, -1], [-1, -1], [4, 2], [3, 7]]
+    assert tiles.group[: tiles.used[0]].tolist() == [0, 0, 5, 129]
+    assert np.asarray(by_slot)[[0, 1, 2, 3, 4, 6, 7], 0].tolist() == [0, 1, 3, 4, 3, 0, 4]
