@@ -7,7 +7,7 @@ the second stage. A buffer with a row for every token holds the worst case, so n
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -44,7 +44,7 @@ class Exchange:
     slots_per_device: int
     wire_dtype: DTypeLike  # the type in which results travel back
     plan_version: str  # of the kernels that plan, unpack and combine
-    kind: str = PADDED  # whether whole buffers travel, or only their rows in use
+    kind: str = PADDED  # whether whole buffers travel within a host, or only their rows in use
     hosts: int = 1
 
     def __call__(
@@ -71,15 +71,18 @@ class Exchange:
         if devices == 1:
             sums = run_experts(slots, payloads)
             return sums if norm is None else norm.apply(sums, self.wire_dtype), meanwhile
-        if across.count == 1 or within.count == 1:
-            return self._stage(Peers(devices), slots, payloads, run_experts, meanwhile, norm)
-        if self.kind == PADDED:  # a padded buffer for each device of the host would hold all rows, so one serves all
-            return self._stage(across, slots, payloads, run_experts, meanwhile, norm, neighbours=within)
+        if hosts == 1:
+            return self._stage(within, slots, payloads, run_experts, meanwhile, norm)
+        # XLA makes a ragged collective between hosts from an all-gather, which sends every buffer to every host.
+        padded = replace(self, kind=PADDED)
+        # A padded buffer for each device of a host would hold all rows, so one copy of them serves all.
+        if self.kind == PADDED or within == ALONE:
+            return padded._stage(across, slots, payloads, run_experts, meanwhile, norm, neighbours=within)
 
         def run_host(host_slots: Array, arrived: Any) -> Array:
             return self._stage(within, host_slots, arrived, run_experts)[0]
 
-        return self._stage(across, slots, payloads, run_host, meanwhile, norm)
+        return padded._stage(across, slots, payloads, run_host, meanwhile, norm)
 
     def _stage(
         self,

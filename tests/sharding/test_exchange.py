@@ -94,24 +94,29 @@ def test_each_token_goes_once_to_each_device_that_it_needs_and_none_is_lost(shap
         assert arrivals.tolist() == needed
 
 
-def test_a_token_crosses_the_network_once_each_way_for_each_other_host_that_it_needs(monkeypatch):
-    def record(groups, device, sizes):
+@pytest.mark.parametrize("kind", ["padded", "ragged"])
+def test_a_token_is_addressed_once_to_each_other_host_that_it_needs(kind, monkeypatch):
+    def record(groups, device, buffers):
         (group,) = (group for group in groups if device in group)
-        crossings.extend(int(size) for peer, size in zip(group, sizes, strict=True) if peer // 2 != device // 2)
+        for peer, buffer in zip(group, np.split(buffers, len(group)), strict=True):
+            if peer // 2 != device // 2:
+                crossings.append(int(buffer[:, :TOP_K].any(1).sum()))  # a row starts with its slots, counted from 1
 
-    def recorded(operand, output, input_offsets, send_sizes, *others, **axes):
-        jax.debug.callback(partial(record, axes["axis_index_groups"]), lax.axis_index(ALL_DEVICES), send_sizes)
-        return emulated_ragged_all_to_all(operand, output, input_offsets, send_sizes, *others, **axes)
+    def recorded(buffers, *axes, axis_index_groups, **options):
+        if buffers.shape[1] == 2 * TOP_K + 5:  # on the way out
+            jax.debug.callback(partial(record, axis_index_groups), lax.axis_index(ALL_DEVICES), buffers)
+        return all_to_all(buffers, *axes, axis_index_groups=axis_index_groups, **options)
 
     crossings = []
-    monkeypatch.setattr(lax, "ragged_all_to_all", recorded)
+    all_to_all = lax.all_to_all
+    monkeypatch.setattr(lax, "all_to_all", recorded)
     slots, x, weights = toy_inputs(4 * 40, devices=8)
 
-    jax.block_until_ready(on_mesh(partial(toy_layer, kind="ragged", hosts=4), MeshShape(8))(slots, x, weights))
+    jax.block_until_ready(on_mesh(partial(toy_layer, kind=kind, hosts=4), MeshShape(8))(slots, x, weights))
     jax.effects_barrier()
 
     other_hosts = [set(own // (2 * SLOTS_PER_DEVICE)) - {token // 40} for token, own in enumerate(slots)]
-    assert sum(crossings) == 2 * sum(map(len, other_hosts))
+    assert sum(crossings) == sum(map(len, other_hosts))
 
 
 @pytest.mark.parametrize("kind", ["padded", "ragged"])
