@@ -19,13 +19,14 @@ from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens
 STAGES = 2
-# A long chunk needs many blocks with little to do for each token. Decodes need wide reads of their states.
-PREFILL_COLUMNS = 16
-DECODE_COLUMNS = 32
+# The columns of a block, and the tokens that are unrolled. A long chunk wants many blocks that each do little for a
+# token, and overlap one token with the next. Decodes want wide reads of their states, and few registers.
+PREFILL = 16, 8
+DECODE = 32, 1
 
 
 def takes(states: Array) -> bool:
-    return states.shape[3] in (64, 128) and states.shape[4] % DECODE_COLUMNS == 0
+    return states.shape[3] in (64, 128) and states.shape[4] % DECODE[0] == 0
 
 
 def delta_rule_on_gpu(
@@ -33,7 +34,7 @@ def delta_rule_on_gpu(
 ) -> tuple[Array, Array]:
     tokens, heads, key = inputs.q.shape
     slots = len(sequences.seats)
-    width = PREFILL_COLUMNS if tokens > slots else DECODE_COLUMNS
+    width, unroll = PREFILL if tokens > slots else DECODE
     grid = 1 + slots, heads, states.shape[4] // width
     layout = _state_layout(width)
     states_ref = jax.new_ref(states)
@@ -44,7 +45,7 @@ def delta_rule_on_gpu(
         columns = pl.ds(pl.multiple_of(part * width, width), width)
 
         def run_tiles(first: Array, tiles: Array, state: Array) -> Array:
-            q_smem, k_smem, decay_smem, v_smem, arrived = scratch
+            q_smem, k_smem, decay_smem, v_smem, beta_smem, arrived = scratch
 
             def fetch(tile: Array, stage: Array) -> None:
                 rows = pl.ds(first + tile * TILE, TILE)
@@ -52,23 +53,28 @@ def delta_rule_on_gpu(
                     plgpu.copy_gmem_to_smem(source.at[rows, head], target.at[stage], arrived.at[stage])
                 plgpu.copy_gmem_to_smem(v_ref.at[rows, head, columns], v_smem.at[stage], arrived.at[stage])
 
-            def read_betas(tile: Array | int) -> list[Array]:
-                start = jnp.minimum(first + tile * TILE, tokens - TILE)
-                return [beta_ref[start + row, head, 0] for row in range(TILE)]
+            def read_betas(tile: Array | int) -> Array:
+                rows = pl.ds(jnp.minimum(first + tile * TILE, tokens - TILE), TILE)
+                return _load(beta_ref.at[rows, head, 0], layout.reduce(1))
 
-            def run_tile(tile: Array, stage: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            def run_tile(tile: Array, stage: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 state, betas = carry
-                next_betas = read_betas(tile + 1)
+                next_betas = read_betas(tile + 1)  # they are too narrow for an asynchronous copy
+                mosaic.store_tile(beta_smem, betas)
                 plgpu.barrier_wait(arrived.at[stage])
                 decay_smem[stage] = jnp.exp(decay_smem[stage])  # once, and not in each warp
-                # A store waits for all warps, so the tile's outputs are stored together.
                 rows = plgpu.broadcasted_iota(jnp.int32, (TILE, width), 0, layout=layout)
-                outputs = plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), layout)
-                for row, beta in enumerate(betas):
+
+                def run_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                    state, outputs = carry
                     q, k, decay = (_load(ref.at[stage, row], layout.reduce(1)) for ref in (q_smem, k_smem, decay_smem))
                     v = _load(v_smem.at[stage, row], layout.reduce(0))
-                    state, output = _one_token(state, q, k, v, decay, beta, layout)
-                    outputs = jnp.where(rows == row, _spread(output, outputs.shape, 1, layout), outputs)
+                    state, output = _one_token(state, q, k, v, decay, beta_smem[row], layout)
+                    return state, jnp.where(rows == row, _spread(output, outputs.shape, 1, layout), outputs)
+
+                # A store waits for all warps, so the tile's outputs are stored together.
+                outputs = plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), layout)
+                state, outputs = lax.fori_loop(0, TILE, run_row, (state, outputs), unroll=unroll)
                 mosaic.store_tile(outputs_ref.at[pl.ds(first + tile * TILE, TILE), head, columns], outputs)
                 return state, next_betas
 
@@ -106,16 +112,17 @@ def delta_rule_on_gpu(
                 state = run_tiles(first, tiles, state)
             mosaic.store_tile(own, lax.fori_loop(first + tiles * TILE, first + count, run_token, state))
 
-    scratch = [plgpu.SMEM((STAGES, TILE, size), jnp.float32) for size in (key, key, key, width)]
+    staged = [plgpu.SMEM((STAGES, TILE, size), jnp.float32) for size in (key, key, key, width)]
+    scratch = [*staged, plgpu.SMEM((TILE,), jnp.float32), plgpu.Barrier(num_arrivals=len(staged), num_barriers=STAGES)]
     kernel = mosaic.launch(
         delta_rule,
         jax.ShapeDtypeStruct(inputs.v.shape, jnp.float32),
         blocks=grid[0] * grid[1] * grid[2],
-        scratch=[*scratch, plgpu.Barrier(num_arrivals=len(scratch), num_barriers=STAGES)] if tokens >= TILE else [],
+        scratch=scratch if tokens >= TILE else [],
         version=version,
     )
     extents = sequences.first_query, sequences.queries, sequences.length, sequences.seats
-    outputs = kernel(jnp.int32(layer)[None], jnp.int32(sequences.size)[None], *extents, *inputs)
+    outputs = kernel(mosaic.scalar(layer), mosaic.scalar(sequences.size), *extents, *inputs)
     return outputs, jax.freeze(states_ref)
 
 

@@ -23,7 +23,7 @@ type Window = list[list[Array]]  # a history's rows, from the oldest; each has a
 
 
 def takes(histories: Array) -> bool:
-    return histories.shape[2] <= SPAN and histories.shape[5] == mosaic.LANES
+    return histories.shape[2] <= SPAN and histories.shape[4] <= histories.shape[5] == mosaic.LANES
 
 
 def delta_inputs_on_gpu(
@@ -40,9 +40,9 @@ def delta_inputs_on_gpu(
     histories_ref = jax.new_ref(histories)
 
     def delta_inputs(block: Array, layer_ref: Any, owners_ref: Any, first_ref: Any, *refs: Any) -> None:
-        queries_ref, length_ref, seats_ref, *refs = refs
-        qkv_refs, (forget_ref, beta_ref), taps_refs = refs[:3], refs[3:5], refs[5:8]
-        bias_ref, log_rate_ref, *result_refs = refs[8:]
+        queries_ref, length_ref, seats_ref, joined_ref, forget_ref, *refs = refs
+        taps_refs = refs[:3]
+        bias_ref, log_rate_ref, *result_refs = refs[3:]
         results = DeltaInputs(*result_refs)
         token, head = mosaic.unravel(block, (tokens, heads))
         channels = pl.ds(pl.multiple_of(head * width, width), width)
@@ -55,7 +55,8 @@ def delta_inputs_on_gpu(
 
         def read_row(token: Array) -> list[Array]:
             """Rounded as a history's rows are, so that chunking changes nothing."""
-            return [_load(ref.at[token, channels]).astype(histories.dtype).astype(jnp.float32) for ref in qkv_refs]
+            row = (_load(joined_ref.at[token, part * heads + head]) for part in range(3))
+            return [x.astype(histories.dtype).astype(jnp.float32) for x in row]
 
         def read_window(stop: Array) -> Window:
             return [read_row(stop - kept + row) for row in range(kept)]
@@ -82,7 +83,7 @@ def delta_inputs_on_gpu(
             def run_token(token: Array, window: Window) -> Window:
                 window = [*window, read_row(token)]
                 forget = _load(forget_ref.at[token, channels]) + bias
-                beta = beta_ref[token, head]
+                beta = joined_ref[token, 3 * heads, head]
                 sums = [sum(row[part] * tap[part] for row, tap in zip(window, taps, strict=True)) for part in range(3)]
                 q, k, v = (x * lax.logistic(x) for x in sums)
                 log_decay = -rate * _softplus(forget) if floor is None else floor * lax.logistic(rate * forget)
@@ -106,7 +107,10 @@ def delta_inputs_on_gpu(
     results = [jax.ShapeDtypeStruct((tokens, heads, size), jnp.float32) for size in (width, width, width, width, 1)]
     kernel = mosaic.launch(delta_inputs, results, blocks=tokens * heads, version=version)
     extents = sequences.owners, sequences.first_query, sequences.queries, sequences.length, sequences.seats
-    inputs = kernel(jnp.int32(layer)[None], *extents, *jax.tree.leaves((projections, weights)))
+    # These come from one matmul, and XLA would take a launch for each shape to cut them out of its result.
+    joined = jnp.concatenate([*projections.qkv, mosaic.pad_to_lanes(projections.beta, 0)], axis=1)
+    arrays = joined.reshape(tokens, -1, width), projections.forget, *jax.tree.leaves(weights)
+    inputs = kernel(mosaic.scalar(layer), *extents, *arrays)
     return DeltaInputs(*inputs), jax.freeze(histories_ref)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from moemesh.kernels import usage
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
@@ -14,15 +15,28 @@ OPERATION = "delta_rule"  # the field of `Kernels` that chooses the version
 WIDEST = 8192  # a block's registers hold three vectors this long
 MOST_STREAMS = 8
 
-type Count = Callable[[Array | int], Array | int]  # of the layer; a kernel works it out itself, which saves a launch
-
 
 class Norm(NamedTuple):
+    """An RMSNorm. Its results are float32, rounded to `dtype`: XLA then has nothing to convert before a matmul."""
+
     gains: Array  # float32 [layers, hidden]
     epsilon: float
+    dtype: DTypeLike = jnp.float32
 
     def __call__(self, x: Array, layer: Array | int) -> Array:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.gains[layer]
+        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.gains[layer]
+        return x.astype(self.dtype).astype(jnp.float32)
+
+
+class Depth(NamedTuple):
+    """Where attention over depth is in its stack of entries."""
+
+    finished: Array | int  # the entries before the latest
+    is_latest_finished: Array | bool
+
+
+# Of a layer. A kernel works it out itself, which saves a launch.
+type FindDepth = Callable[[Array | int], Depth]
 
 
 def add_and_normalize(
@@ -39,27 +53,34 @@ def add_and_normalize(
 
 def attend_over_depth(
     entries: Array,
+    latest: Array,
     queries: Array,
     key_norm: Norm,
     norm: Norm,
     layer: Array | int,
     *,
-    count: Count,
+    find_depth: FindDepth,
     version: str = XLA,
-) -> Array:
-    """Averages each token's entries by the softmax of their scores, and normalises the result [tokens, hidden].
+) -> tuple[Array, Array]:
+    """Averages each token's finished entries and its latest one, by the softmax of their scores.
 
     Args:
-        entries: float32 [entries, tokens, hidden], of which the first `count(layer)` are attended.
+        entries: float32 [entries, tokens, hidden], with room for the latest.
+        latest: float32 [tokens, hidden].
         queries: float32 [layers, 1, hidden], which score the entries after `key_norm`.
+
+    Returns:
+        The average after `norm`; and the entries, in which the latest has its place if it is finished.
     """
     if _runs_on_gpu(version, fits=_fits_registers(entries)):
         from moemesh.kernels.residual_gpu import attend_over_depth_on_gpu
 
-        return attend_over_depth_on_gpu(entries, queries, key_norm, norm, layer, count, version)
+        return attend_over_depth_on_gpu(entries, latest, queries, key_norm, norm, layer, find_depth, version)
+    finished = find_depth(layer).finished
+    entries = lax.dynamic_update_index_in_dim(entries, latest, finished, 0)
     scores = (key_norm(entries, layer) * queries[layer]).sum(-1, keepdims=True)  # [entries, tokens, 1]
-    shares = jax.nn.softmax(scores, axis=0, where=jnp.arange(len(entries))[:, None, None] < count(layer))
-    return norm((shares * entries).sum(0), layer)
+    shares = jax.nn.softmax(scores, axis=0, where=jnp.arange(len(entries))[:, None, None] <= finished)
+    return norm((shares * entries).sum(0), layer), entries
 
 
 def sinkhorn(matrices: Array, rounds: int, epsilon: float, *, version: str = XLA) -> Array:

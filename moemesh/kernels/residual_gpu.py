@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
 from moemesh.kernels.mosaic import LANES
-from moemesh.kernels.residual import Count, Norm
+from moemesh.kernels.residual import FindDepth, Norm
 
 STAGES = 3
-LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 def add_and_normalize_on_gpu(
@@ -25,30 +25,38 @@ def add_and_normalize_on_gpu(
         gains = gains_ref[layer_ref[0]]
         normalized = total * _inverse_rms(total, norm.epsilon) * gains
         total_ref[token] = total
-        normalized_ref[token] = normalized
+        normalized_ref[token] = normalized.astype(norm.dtype)
 
-    result = jax.ShapeDtypeStruct(stream.shape, jnp.float32)
-    kernel = mosaic.launch(add_and_normalize, (result, result), blocks=len(stream), version=version)
-    return kernel(jnp.int32(layer)[None], stream, update, norm.gains)
+    results = [jax.ShapeDtypeStruct(stream.shape, dtype) for dtype in (jnp.float32, norm.dtype)]
+    kernel = mosaic.launch(add_and_normalize, results, blocks=len(stream), version=version)
+    total, normalized = kernel(mosaic.scalar(layer), stream, update, norm.gains)
+    return total, normalized.astype(jnp.float32)
 
 
 def attend_over_depth_on_gpu(
     entries: Array,
+    latest: Array,
     queries: Array,
     key_norm: Norm,
     norm: Norm,
     layer: Array | int,
-    count: Count,
+    find_depth: FindDepth,
     version: str,
-) -> Array:
-    """Reads each entry that counts once, with an online softmax."""
-    _, tokens, hidden = entries.shape
+) -> tuple[Array, Array]:
+    """Reads each finished entry once, with an online softmax, and stores the latest in place."""
+    tokens, hidden = latest.shape
     shape = hidden // LANES, LANES  # of a vector, since no side of a copy may be longer than 256
+    entries_ref = jax.new_ref(entries.reshape(-1, tokens, *shape))
 
-    def attend_over_depth(token: Array, layer_ref: Any, entries_ref: Any, queries_ref: Any, *refs: Any) -> None:
+    def attend_over_depth(token: Array, layer_ref: Any, latest_ref: Any, queries_ref: Any, *refs: Any) -> None:
         key_gains_ref, gains_ref, result_ref, entries_smem, arrived = refs
         layer = layer_ref[0]
+        depth = find_depth(layer)
         query = queries_ref[layer] * key_gains_ref[layer]
+        latest = latest_ref[token]
+
+        def score_of(entry: Array) -> Array:
+            return (entry * query).sum() * _inverse_rms(entry, key_norm.epsilon)
 
         def fetch(index: Array, stage: Array) -> None:
             plgpu.copy_gmem_to_smem(entries_ref.at[index, token], entries_smem.at[stage], arrived.at[stage])
@@ -57,22 +65,27 @@ def attend_over_depth_on_gpu(
             peak, mass, total = state
             plgpu.barrier_wait(arrived.at[stage])
             entry = entries_smem[stage]
-            score = (entry * query).sum() * _inverse_rms(entry, key_norm.epsilon)
+            score = score_of(entry)
             new_peak = jnp.maximum(peak, score)
             weight = jnp.exp(score - new_peak)
             fade = jnp.exp(peak - new_peak)
             return new_peak, mass * fade + weight, total * fade + weight * entry
 
-        start = jnp.float32(LOWEST), jnp.float32(0), jnp.where(False, query, 0.0)  # zeros in the vectors' layout
-        _, mass, total = mosaic.pipeline(count(layer), STAGES, fetch, add_entry, start)
+        @pl.when(depth.is_latest_finished)
+        def store_latest() -> None:
+            entries_ref[depth.finished, token] = latest
+
+        start = score_of(latest), jnp.float32(1), latest
+        _, mass, total = mosaic.pipeline(depth.finished, STAGES, fetch, add_entry, start)
         mean = total * (1 / mass)
-        result_ref[token] = mean * _inverse_rms(mean, norm.epsilon) * gains_ref[layer]
+        result_ref[token] = (mean * _inverse_rms(mean, norm.epsilon) * gains_ref[layer]).astype(norm.dtype)
 
     scratch = [plgpu.SMEM((STAGES, *shape), jnp.float32), plgpu.Barrier(num_barriers=STAGES)]
-    result = jax.ShapeDtypeStruct((tokens, *shape), jnp.float32)
+    result = jax.ShapeDtypeStruct((tokens, *shape), norm.dtype)
     kernel = mosaic.launch(attend_over_depth, result, blocks=tokens, scratch=scratch, version=version)
-    weights = (stack.reshape(-1, *shape) for stack in (queries, key_norm.gains, norm.gains))
-    return kernel(jnp.int32(layer)[None], entries.reshape(-1, tokens, *shape), *weights).reshape(tokens, hidden)
+    vectors = (stack.reshape(-1, *shape) for stack in (latest, queries, key_norm.gains, norm.gains))
+    normalized = kernel(mosaic.scalar(layer), *vectors).reshape(tokens, hidden)
+    return normalized.astype(jnp.float32), jax.freeze(entries_ref).reshape(entries.shape)
 
 
 def sinkhorn_on_gpu(matrices: Array, rounds: int, epsilon: float, version: str) -> Array:

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from moemesh.kernels.layer_loop import for_each_layer, set_entry
-from moemesh.kernels.residual import OPERATION
+from moemesh.kernels.residual import OPERATION, Norm
+from moemesh.kernels.selection import MOSAIC_VERSIONS
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity, Site
 from moemesh.model.config import MAX_LAYERS, Config
 from moemesh.model.layers import RMSNorm, Vocabulary
@@ -91,6 +93,11 @@ class Decoder(nnx.Module):
         """
         static_loops = self.target.kernels.static_loops
         version = Site(batch).version(getattr(self.target.kernels, OPERATION))
+        # Matmuls round their inputs. On a GPU the norm's kernel does it for them, unless a router takes float32.
+        dtype = self.target.dtype if version in MOSAIC_VERSIONS else jnp.float32
+        is_router_float32 = self.moe is not None and self.moe.router.gate.weight.dtype == jnp.float32
+        mixer_norm = _norm(self.input_layernorm, dtype)
+        feed_forward_norm = _norm(self.post_attention_layernorm, jnp.float32 if is_router_float32 else dtype)
         plans = [mixer.plan(batch) for mixer in self.mixers]
 
         def run_layer(kind: tuple[int, int], layer: Array, carry: Carry) -> Carry:
@@ -100,14 +107,14 @@ class Decoder(nnx.Module):
             with jax.named_scope("mixer"):
                 mixer = self.mixers[mixer_kind]
                 mixer_site = Site(batch, _entry(mixer.scope.layers, layer), plans[mixer_kind])
-                x, write = self.residual.read(state, MIXER, self.input_layernorm, site, version)
+                x, write = self.residual.read(state, MIXER, mixer_norm, site, version)
                 cache = list(cache)
                 y, cache[mixer_kind] = mixer(x, cache[mixer_kind], mixer_site)
                 state = write(y)
             with jax.named_scope("feed_forward"):
                 feed_forward = self.feed_forwards[feed_forward_kind]
                 entry = _entry(feed_forward.scope.layers, layer)
-                x, write = self.residual.read(state, FEED_FORWARD, self.post_attention_layernorm, site, version)
+                x, write = self.residual.read(state, FEED_FORWARD, feed_forward_norm, site, version)
                 y = feed_forward(x, Site(batch, entry))
                 if feed_forward is self.moe:
                     y, chosen = y
@@ -126,7 +133,7 @@ class Decoder(nnx.Module):
             state = for_each_layer(kinds, run_to_differentiate, state, is_differentiable=True)
         else:
             state, cache, slots = for_each_layer(kinds, run_layer, (state, cache, slots), static_loops=static_loops)
-        return self.residual.finish(state, self.norm, Site(batch), version), cache, slots
+        return self.residual.finish(state, _norm(self.norm, jnp.float32), Site(batch), version), cache, slots
 
     def logits(self, hidden: Array, rows: Array) -> Array:
         """float32 [len(hidden), vocab]; zeros past the first `rows`."""
@@ -144,6 +151,10 @@ def _skipped(layers: Scope, config: Config) -> list[str]:
         *(f"{path.format(layer=depth + extra)}.*" for path in layers.paths for extra in range(predictors)),
         *(quantization.skipped if quantization else ()),
     ]
+
+
+def _norm(module: RMSNorm, dtype: DTypeLike) -> Norm:
+    return Norm(module.weight[...], module.epsilon, dtype)
 
 
 def _kind(modules: Sequence[Any], layer: int) -> int:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array, lax
 
 from moemesh.kernels.precision import einsum
-from moemesh.kernels.residual import Count, Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.residual import Depth, FindDepth, Norm, add_and_normalize, attend_over_depth, sinkhorn
 from moemesh.kernels.selection import MOSAIC_VERSIONS
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
@@ -20,6 +20,7 @@ MIXER, FEED_FORWARD = 0, 1
 
 type Write[State] = Callable[[Array], State]  # from the half's output [tokens, hidden] to the next state
 type Sum = tuple[Array, Array | None]  # a sum [tokens, hidden], and an output that is still to be added
+type Blocks = tuple[Array, Array]  # the finished entries [entries, tokens, hidden], and the latest [tokens, hidden]
 
 
 class ResidualStream[State](nnx.Module):
@@ -28,11 +29,11 @@ class ResidualStream[State](nnx.Module):
     def start(self, embeddings: Array, version: str) -> State:
         raise NotImplementedError
 
-    def read(self, state: State, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[State]]:
+    def read(self, state: State, half: int, norm: Norm, site: Site, version: str) -> tuple[Array, Write[State]]:
         """The half's input [tokens, hidden] after `norm`, and the function that takes its output."""
         raise NotImplementedError
 
-    def finish(self, state: State, norm: RMSNorm, site: Site, version: str) -> Array:
+    def finish(self, state: State, norm: Norm, site: Site, version: str) -> Array:
         """The final hidden states, after `norm`."""
         raise NotImplementedError
 
@@ -46,19 +47,19 @@ class Residual(ResidualStream[Sum]):
     def start(self, embeddings: Array, version: str) -> Sum:
         return embeddings, jnp.zeros_like(embeddings) if version in MOSAIC_VERSIONS else None
 
-    def read(self, state: Sum, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Sum]]:
+    def read(self, state: Sum, half: int, norm: Norm, site: Site, version: str) -> tuple[Array, Write[Sum]]:
         total, output = state
         if output is None:
-            return norm(total, site), lambda y: (total + self.scale * y, None)
-        total, x = add_and_normalize(total, output, _stack(norm), site.layer, scale=self.scale, version=version)
+            return norm(total, site.layer), lambda y: (total + self.scale * y, None)
+        total, x = add_and_normalize(total, output, norm, site.layer, scale=self.scale, version=version)
         return x, lambda y: (total, y)
 
-    def finish(self, state: Sum, norm: RMSNorm, site: Site, version: str) -> Array:
+    def finish(self, state: Sum, norm: Norm, site: Site, version: str) -> Array:
         return self.read(state, MIXER, norm, site, version)[0]
 
 
-class AttentionResidual(ResidualStream[Array]):
-    """Kimi-K3's. The state [entries, tokens, hidden] is the embedding, then a sum for each block of layers."""
+class AttentionResidual(ResidualStream[Blocks]):
+    """Kimi-K3's. It attends to the embedding, and to the sum of the outputs of each block of layers so far."""
 
     def __init__(self, body: Scope, config: Config) -> None:
         layers = body.in_layers(config.layers)
@@ -67,20 +68,21 @@ class AttentionResidual(ResidualStream[Array]):
         self.block = config.integer("attn_res_block_size")
         self.entries = 1 + -(-len(config.layers) // self.block)
 
-    def start(self, embeddings: Array, version: str) -> Array:
-        return jnp.pad(embeddings[None], ((0, self.entries - 1), (0, 0), (0, 0)))
+    def start(self, embeddings: Array, version: str) -> Blocks:
+        return jnp.zeros((self.entries, *embeddings.shape), embeddings.dtype), embeddings
 
-    def read(self, state: Array, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Array]]:
-        def count(layer: Array | int) -> Array:
-            """A block's entry is empty until its first mixer has run."""
-            return 1 + lax.div(jnp.int32(layer + half + self.block - 1), self.block)
+    def read(self, state: Blocks, half: int, norm: Norm, site: Site, version: str) -> tuple[Array, Write[Blocks]]:
+        def find_depth(layer: Array | int) -> Depth:
+            """A block's first mixer still reads the block before as the latest entry, and then starts its own."""
+            finished = lax.div(jnp.int32(layer + half + self.block - 1), self.block)
+            return Depth(finished, half == MIXER and lax.rem(jnp.int32(layer), self.block) == 0)
 
-        own = 1 + site.layer // self.block
-        x = self.readers[half](state, count, norm, site, version)
-        return x, lambda y: lax.dynamic_update_index_in_dim(state, state[own] + y, own, 0)
+        x, entries = self.readers[half](state, find_depth, norm, site, version)
+        latest = jnp.where(find_depth(site.layer).is_latest_finished, 0, state[1])
+        return x, lambda y: (entries, latest + y)
 
-    def finish(self, state: Array, norm: RMSNorm, site: Site, version: str) -> Array:
-        return self.last_reader(state, lambda _: self.entries, norm, site, version)
+    def finish(self, state: Blocks, norm: Norm, site: Site, version: str) -> Array:
+        return self.last_reader(state, lambda _: Depth(self.entries - 1, False), norm, site, version)[0]
 
 
 class _DepthAttention(nnx.Module):
@@ -89,9 +91,12 @@ class _DepthAttention(nnx.Module):
         self.norm = RMSNorm(scope / f"{name}_res_norm", hidden, config.positive("rms_norm_eps"))
         self.query = scope.weight(f"{name}_res_proj.weight", Axis("one", 1), Axis("hidden", hidden), dtype=jnp.float32)
 
-    def __call__(self, entries: Array, count: Count, norm: RMSNorm, site: Site, version: str) -> Array:
-        norms = _stack(self.norm), _stack(norm)
-        return attend_over_depth(entries, self.query[...], *norms, site.layer, count=count, version=version)
+    def __call__(
+        self, state: Blocks, find_depth: FindDepth, norm: Norm, site: Site, version: str
+    ) -> tuple[Array, Array]:
+        key_norm = Norm(self.norm.weight[...], self.norm.epsilon)
+        queries = self.query[...]
+        return attend_over_depth(*state, queries, key_norm, norm, site.layer, find_depth=find_depth, version=version)
 
 
 class HyperConnections(ResidualStream[Array]):
@@ -104,14 +109,14 @@ class HyperConnections(ResidualStream[Array]):
     def start(self, embeddings: Array, version: str) -> Array:
         return embeddings[:, None].repeat(self.streams, axis=1)
 
-    def read(self, state: Array, half: int, norm: RMSNorm, site: Site, version: str) -> tuple[Array, Write[Array]]:
+    def read(self, state: Array, half: int, norm: Norm, site: Site, version: str) -> tuple[Array, Write[Array]]:
         reading, writing, mixing = self.halves[half](state, site, version)
         mixed = sum(mixing[:, source, :, None] * state[:, source, None] for source in range(self.streams))
-        x = norm((reading[:, :, None] * state).sum(1), site)
+        x = norm((reading[:, :, None] * state).sum(1), site.layer)
         return x, lambda y: mixed + writing[:, :, None] * y[:, None]
 
-    def finish(self, state: Array, norm: RMSNorm, site: Site, version: str) -> Array:
-        return norm(state.mean(1), site)
+    def finish(self, state: Array, norm: Norm, site: Site, version: str) -> Array:
+        return norm(state.mean(1), site.layer)
 
 
 class _StreamWeights(nnx.Module):
@@ -134,7 +139,3 @@ class _StreamWeights(nnx.Module):
         mixing = jax.nn.softmax(mixing.reshape(tokens, streams, streams)) + self.epsilon
         mixing = sinkhorn(mixing, self.rounds, self.epsilon, version=version)
         return jax.nn.sigmoid(reading) + self.epsilon, 2 * jax.nn.sigmoid(writing), mixing
-
-
-def _stack(norm: RMSNorm) -> Norm:
-    return Norm(norm.weight[...], norm.epsilon)

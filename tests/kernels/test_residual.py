@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.residual import Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.residual import Depth, Norm, add_and_normalize, attend_over_depth, sinkhorn
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.trials.residual import add_trial, depth_trial, sinkhorn_trial
 from tests.kernels.test_gpu_programs import compile_for_h100
@@ -36,21 +36,26 @@ def test_add_and_normalize(version):
 
 
 @each_version
-def test_attention_over_depth_sees_only_the_entries_that_count(version):
+def test_attention_over_depth_sees_the_finished_entries_and_the_latest(version):
     random = np.random.default_rng(0)
     entries = random.standard_normal((6, TOKENS, HIDDEN), np.float32)
-    queries, key_gains, gains = random.standard_normal((3, 3, HIDDEN), np.float32)
+    latest, queries, key_gains, gains = random.standard_normal((4, 3, HIDDEN), np.float32)
     queries = queries[:, None] / 16
 
-    @jax.jit
-    def run(entries, queries, key_gains, gains, layer):
-        norms = Norm(key_gains, EPSILON), Norm(gains, EPSILON)
-        return attend_over_depth(entries, queries, *norms, layer, count=lambda layer: 1 + 2 * layer, version=version)
+    def find_depth(layer):
+        return Depth(2 * layer, layer > 0)
 
-    for layer, seen in ((0, entries[:1]), (2, entries[:5])):
+    @jax.jit
+    def run(entries, latest, queries, key_gains, gains, layer):
+        norms = Norm(key_gains, EPSILON), Norm(gains, EPSILON)
+        return attend_over_depth(entries, latest, queries, *norms, layer, find_depth=find_depth, version=version)
+
+    for layer in (0, 2):
+        x, after = run(entries, latest, queries, key_gains, gains, layer)
+        seen = np.stack([*entries[: 2 * layer], latest])
         shares = np.exp((normalized(seen) * key_gains[layer] * queries[layer]).sum(-1, keepdims=True))
-        want = normalized((shares * seen).sum(0) / shares.sum(0)) * gains[layer]
-        np.testing.assert_allclose(run(entries, queries, key_gains, gains, layer), want, atol=1e-5)
+        np.testing.assert_allclose(x, normalized((shares * seen).sum(0) / shares.sum(0)) * gains[layer], atol=1e-5)
+    np.testing.assert_array_equal(after[:5], seen)
 
 
 @each_version

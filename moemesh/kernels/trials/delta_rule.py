@@ -14,7 +14,7 @@ TAPS = 4
 
 
 def trials(scale: int) -> Iterator[Trial]:
-    heads = min(scale, 12)  # as one of eight devices has in Kimi-K3
+    heads = min(2 * scale, 12)  # as one of eight devices has in Kimi-K3
     chunk = 48 + 7 * scale**2  # three tiles or more, and a part of one
     yield delta_trial(sequences=2 * scale, heads=heads)
     yield delta_trial(sequences=1, heads=heads, chunk=chunk)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.residual import OPERATION, Norm, add_and_normalize, attend_over_depth, sinkhorn
-from moemesh.kernels.trials.trial import Trial, noise
+from moemesh.kernels.residual import OPERATION, Depth, Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
 
 EPSILON = 1e-5
 
@@ -20,22 +21,30 @@ def trials(scale: int) -> Iterator[Trial]:
 
 def add_trial(tokens: int, hidden: int) -> Trial:
     def run(stream: Array, update: Array, gains: Array, layer: Array, *, version: str) -> tuple[Array, Array]:
-        return add_and_normalize(stream, update, Norm(gains, EPSILON), layer, scale=0.5, version=version)
+        return add_and_normalize(stream, update, Norm(gains, EPSILON, jnp.bfloat16), layer, scale=0.5, version=version)
 
     stream, update = noise((2, tokens, hidden), np.float32)
     arguments = stream, update, noise((2, hidden), np.float32), np.int32(1)
-    return Trial(OPERATION, "residual add and norm", run, arguments, 4 * stream.nbytes)
+    return Trial(OPERATION, "residual add and norm", run, arguments, 3 * stream.nbytes, tolerance=ROUNDING_TOLERANCE)
 
 
 def depth_trial(tokens: int, hidden: int) -> Trial:
-    def run(entries: Array, queries: Array, key_gains: Array, gains: Array, layer: Array, *, version: str) -> Array:
-        norms = Norm(key_gains, EPSILON), Norm(gains, EPSILON)
-        return attend_over_depth(entries, queries, *norms, layer, count=lambda layer: layer + 7, version=version)
+    def find_depth(layer: Array | int) -> Depth:
+        return Depth(layer + 7, layer > 0)
+
+    def run(
+        entries: Array, latest: Array, weights: tuple[Array, ...], layer: Array, *, version: str
+    ) -> tuple[Array, Array]:
+        queries, key_gains, gains = weights
+        norms = Norm(key_gains, EPSILON), Norm(gains, EPSILON, jnp.bfloat16)
+        return attend_over_depth(entries, latest, queries, *norms, layer, find_depth=find_depth, version=version)
 
     entries = noise((9, tokens, hidden), np.float32)
-    queries, key_gains, gains = noise((3, 2, 1, hidden), np.float32)
-    arguments = entries, queries / hidden**0.5, key_gains[:, 0], gains[:, 0], np.int32(1)
-    return Trial(OPERATION, "attention over depth", run, arguments, entries.nbytes)
+    queries, key_gains, gains = noise((3, 2, hidden), np.float32)
+    weights = queries[:, None] / hidden**0.5, key_gains, gains
+    arguments = entries, noise((tokens, hidden), np.float32), weights, np.int32(1)
+    case = "attention over depth"
+    return Trial(OPERATION, case, run, arguments, entries.nbytes, tolerance=ROUNDING_TOLERANCE, updates=0)
 
 
 def sinkhorn_trial(tokens: int) -> Trial:
