@@ -121,10 +121,10 @@ def main() -> None:
     }
     config, traffic = Config(fields | {"text_config": None, "model_type": "kimi_k3"}), Traffic()
     forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(32, 8)), GPUS["h100"], traffic)
-    _, program = next(forecast.compile(config))
+    _, step = next(forecast.compile(config))
     moved, needed = Counter(), decode_bytes(forecast.model, traffic)
     moved["recurrent states, written back"] = cache_bytes(forecast.model, replace(forecast.needed, pages=0))
-    count(parse(program.as_text()), "ENTRY", 1, moved)
+    count(parse(step.forward.as_text()), "ENTRY", 1, moved)
     print(f"must read {needed / 1e6:,.0f} MB; moves {1 + moved.total() / needed:.3f}x that (the target is 1.15x):")
     for label, size in moved.most_common(arguments.top):
         print(f"{size / 1e6:9.1f} MB  {label}")

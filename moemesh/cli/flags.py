@@ -77,7 +77,7 @@ PLAN_FLAGS: dict[str, dict[str, Any]] = {
     "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
     "context": {"type": int, "help": "tokens in each of them (default: 8192)"},
     **{name: LOAD_FLAGS[name] for name in ("dtype", "redundant_experts", "exchange")},
-    "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and give XLA's figures"},
+    "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and count what they do"},
 }
 
 

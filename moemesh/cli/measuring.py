@@ -22,10 +22,15 @@ Exchange      {exchange_bytes_per_token:>9} for each token
 Limits, which no real run reaches
   decode      {memory_bound_tokens_per_second:9,.0f} tokens/s, by memory bandwidth
   prefill     {compute_bound_tokens_per_second:9,.0f} tokens/s, by arithmetic"""
-_COMPILED = (
-    "The {name} step, compiled in {seconds:.0f} s: a peak of {peak_bytes} on each device "
-    "(weights {weight_bytes}, cache {cache_bytes}, temporaries {temporary_bytes})"
-)
+_COMPILED = """\
+The {name} step of {tokens:,} tokens, sampler included, on each device (compiled in {seconds:.0f} s)
+  peak memory {peak_bytes:>9}: weights {weight_bytes}, cache {cache_bytes}, temporaries {temporary_bytes}
+  launches    {launches:9,}: {launches_per_layer:.1f} a layer, and {sampler_launches:,} in the sampler
+  host syncs  {host_syncs:9,}
+  collectives {collectives:9,}, with results of {collective_bytes}
+  sent        {bytes_to_other_hosts:>9} to other hosts, or {bytes_to_other_hosts_per_layer} a layer
+  time        {estimated_seconds:>9}, an estimate from these counts; the hardware's limit is {limit_seconds}"""
+_UNKNOWN_LOOPS = "  {loops_of_unknown_length:,} loops whose length depends on the input are counted as one trip each"
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -48,7 +53,9 @@ def plan(arguments: argparse.Namespace) -> None:
     from moemesh.engine import forecast
 
     def readable(figures: dict[str, Any]) -> dict[str, Any]:
-        return {name: _size(value) if "bytes" in name else value for name, value in figures.items()}
+        sizes = {name: _size(value) for name, value in figures.items() if "bytes" in name}
+        times = {name: f"{value * 1e3:.1f} ms" for name, value in figures.items() if name.endswith("_seconds")}
+        return figures | sizes | times
 
     report = forecast.plan(arguments.model, **given(arguments, PLAN_FLAGS))
     if arguments.json:
@@ -57,6 +64,8 @@ def plan(arguments: argparse.Namespace) -> None:
     print(_PLAN.format(verdict="fits" if report["fits"] else "does not fit", **readable(report)))
     for name, figures in report.get("compiled", {}).items():
         print(_COMPILED.format(name=name, **readable(figures)))
+        if figures["loops_of_unknown_length"]:
+            print(_UNKNOWN_LOOPS.format(**figures))
 
 
 def selftest(arguments: argparse.Namespace) -> None:

@@ -1,1 +1,1 @@
-"""What `moemesh gpu-check` measures on a card, and what `moemesh plan --compile` counts without one."""
+"""The stages of `moemesh gpu-check`, and its report."""

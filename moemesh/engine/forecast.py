@@ -4,7 +4,8 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from moemesh.engine.inputs import make_buckets
 from moemesh.engine.loading import read_config
 from moemesh.engine.sizing import Limits, Sizes, cache_bytes, choose_sizes, weight_bytes
 from moemesh.engine.step import Programs
+from moemesh.engine.step_counts import Counts, count_program
+from moemesh.engine.xla_dump import compile_and_dump
 from moemesh.errors import CapacityError, InputError
 from moemesh.files import read_json_object
 from moemesh.kernels.selection import select_kernels
@@ -43,6 +46,14 @@ class Traffic:
 
     sequences: int = 64
     context: int = 8192  # tokens in each
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    forward: jax.stages.Compiled
+    tokens: int  # in each data row
+    forward_counts: Counts
+    sampler_counts: Counts  # with every option on
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ class Forecast:
             "compute_bound_tokens_per_second": self.mesh.devices * self.gpu.flops / flops_per_token(self.model),
         }
 
-    def compile(self, config: Config) -> Iterator[tuple[str, jax.stages.Compiled]]:
+    def compile(self, config: Config) -> Iterator[tuple[str, CompiledStep]]:
         """The decode step and the largest prefill step, with the cache that `load` would make."""
         assert self.sizes is not None
         devices, target = absent_gpus(self.mesh.devices, self.gpu), self.model.target
@@ -102,8 +113,38 @@ class Forecast:
         programs = Programs(model, self.mesh.build(devices), self.sizes.capacity, model.vocab_size)
         buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences, smallest=8)
         decode = next(bucket for bucket in buckets if bucket.tokens >= self.sizes.sequences)
+
+        @cache
+        def sampler_counts(sequences: int) -> Counts:
+            return count_program(compile_and_dump(programs.lower_sampler(sequences))[1], self.mesh.devices)
+
         for name, bucket in (("decode", decode), ("prefill", buckets[-1])):
-            yield name, programs.compile(programs.lower_forward(bucket))
+            forward, dump = compile_and_dump(programs.lower_forward(bucket))
+            counts = count_program(dump, self.mesh.devices)
+            yield name, CompiledStep(forward, bucket.tokens, counts, sampler_counts(bucket.sequences))
+
+    def step_figures(self, name: str, step: CompiledStep) -> dict[str, float]:
+        """The decode step has the traffic's sequences. The prefill step has one chunk in each data row."""
+        model = self.model
+        if name == "decode":
+            tokens = self.traffic.sequences
+            bytes_read = decode_bytes(model, self.traffic)
+        else:
+            tokens = step.tokens * self.mesh.rows
+            bytes_read = decode_bytes(model, Traffic(self.mesh.rows, step.tokens), experts_read=model.moe_shape[1])
+        flops = tokens * flops_per_token(model) / self.mesh.devices
+        limit = max(bytes_read / self.gpu.bandwidth, flops / self.gpu.flops)
+        counts = step.forward_counts + step.sampler_counts
+        return {
+            "tokens": tokens,
+            **memory_figures(step.forward),
+            **asdict(counts),
+            "sampler_launches": step.sampler_counts.launches,
+            "launches_per_layer": step.forward_counts.launches / model.depth,
+            "bytes_to_other_hosts_per_layer": step.forward_counts.bytes_to_other_hosts / model.depth,
+            "limit_seconds": limit,
+            "estimated_seconds": limit + counts.overhead_seconds(self.gpu),
+        }
 
 
 def plan(
@@ -131,8 +172,8 @@ def plan(
     report = forecast.report()
     if compile and forecast.sizes:
         report["compiled"], start = {}, time.perf_counter()
-        for name, program in forecast.compile(config):
-            report["compiled"][name] = {**memory_figures(program), "seconds": time.perf_counter() - start}
+        for name, step in forecast.compile(config):
+            report["compiled"][name] = {**forecast.step_figures(name, step), "seconds": time.perf_counter() - start}
             start = time.perf_counter()
         report["peak_bytes_per_device"] = max(step["peak_bytes"] for step in report["compiled"].values())
         report["fits"] &= report["peak_bytes_per_device"] <= card.memory * runtime.GPU_MEMORY_FRACTION
@@ -142,12 +183,13 @@ def plan(
 def memory_figures(program: jax.stages.Compiled) -> dict[str, int]:
     """XLA's own, for one device. The cache is what the program updates in place."""
     memory: Any = program.memory_analysis()
-    held, cache = memory.argument_size_in_bytes, memory.alias_size_in_bytes
+    held = memory.argument_size_in_bytes
+    updated = memory.alias_size_in_bytes
     return {
-        "weight_bytes": held - cache,
-        "cache_bytes": cache,
+        "weight_bytes": held - updated,
+        "cache_bytes": updated,
         "temporary_bytes": memory.temp_size_in_bytes,
-        "peak_bytes": held + memory.temp_size_in_bytes + memory.output_size_in_bytes - cache,
+        "peak_bytes": held + memory.temp_size_in_bytes + memory.output_size_in_bytes - updated,
     }
 
 

@@ -10,7 +10,7 @@ import pytest
 from moemesh import CapacityError, InputError
 from moemesh.cli import main
 from moemesh.engine import runtime
-from moemesh.engine.forecast import Forecast, Traffic, memory_figures, plan
+from moemesh.engine.forecast import Forecast, Traffic, plan
 from moemesh.engine.gpus import GPUS
 from moemesh.engine.sizing import weight_bytes
 from moemesh.engine.step import weights
@@ -64,10 +64,14 @@ def test_a_plan_that_cannot_be_made(arguments, error, cause):
 
 @pytest.mark.gpu_compile
 @pytest.mark.slow
-def test_compiling_reports_xlas_figures():
-    report = plan(MODELS / "qwen3_moe", devices=2, tp=1, compile=True)
-    assert report["fits"] and report["peak_bytes_per_device"] > report["weight_bytes_per_device"]
-    assert list(report["compiled"]) == ["decode", "prefill"]
+def test_compiling_reports_xlas_figures(capsys):
+    assert main(["plan", str(MODELS / "qwen3_moe"), "--gpu=b200", "--devices=2", "--tp=1", "--compile"]) == 0
+    shown = capsys.readouterr().out
+    assert shown.startswith("2 x NVIDIA B200, tp=1: fits")
+    assert re.findall(r"The (\w+) step", shown) == ["decode", "prefill"]
+    assert re.findall(r"host syncs +(\d+)", shown) == ["0", "0"]
+    assert re.findall(r"(\S+ kB) to other hosts", shown) == ["0.0 kB"] * 2
+    assert shown.count("an estimate") == 2
 
 
 def large_results(program, smallest):
@@ -94,9 +98,11 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
     forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(devices, tp)), GPUS[gpu], Traffic(64, 8192))
     assert forecast.fits
     stack = forecast.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(forecast.mesh)
-    for step, program in forecast.compile(config):
-        text, figures = program.as_text(), memory_figures(program)
+    for step, compiled in forecast.compile(config):
+        text = compiled.forward.as_text()
+        figures = forecast.step_figures(step, compiled)
         print(name, gpu, step, figures)
+        assert figures["host_syncs"] == 0
         assert "mosaic_gpu" in text and re.search(r" all-to-all(-start)?\(", text)
         assert figures["peak_bytes"] < GPUS[gpu].memory * runtime.GPU_MEMORY_FRACTION
         assert figures["weight_bytes"] == pytest.approx(weight_bytes(forecast.model), rel=0.02)
