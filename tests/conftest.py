@@ -18,11 +18,30 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONGEST_KINDS = ("install", "full_size", "real_model")
+OPTIMISED_KINDS = ("full_size", "real_model")
+VERSION_PARAMETERS = ("version", "version_and_dtype", "run", "wire", "static_loops")  # these choose a kernel
 
-def pytest_configure(config):
-    # Tiny models spend their time compiling, and LLVM's optimiser is half of that. Real ones run as users run them.
-    if "not real_model" in config.option.markexpr:
-        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run one case of each test for each version of a kernel")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    if config.option.one_case:
+        items[:] = first_cases(items)
+    # The longest tests go first, so that no worker is left with one of them while the others idle.
+    items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in LONGEST_KINDS])
+
+
+def first_cases(items):
+    chosen = {}
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        versions = [str(parameters.get(name)) for name in VERSION_PARAMETERS]
+        chosen.setdefault((item.path, item.originalname, *versions), item)
+    return list(chosen.values())
 
 
 def pytest_collection_finish():
@@ -36,9 +55,16 @@ def private_compilation_cache(tmp_path_factory):
     os.environ["MOEMESH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
+@pytest.hookimpl(tryfirst=True)  # before fixtures compile
 def pytest_runtest_setup(item):
+    import jax
+
     if item.get_closest_marker("gpu_compile") and not importlib.util.find_spec("jax_cuda12_plugin"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the gpu-compile extra")
+    # Tiny models spend their time compiling, and LLVM's optimiser is half of that. Real ones run as users run them.
+    is_tiny = not any(map(item.get_closest_marker, OPTIMISED_KINDS))
+    jax.config.update("jax_disable_most_optimizations", is_tiny)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_tiny)  # for the processes that the test starts
 
 
 @pytest.fixture

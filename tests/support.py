@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import jax
 import ml_dtypes  # noqa: F401 (lets NumPy, and so safetensors, name bfloat16)
@@ -17,10 +18,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import moemesh
+from moemesh.engine.inputs import make_buckets
 
 FIXTURES = Path(__file__).with_name("fixtures")
 MODELS, ADAPTERS = FIXTURES / "models", FIXTURES / "adapters"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
+WIDE_MESH = {"devices": 8, "tp": 2, "max_batch_tokens": 4, "max_sequences": 2}
 
 needs_wgmma_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret it")
 
@@ -33,9 +36,15 @@ def published_file(name, folder="kimi"):
     return path
 
 
-def load_tiny(model="granitemoe", **arguments):
+def load_tiny(model="granitemoe", *, one_bucket=False, **arguments):
+    """With `one_bucket` every step is padded to `max_batch_tokens`, so one step and one sampler are compiled."""
+
+    def largest_buckets(step_tokens, seats, **options):
+        return make_buckets(step_tokens, seats, **options | {"smallest": step_tokens})
+
     defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8, "lora_rank": 0}
-    return moemesh.load(MODELS / model, **defaults | arguments)
+    with patch("moemesh.engine.runner.make_buckets", largest_buckets) if one_bucket else nullcontext():
+        return moemesh.load(MODELS / model, **defaults | arguments)
 
 
 def expected(model):
@@ -180,6 +189,19 @@ def no_compilations():
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert not lowered
+
+
+def assert_any_request_compiles_nothing(engine):
+    compilations = engine.stats().compilations
+    with no_compilations():
+        for lengths in ([1], [3, 2], [200], [5] * 30, [40, 1, 90]):
+            prompts = random_prompts(lengths)
+            engine.generate(prompts, max_tokens=3)
+            engine.generate(
+                prompts, max_tokens=3, top_p=0.5, top_k=9, logprobs=2, logit_bias={1: 1}, presence_penalty=1
+            )
+            engine.logits(prompts[0])
+    assert engine.stats().compilations == compilations > 0
 
 
 def wait_until(is_true, seconds=60):

@@ -13,22 +13,23 @@ from tests.text.test_tokenizer import assert_same_as_transformers
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_EXPERT_BYTES = 24 * 32 * 3 * 512 * 1024 * 2
+TOLERANCE = 3e-4  # of float32 logits
 
 
 @pytest.mark.parametrize(("devices", "tp"), [(1, 1), (4, 1), (4, 2)])
 def test_granite_in_float32(devices, tp):
     reference = np.load(FIXTURES / "real" / "granite.npz")
-    with moemesh.load(devices=devices, tp=tp, dtype="float32", cache_tokens=4096) as engine:
+    with moemesh.load(devices=devices, tp=tp, dtype="float32", cache_tokens=4096, max_sequences=1) as engine:
         logits = np.take_along_axis(engine.logits(reference["token_ids"]), reference["columns"], axis=1)
         assert engine.stats().expert_bytes_read == [GRANITE_EXPERT_BYTES // devices] * devices
     print("largest difference:", np.abs(logits - reference["logits"]).max())
-    np.testing.assert_allclose(logits, reference["logits"], atol=2e-3, rtol=0)
+    np.testing.assert_allclose(logits, reference["logits"], atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(("devices", "kernels"), [(1, "auto"), (4, "auto"), (1, "xla")])
 def test_granite_in_bfloat16_keeps_the_top_token(devices, kernels):
     reference = np.load(FIXTURES / "real" / "granite.npz")
-    with moemesh.load(devices=devices, kernels=kernels) as engine:
+    with moemesh.load(devices=devices, kernels=kernels, max_sequences=1) as engine:
         agreement = np.mean(engine.logits(reference["token_ids"]).argmax(1) == reference["columns"][:, 0])
     print("agreement:", agreement)
     assert agreement >= 0.96
@@ -36,10 +37,10 @@ def test_granite_in_bfloat16_keeps_the_top_token(devices, kernels):
 
 def test_smollm2_in_float32():
     reference = np.load(FIXTURES / "real" / "smollm2.npz")
-    with moemesh.load(SMOLLM2, devices=3, tp=3, dtype="float32") as engine:
+    with moemesh.load(SMOLLM2, devices=3, tp=3, dtype="float32", max_sequences=1) as engine:
         logits = np.take_along_axis(engine.logits(reference["token_ids"]), reference["columns"], axis=1)
     print("largest difference:", np.abs(logits - reference["logits"]).max())
-    np.testing.assert_allclose(logits, reference["logits"], atol=2e-3, rtol=0)
+    np.testing.assert_allclose(logits, reference["logits"], atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "model"), [("granite", DEFAULT_MODEL), ("smollm2", SMOLLM2)])

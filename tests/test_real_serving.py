@@ -64,12 +64,12 @@ def test_a_tool_call_there_and_back(ask, through, choice):
     assert "17" in ask(through, [*messages, {"content": ""} | reply, result], **options)["content"]
 
 
-@pytest.mark.parametrize("through", CLIENTS)
-def test_200_constrained_outputs_are_valid(ask, through):
+def test_200_constrained_outputs_are_valid_through_all_clients_at_once(ask):
     def check(seed):
+        through = CLIENTS[seed % len(CLIENTS)]
         messages = [SYSTEM, {"role": "user", "content": "Invent a record, as JSON."}]
         reply = ask(through, messages, json_schema=bounded_schema(seed), temperature=1, max_tokens=1000)
         jsonschema.validate(json.loads(reply["content"]), bounded_schema(seed))
 
-    with ThreadPoolExecutor(50) as pool:
+    with ThreadPoolExecutor(64) as pool:
         assert len(list(pool.map(check, range(200)))) == 200

@@ -117,7 +117,9 @@ class LiveWeights:
 
     def _stage_moves(self) -> Commit:
         """A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move."""
-        self._move_program()  # here, so that no step waits for it
+        self._move_program()  # compiled here, so that no step waits for it
+        if self.bank.factors:
+            self._bank_move_program()
         mesh, shape = self._programs.mesh, self._programs.shape
 
         def blank(buffer: Buffer) -> jax.Array:
@@ -156,8 +158,6 @@ class LiveWeights:
         adapters = {key: adapter for key, adapter in self.bank.adapters.items() if key != name}
         adapters |= {} if source is None else {name: read_adapter(source, self.model)}
         bank = build_bank(adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement)
-        if self._experts and adapters:
-            self._bank_move_program()
         return lambda _: setattr(self, "bank", bank)
 
     def _stage_weights(self, source: str | dict[str, np.ndarray], described: dict[str, Any]) -> Commit:

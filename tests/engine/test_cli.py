@@ -14,8 +14,9 @@ OPTIONS = {"max_tokens": 12, "temperature": 2, "seed": 1}
 def run(chat_model, capsys, monkeypatch):
     def run(command, *arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        model = ["--devices=1", "--dtype=float32", "--cache-tokens=2048", "--max-sequences=8", "--max-batch-tokens=64"]
-        options = [] if command == "bench" else ["--max-tokens", "12", "--temperature", "2", "--seed", "1"]
+        model = ["--devices=1", "--dtype=float32", "--cache-tokens=2048", "--max-sequences=8"]
+        sampling = ["--max-tokens", "12", "--temperature", "2", "--seed", "1"]
+        options = ["--max-batch-tokens=64"] if command == "bench" else ["--max-batch-tokens=1", *sampling]
         assert main([command, "--model", str(chat_model), *model, *options, *arguments]) == 0
         return capsys.readouterr().out
 

@@ -82,16 +82,17 @@ def test_a_completion_ends_where_the_context_does(engine):
 
 def test_preemption_changes_nothing(engine, chat_model):
     prompts, options = random_prompts([10, 3, 14, 7]), WANDER | {"max_tokens": 60, "frequency_penalty": 1}
-    with load_tiny(chat_model, cache_tokens=128, max_batch_tokens=16) as cramped:
+    limits = {"cache_tokens": 128, "max_batch_tokens": 16, "one_bucket": True}
+    with load_tiny(chat_model, **limits) as cramped:
         assert cramped.generate(prompts, **options) == engine.generate(prompts, **options)
         assert cramped.stats().preemptions > 0 and cramped.stats().free_pages == 8
-    with load_tiny(cache_tokens=128, max_batch_tokens=16) as cramped:
+    with load_tiny(**limits) as cramped:  # with no tokenizer, so that it samples from all the logits
         assert_decoding_equals_full_pass(cramped, prompts, new_tokens=60)
 
 
-def test_one_token_on_eight_devices_leaves_seven_with_nothing_to_send():
-    with load_tiny(devices=8) as wide, load_tiny() as single:
-        assert wide.generate([5], max_tokens=3) == single.generate([5], max_tokens=3)
+def test_one_token_on_eight_devices_leaves_seven_with_nothing_to_send(engine, chat_model):
+    with load_tiny(chat_model, devices=8) as wide:
+        assert wide.generate([5], max_tokens=3) == engine.generate([5], max_tokens=3)
 
 
 def test_threads_share_an_engine(engine):
@@ -142,7 +143,7 @@ def test_nan_fails_only_the_request_that_met_it(tmp_path):
     tensors = read_tensors(copy_model(tmp_path, "qwen3_moe"))
     tensors["model.embed_tokens.weight"][100] = np.nan
     write_tensors(tmp_path, tensors)
-    with load_tiny(tmp_path, max_batch_tokens=4) as engine:
+    with load_tiny(tmp_path, max_batch_tokens=4, one_bucket=True) as engine:
         want = engine.generate([1, 2], max_tokens=4)
         for temperature in (0, 1):
             with pytest.raises(MoemeshError, match="NaN"):
@@ -199,7 +200,9 @@ def test_a_checkpoint_with_no_tokenizer_takes_only_token_ids():
 
 
 def test_a_tokenizer_wider_than_the_model(tmp_path):
-    with load_tiny(copy_model(tmp_path, "qwen3_moe", tokenizer="byte_level"), max_batch_tokens=4) as engine:
+    with load_tiny(
+        copy_model(tmp_path, "qwen3_moe", tokenizer="byte_level"), max_batch_tokens=4, one_bucket=True
+    ) as engine:
         assert max(engine.generate("A", **WANDER).token_ids) < 101
         with pytest.raises(InputError, match="token id must be an integer from 0 to 100"):
             engine.generate(" the")
@@ -225,8 +228,8 @@ def test_an_engine_frees_its_memory_and_its_thread(how):
     assert "moemesh-engine" not in {thread.name for thread in set(threading.enumerate()) - threads}
 
 
-def test_closing_ends_a_stream_with_an_error():
-    engine = load_tiny(max_batch_tokens=1)
+def test_closing_ends_a_stream_with_an_error(chat_model):
+    engine = load_tiny(chat_model, max_batch_tokens=1)
     stream = engine.stream([5], n=1000, ignore_eos=True)
     next(stream)
     engine.close()
@@ -236,7 +239,7 @@ def test_closing_ends_a_stream_with_an_error():
 
 def test_the_shortcut_reuses_its_engine(engine, chat_model, monkeypatch):
     monkeypatch.setattr(shortcut, "_kept", [])
-    arguments = {"model": chat_model, "devices": 1, "dtype": "float32", "max_batch_tokens": 1}
+    arguments = {"model": chat_model, "devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_batch_tokens": 1}
     for _ in range(2):
         assert moemesh.generate("The", **arguments, **WANDER) == engine.generate("The", **WANDER)
     assert shortcut._kept[0][1].stats().generated_tokens == 60

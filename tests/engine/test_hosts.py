@@ -26,7 +26,7 @@ ModelFiles.read = lambda self, name, *rest: (opened.add(name), read(self, name, 
 model, *hosts = sys.argv[1:]
 try:
     engine = moemesh.load(
-        model, devices=4, tp=2, dtype="float32", cache_tokens=2048, max_sequences=8, max_batch_tokens=16,
+        model, devices=4, tp=2, dtype="float32", cache_tokens=2048, max_sequences=8, max_batch_tokens=4,
         coordinator=hosts[0], num_processes=2, process_id=int(hosts[1]),
     )
 finally:
@@ -62,23 +62,37 @@ print(json.dumps([tokens, logits, engine.stats().expert_bytes_read]))
     assert printed(second) == [["common.safetensors", "experts-1.safetensors"]]
     assert bytes_read == [sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name) // 4] * 4
     assert_close(logits, reference["logits"])
-    with load_tiny(folder) as engine:
+    with load_tiny(folder, max_batch_tokens=4, one_bucket=True) as engine:
         assert tokens == [completion.token_ids for completion in engine.generate(prompts, **OPTIONS)]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.slow
-def test_a_process_that_dies_ends_the_other_with_an_error(victim):
-    script = f"""{LOAD}
+def test_a_process_that_dies_ends_the_other_and_the_job_starts_again_on_the_cache_of_process_0(tmp_path):
+    """Each process has a folder of its own, as hosts with their own disks do, and only process 0 writes to its."""
+    script = f"""
+import os, sys, jax
+os.environ["MOEMESH_CACHE"] = os.path.join({str(tmp_path)!r}, sys.argv[-1])
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and hits.append(event))
+{LOAD}
 while True:
-    engine.generate([5], max_tokens=50, ignore_eos=True)
-    print("running", flush=True)
+    tokens = engine.generate([5], max_tokens=50, ignore_eos=True).token_ids
+    print("running", json.dumps([len(hits), engine.stats().compilations, tokens]), flush=True)
 """
-    with two_processes(script, MODELS / "granitemoe") as processes:
-        assert "running\n" in iter(processes[0].stdout.readline, "")
-        processes[victim].kill()
-        _, log = processes[1 - victim].communicate(timeout=60)
-    assert processes[1 - victim].returncode and "the job is ending" in log
+
+    def run_and_kill(victim):
+        with two_processes(script, MODELS / "granitemoe") as processes:
+            report = next(line for line in processes[0].stdout if line.startswith("running"))
+            processes[victim].kill()
+            _, log = processes[1 - victim].communicate(timeout=60)
+        assert processes[1 - victim].returncode and "the job is ending" in log
+        return json.loads(report.removeprefix("running"))
+
+    first_hits, _, first_tokens = run_and_kill(0)
+    assert not list((tmp_path / "1" / "programs").iterdir())
+    hits, compilations, tokens = run_and_kill(1)
+    assert first_hits == 0 and hits >= compilations > 0
+    assert tokens == first_tokens
 
 
 @pytest.mark.parametrize(

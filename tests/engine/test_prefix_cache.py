@@ -15,7 +15,7 @@ def test_a_prompt_that_resumes_a_cached_prefix_gives_the_reference_logits(model,
             assert_close(list(top.values()), logprobs[length - 1, list(top)])
         return [completion.cached_tokens for completion in completions]
 
-    with load_tiny(model, devices=devices, max_batch_tokens=4) as engine:
+    with load_tiny(model, devices=devices, max_batch_tokens=4, one_bucket=True) as engine:
         assert cached_tokens(37) == [0]
         assert cached_tokens(70) == [32]
         assert cached_tokens(67) == [64]

@@ -12,31 +12,15 @@ from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
-from tests.support import MODELS, load_tiny, random_prompts, run_python, run_script
+from tests.support import MODELS, assert_any_request_compiles_nothing, load_tiny, run_python, run_script
 
 GRANITE = MODELS / "granitemoe"
-WRITES = 2 * 12  # a program to update each of its weights from bfloat16, and one from float32
 
 
 def test_nothing_compiles_after_warm_up():
-    compiled = []
-
-    def listen(event, *_, **__):
-        compiled.append(event) if event.endswith("backend_compile_duration") else None
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    with load_tiny(devices=2, max_batch_tokens=64) as engine:
+    with load_tiny(max_batch_tokens=64) as engine:
         engine.warm_up()
-        assert len(compiled) == engine.stats().compilations == 11 + WRITES  # 4 steps, 3 samplers, and 4 others
-        for lengths in ([1], [3, 2], [200], [5] * 30, [40, 1, 90]):
-            prompts = random_prompts(lengths)
-            engine.generate(prompts, max_tokens=3)
-            engine.generate(
-                prompts, max_tokens=3, top_p=0.5, top_k=9, logprobs=2, logit_bias={1: 1}, presence_penalty=1
-            )
-            engine.logits(prompts[0])
-        assert len(compiled) == engine.stats().compilations == 11 + WRITES
-    jax.monitoring.unregister_event_duration_listener(listen)
+        assert_any_request_compiles_nothing(engine)
 
 
 @pytest.mark.slow

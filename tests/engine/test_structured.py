@@ -59,7 +59,7 @@ def test_whitespace_cannot_run_on(engine):
 
 @pytest.mark.parametrize(("model", "vocabulary"), [("qwen3_moe", "byte_level"), ("granitemoe", "sentencepiece_like")])
 def test_a_tokenizer_wider_or_narrower_than_the_model(tmp_path, model, vocabulary):
-    with load_tiny(copy_model(tmp_path, model, tokenizer=vocabulary), max_batch_tokens=1) as engine:
+    with load_tiny(copy_model(tmp_path, model, tokenizer=vocabulary), max_batch_tokens=4, one_bucket=True) as engine:
         sizes = engine.model.vocab_size, engine.tokenizer.vocab_size
         assert sizes[0] != sizes[1] and min(sizes) % 32
         padding = dict.fromkeys(range(sizes[1], sizes[0]), 100)
@@ -141,7 +141,7 @@ def test_bad_forms(engine, options, error, cause):
 @pytest.mark.parametrize("schemas", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path, schemas):
     folder = write_tokenizer(k3_oracle.write_checkpoint(tmp_path, num_layers=4, vocab_size=520))
-    with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16) as engine:
+    with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16, one_bucket=True) as engine:
         close = engine.tokenizer.encode("<|close|>", markers=True)[0]
         for seed in range(schemas):
             schema, effort = bounded_schema(seed), "low" if seed % 2 else "none"

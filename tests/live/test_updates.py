@@ -15,6 +15,7 @@ from moemesh.engine.step import weights
 from tests.live.conftest import MESH
 from tests.support import (
     MODELS,
+    assert_any_request_compiles_nothing,
     assert_matches_reference,
     copy_model,
     load_tiny,
@@ -101,6 +102,11 @@ def test_started_requests_finish_on_the_old_weights_and_their_prefixes_are_dropp
     new = waiting.result()
     assert (new.weight_version, new.cached_tokens) == (version, 0) and new.token_ids != old.token_ids
     assert engine.generate(prompt, **options) == new
+
+
+def test_no_request_compiles_on_a_warm_mesh_after_an_update(engine):
+    engine.update_weights(SECOND)
+    assert_any_request_compiles_nothing(engine)
 
 
 def test_a_failed_update_changes_nothing(engine, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from moemesh import CheckpointError, Placement
 from tests.support import (
     MODELS,
+    WIDE_MESH,
     assert_close,
     assert_matches_reference,
     copy_model,
@@ -35,8 +36,8 @@ def test_the_shared_expert_is_added_exactly_once(tmp_path):
 
     with load_tiny(tmp_path / "dense") as engine:
         want = engine.logits(range(16))
-    for devices, tp in [(3, 1), (4, 4), (8, 2)]:
-        with load_tiny(tmp_path / "sparse", devices=devices, tp=tp) as engine:
+    for mesh in [{"devices": 3}, {"devices": 4, "tp": 4}, WIDE_MESH]:
+        with load_tiny(tmp_path / "sparse", **mesh) as engine:
             assert_close(engine.logits(range(16)), want)
 
 

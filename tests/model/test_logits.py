@@ -8,6 +8,7 @@ import pytest
 from moemesh import Placement
 from tests.support import (
     MODELS,
+    WIDE_MESH,
     assert_close,
     assert_decoding_equals_full_pass,
     assert_matches_reference,
@@ -17,6 +18,9 @@ from tests.support import (
     random_prompts,
 )
 
+FAMILIES = sorted(path.name for path in MODELS.iterdir())
+# These have the layers of another fixture, which also runs them in the step that is compiled for a single token.
+RELATIVES = {"glm4_moe", "kimi_k25_int4", "llama", "mixtral", "qwen3", "qwen3_moe_fp8", "qwen3_moe_fused"}
 VARIANTS = {
     (path.parent.name, name): changes
     for path in sorted(MODELS.glob("*/variants.json"))
@@ -24,18 +28,26 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(("devices", "tp"), [(1, 1), (3, 1), (4, 1), (4, 2), (8, 1), (8, 2), (4, 4)])
-@pytest.mark.parametrize("model", ["granitemoe", "qwen3_moe"])  # 10 and 8 experts, 2 KV heads
+@pytest.mark.parametrize(
+    ("model", "devices", "tp"),  # 10 and 8 experts, 2 KV heads; the next tests have both on 1 device and on 8
+    [("granitemoe", 3, 1), ("granitemoe", 8, 1), ("granitemoe", 4, 2), ("qwen3_moe", 4, 1), ("qwen3_moe", 4, 4)],
+)
 def test_every_mesh(model, devices, tp):
     with load_tiny(model, devices=devices, tp=tp) as engine:
         assert_matches_reference(engine, model)
 
 
-@pytest.mark.parametrize("model", sorted(path.name for path in MODELS.iterdir()))
+@pytest.mark.parametrize("model", FAMILIES)
 def test_every_family_and_format(model):
     with load_tiny(model) as engine:
         assert_matches_reference(engine, model)
-    with load_tiny(model, devices=8, tp=2, max_batch_tokens=4, max_sequences=2) as engine:
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(model, marks=pytest.mark.slow if model in RELATIVES else ()) for model in FAMILIES]
+)
+def test_every_family_and_format_decodes_on_eight_devices(model):
+    with load_tiny(model, **WIDE_MESH, one_bucket=model in RELATIVES) as engine:
         assert_matches_reference(engine, model)
         assert_decoding_equals_full_pass(engine, random_prompts([1, 45, 16, 5, 33, 2, 17, 3, 9, 4]), new_tokens=6)
 
@@ -61,10 +73,15 @@ def test_a_shuffled_placement_with_replicas_and_empty_slots():
 
 
 @pytest.mark.parametrize(
-    ("model", "devices", "tp"), [("granitemoe", 1, 1), pytest.param("glm5_next", 2, 2, marks=pytest.mark.slow)]
+    ("model", "settings"),
+    [
+        ("granitemoe", {}),
+        pytest.param("glm5_next", {"devices": 2, "tp": 2, "one_bucket": True}, marks=pytest.mark.slow),
+    ],
+    ids=["granitemoe", "glm5_next"],
 )
-def test_chunked_prefill_and_batched_decoding(model, devices, tp):
-    with load_tiny(model, devices=devices, tp=tp, max_batch_tokens=16) as engine:
+def test_chunked_prefill_and_batched_decoding(model, settings):
+    with load_tiny(model, max_batch_tokens=16, **settings) as engine:
         assert_matches_reference(engine, model)
         assert_decoding_equals_full_pass(engine, random_prompts([1, 70, 16, 5, 33, 2, 17, 3, 9, 4]), new_tokens=12)
 

@@ -147,7 +147,7 @@ def test_k2_renders_its_own_template(tmp_path):
 
 def test_through_the_engine_either_end_token_stops_and_reasoning_is_set_apart(tmp_path):
     write_tokenizer(copy_model(tmp_path, max_position_embeddings=512))
-    with load_tiny(tmp_path, max_batch_tokens=4) as engine:
+    with load_tiny(tmp_path, max_batch_tokens=4, one_bucket=True) as engine:
         for end in (len(SMALL) + 1, len(SMALL) + 2):
             assert engine.generate("a", logit_bias={end: 100}).token_ids == [end]
         options = {"max_tokens": 3, "logit_bias": {ord("x"): 100}}
