@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from moemesh.kernels.sampling import widest_gap
 from moemesh.kernels.trials.trial import Trial
@@ -26,8 +24,4 @@ def sampling_trial(case: str, filters: list[tuple[int, float]], vocab: int) -> T
     logits = np.round(np.random.default_rng(0).standard_normal((len(filters), vocab), np.float32) * 32) / 8
     top_k, top_p = np.array(filters).T
     arguments = logits.max(1, keepdims=True) - logits, top_k.astype(np.int32), (1 - top_p).astype(np.float32)
-    return Trial("sampler", case, _finite_widest_gap, arguments, logits.nbytes)
-
-
-def _finite_widest_gap(gaps: Array, top_k: Array, tail: Array, *, version: str) -> Array:
-    return jnp.minimum(widest_gap(gaps, top_k, tail, version=version), 100)
+    return Trial("sampler", case, widest_gap, arguments, logits.nbytes)

@@ -34,11 +34,10 @@ def sparse_trial(case: str, lengths: list[tuple[int, int]], budget: int) -> Tria
     queries = noise((tokens, 1, HEADS, WIDTH), jnp.bfloat16).astype(np.float32) / 16
     cache = noise((2, pages, PAGE_SIZE, 1, WIDTH), jnp.bfloat16)
     # Whole numbers make the scores exact, so that both versions choose the same pools.
-    index = Index(
-        np.round(noise((tokens, INDEX_HEADS, INDEX_WIDTH), np.float32)),
-        np.round(noise((tokens, INDEX_HEADS), np.float32)),
-        np.round(noise((2, pages, PAGE_SIZE // POOL_SIZE, 1, INDEX_WIDTH), np.float32)).astype(jnp.bfloat16),
-    )
+    index_queries = np.round(noise((tokens, INDEX_HEADS, INDEX_WIDTH), np.float32))
+    index_weights = np.round(noise((tokens, INDEX_HEADS), np.float32))
+    keys = np.round(noise((2, pages, PAGE_SIZE // POOL_SIZE, 1, INDEX_WIDTH), np.float32)).astype(jnp.bfloat16)
+    index = Index._make([index_queries, index_weights, keys])
     seen = np.concatenate([np.arange(length - count, length) + 1 for count, length in lengths])
     attended = int(np.minimum(seen, budget * POOL_SIZE).sum())
     all_entries = int(sequences.length.sum())
