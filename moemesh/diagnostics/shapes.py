@@ -78,7 +78,7 @@ SMALL_HYBRID: Fields = {
     "num_experts_per_token": 4,
     "num_shared_experts": 1,
     "moe_intermediate_size": 512,
-    "routed_expert_hidden_size": 256,
+    "routed_expert_hidden_size": 512,
     "latent_moe_use_norm": True,
     "quantization_config": MXFP4_EXPERTS,
 }
