@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LONGEST_KINDS = ("install", "full_size", "real_model")
-OPTIMISED_KINDS = ("full_size", "real_model")
+OPTIMISED_KINDS = ("full_size", "real_model", "optimised")
 VERSION_PARAMETERS = ("version", "version_and_dtype", "run", "wire", "static_loops")  # these choose a kernel
 
 

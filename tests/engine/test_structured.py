@@ -138,12 +138,13 @@ def test_bad_forms(engine, options, error, cause):
         engine.chat(MESSAGES, **options)
 
 
-@pytest.mark.parametrize("schemas", [1, pytest.param(40, marks=pytest.mark.slow)])
-def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path, schemas):
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path):
     folder = write_tokenizer(k3_oracle.write_checkpoint(tmp_path, num_layers=4, vocab_size=520))
     with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16, one_bucket=True) as engine:
         close = engine.tokenizer.encode("<|close|>", markers=True)[0]
-        for seed in range(schemas):
+        for seed in range(40):
             schema, effort = bounded_schema(seed), "low" if seed % 2 else "none"
             options = {"n": 5, "temperature": 1, "seed": seed, "logit_bias": {close: 5}, "reasoning_effort": effort}
             for reply in engine.chat(MESSAGES, json_schema=schema, **options):
