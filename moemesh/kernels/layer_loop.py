@@ -117,7 +117,9 @@ def _in_static_loops[State](
 
         def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
             counter, state = carry
-            return counter + period, run_trip(counter if isinstance(first, int) else first + counter, state)
+            # Without the barrier, late fusions repeat the sum, and XLA copies the counter to keep it for them.
+            layer = counter if isinstance(first, int) else lax.optimization_barrier(first + counter)
+            return counter + period, run_trip(layer, state)
 
         stop = start + item.trips * period
         return lax.while_loop(lambda carry: carry[0] < stop, advance, (jnp.int32(start), state))[1]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
+from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target, weight_buffers
@@ -18,6 +19,7 @@ from tests.support import (
     assert_decoding_equals_full_pass,
     load_tiny,
     log_softmax,
+    needs_wgmma_interpreter,
     published_file,
     random_prompts,
 )
@@ -62,6 +64,19 @@ def test_states_survive_chunking_preemption_and_the_reuse_of_seats(k3):
     for prompt, completion in zip(prompts, completions, strict=True):
         want = log_softmax(oracle(prompt + completion.token_ids))[len(prompt) - 1 : -1]
         assert_close([step.logprob for step in completion.logprobs], want[np.arange(45), completion.token_ids])
+
+
+@pytest.mark.slow
+@needs_wgmma_interpreter
+def test_through_the_interpreted_gpu_kernels(tmp_path, no_races):
+    """As wide as the kernels need. The third layer starts a second block of the residual stream."""
+    linear = k3_oracle.tiny_config(num_layers=3)["linear_attn_config"] | {"num_heads": 1, "head_dim": 128}
+    sizes = {"hidden_size": 128, "attn_res_block_size": 2, "first_k_dense_replace": 3}
+    k3_oracle.write_checkpoint(tmp_path, num_layers=3, linear_attn_config=linear, **sizes)
+    with load_tiny(tmp_path, kernels=MOSAIC_INTERPRETED, max_batch_tokens=8, max_sequences=1) as engine:
+        assert_close(engine.logits(TOKENS[:11]), k3_oracle.logits(tmp_path, TOKENS[:11]))
+        assert engine.stats().kernels["delta_rule"] == MOSAIC_INTERPRETED
+    no_races()
 
 
 def test_bfloat16_stays_near_the_oracle(k3):
