@@ -167,7 +167,7 @@ def _attend_spans(
 
 
 def _merge_spans(totals: Array, log_masses: Array, merges: Merges, heads: int, most_spans: int, version: str) -> Array:
-    """bfloat16 [tokens, groups, heads, width]. A block takes some of one token's heads, with a value across its lanes."""
+    """bfloat16 [tokens, groups, heads, width]. A block takes some of one token's heads."""
     _, groups, _, width = totals.shape
     tokens = len(merges.spans)
     spans_at_once = min(MERGED_AT_ONCE, most_spans) if tokens <= FEW_TOKENS else 1

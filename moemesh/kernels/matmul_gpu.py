@@ -65,9 +65,9 @@ def most_tiles(rows: int, groups: int, width: int) -> int:
 def dense(x: Array, stacks: Sequence[Stack], layer: Array, rows: Array, version: str) -> list[Array]:
     """x @ matrix.T for each stack, in one launch for each format among them. Zeros from `rows` [1] on."""
     x = x.astype(jnp.bfloat16)
-    if all(not isinstance(stack, Packed) for stack in stacks):
-        if x.size * sum(stack.shape[-2] for stack in stacks) <= SUMMED_UP_TO:
-            return [_summed(x, stack, layer, rows) for stack in stacks]
+    is_small = x.size * sum(stack.shape[-2] for stack in stacks) <= SUMMED_UP_TO
+    if is_small and not any(isinstance(stack, Packed) for stack in stacks):
+        return [_summed(x, stack, layer, rows) for stack in stacks]
     products: dict[int, Array] = {}
     formats = [weights_gpu.storage_format(stack) for stack in stacks]
     for wanted in dict.fromkeys(formats):
@@ -136,8 +136,8 @@ def by_tile(
 
 def _summed(x: Array, stack: Any, layer: Array, rows: Array) -> Array:
     matrix = stack.reshape(-1, *stack.shape[-2:])[layer]
-    x = jnp.where(jnp.arange(len(x))[:, None] < rows, x, 0)
-    return (x[:, None].astype(jnp.float32) * matrix.astype(jnp.float32)).sum(2)
+    products = x[:, None].astype(jnp.float32) * matrix.astype(jnp.float32)  # [rows, out, depth]
+    return jnp.where(jnp.arange(len(x))[:, None, None] < rows, products, 0).sum(2)
 
 
 @partial(jax.jit, static_argnames="version")  # so that the copies of a layer are traced once

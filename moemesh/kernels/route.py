@@ -1,7 +1,7 @@
 """Routing: from a router's logits to each token's experts and their weights."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +24,17 @@ class RouteRule:
     top_groups: int = 1
 
 
-class Replicas(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Replicas:
     """Where the experts are. Tokens take an expert's replicas in turn."""
 
     slots: Array  # int32 [layers, slots], sorted by their experts
     first: Array  # int32 [layers, experts]: where each one's slots start there
     count: Array  # int32 [layers, experts]
-    first_turn: Array  # int32 []: that of the first token, so that devices start with different replicas
-    tokens: Array  # int32 []: those that are not padding
+    device: Array  # int32 []: its number is the first token's turn, so that devices start with different replicas
+    tokens: Array  # int32 []: those of the whole batch that are not padding
+    shares: int = field(default=1, metadata={"static": True})  # consecutive devices that each route part of it
 
 
 def route(logits: Array, rule: RouteRule, bias: Array | None = None, *, version: str = XLA) -> tuple[Array, Array]:
@@ -66,9 +69,10 @@ def route_to_slots(
     if replicas is None:
         return experts, weights
     token = jnp.arange(len(experts))[:, None]
-    turn = (replicas.first_turn + token) % replicas.count[layer][experts]
+    turn = (replicas.device + token) % replicas.count[layer][experts]
     slots = replicas.slots[layer][replicas.first[layer][experts] + turn]
-    return jnp.where(token < replicas.tokens, slots, -1), weights
+    before = replicas.device % replicas.shares * len(logits)  # the tokens in other devices' shares
+    return jnp.where(before + token < replicas.tokens, slots, -1), weights
 
 
 def _route_in_xla(logits: Array, rule: RouteRule, bias: Array | None) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Routing as a Mosaic GPU kernel: a block to a token, with its experts spread over the lanes."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def route_on_gpu(
             chosen.append(best)
             ids = remaining
         if replicas is not None:
-            chosen = [_slot_of(expert, token, layer, replicas_ref) for expert in chosen]
+            chosen = [_slot_of(expert, token, tokens, layer, replicas_ref) for expert in chosen]
         factor = rule.scale / (sum(weights) + TINY) if rule.renormalize else rule.scale
         for rank in range(rule.top_k):
             chosen_ref[token, rank] = chosen[rank]
@@ -44,16 +45,16 @@ def route_on_gpu(
         mosaic.scalar(layer),
         mosaic.pad_to_lanes(logits, -jnp.inf),
         None if biases is None else mosaic.pad_to_lanes(biases, 0),
-        replicas
-        and replicas._replace(first_turn=mosaic.scalar(replicas.first_turn), tokens=mosaic.scalar(replicas.tokens)),
+        replicas and replace(replicas, device=mosaic.scalar(replicas.device), tokens=mosaic.scalar(replicas.tokens)),
     )
     return chosen, weights
 
 
-def _slot_of(expert: Array, token: Array, layer: Array, refs: Any) -> Array:
-    turn = lax.rem(refs.first_turn[0] + token, refs.count[layer, expert])
+def _slot_of(expert: Array, token: Array, share: int, layer: Array, refs: Any) -> Array:
+    turn = lax.rem(refs.device[0] + token, refs.count[layer, expert])
     slot = refs.slots[layer, refs.first[layer, expert] + turn]
-    return jnp.where(token < refs.tokens[0], slot, -1)
+    before = lax.rem(refs.device[0], refs.shares) * share
+    return jnp.where(before + token < refs.tokens[0], slot, -1)
 
 
 def _scores(logits: Array, rule: RouteRule) -> Array:

@@ -62,9 +62,9 @@ class Router(nnx.Module):
 
     def choose(self, logits: Array, site: Site) -> tuple[Array, Array]:
         """The same from the gate's logits [tokens, experts]."""
-        own = own_share(logits)
-        before = lax.axis_index(TENSOR) * len(own)  # the tokens in other devices' shares
         slots, first, count = (table[...] for table in self.replicas)
-        replicas = Replicas(slots, first, count, lax.axis_index(ALL_DEVICES), site.batch.size - before)
+        replicas = Replicas(slots, first, count, lax.axis_index(ALL_DEVICES), site.batch.size, lax.axis_size(TENSOR))
         biases = None if self.bias is None else self.bias[...]
-        return route_to_slots(own, self.rule, biases, site.layer, replicas, version=site.version(self.version))
+        return route_to_slots(
+            own_share(logits), self.rule, biases, site.layer, replicas, version=site.version(self.version)
+        )

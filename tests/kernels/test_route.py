@@ -67,7 +67,7 @@ def test_tokens_take_a_layers_replicas_in_turn(version):
     lookup = replica_lookup(Placement(np.array([[0, 1, 2, -1, -1], [2, 0, 1, 0, 0]])), 3)
     logits = np.tile(np.float32([2, 0, 1]), (5, 1))
     biases = np.float32([[0, 9, 0], [0, 0, 0]])
-    replicas = Replicas(*lookup, first_turn=np.int32(1), tokens=np.int32(4))
+    replicas = Replicas(*lookup, device=np.int32(1), tokens=np.int32(9), shares=2)
 
     slots, _ = jax.jit(partial(route_to_slots, rule=RouteRule(2), version=version))(
         logits, biases=biases, layer=1, replicas=replicas
