@@ -40,9 +40,9 @@ def delta_inputs_on_gpu(
     histories_ref = jax.new_ref(histories)
 
     def delta_inputs(block: Array, layer_ref: Any, owners_ref: Any, first_ref: Any, *refs: Any) -> None:
-        queries_ref, length_ref, seats_ref, joined_ref, forget_ref, *refs = refs
-        taps_refs = refs[:3]
-        bias_ref, log_rate_ref, *result_refs = refs[3:]
+        queries_ref, length_ref, seats_ref, joined_ref, forget_ref = refs[:5]
+        taps_refs = refs[5:8]
+        bias_ref, log_rate_ref, *result_refs = refs[8:]
         results = DeltaInputs(*result_refs)
         token, head = mosaic.unravel(block, (tokens, heads))
         channels = pl.ds(pl.multiple_of(head * width, width), width)

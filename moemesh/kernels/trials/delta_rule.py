@@ -36,9 +36,9 @@ def inputs_trial(sequences: int, heads: int, chunk: int, width: int = 128) -> Tr
     lengths = _lengths(sequences, chunk)
     # Rounded already, since XLA may skip a rounding.
     *qkv, forget = noise((4, sequences + chunk, heads * width), jnp.bfloat16).astype(np.float32)
-    projections = DeltaProjections(tuple(qkv), forget, noise((sequences + chunk, heads), np.float32))
+    projections = DeltaProjections._make((tuple(qkv), forget, noise((sequences + chunk, heads), np.float32)))
     convolutions = tuple(noise((3, 2, heads * width, 1, TAPS), np.float32))
-    weights = DeltaWeights(convolutions, noise((2, heads * width), np.float32), noise((2, heads), np.float32))
+    weights = DeltaWeights._make((convolutions, noise((2, heads * width), np.float32), noise((2, heads), np.float32)))
     histories = noise((2, len(lengths), TAPS - 1, 3, heads, width), jnp.bfloat16)
     arguments = projections, weights, histories, np.int32(1), make_sequences(lengths)
     return Trial("delta_rule", "inputs", partial(delta_inputs, floor=-5.0), arguments, 8 * forget.nbytes, updates=2)
