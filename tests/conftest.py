@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 LONGEST_KINDS = ("install", "full_size", "real_model")
 OPTIMISED_KINDS = ("full_size", "real_model", "optimised")
-VERSION_PARAMETERS = ("version", "version_and_dtype", "run", "wire", "static_loops")  # these choose a kernel
+VERSION_PARAMETERS = ("version", "version_and_dtype", "run", "code", "wire", "static_loops")  # these choose a kernel
 
 
 def pytest_addoption(parser):
@@ -30,17 +30,18 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
     if config.option.one_case:
-        items[:] = first_cases(items)
+        items[:] = last_cases(items)
     # The longest tests go first, so that no worker is left with one of them while the others idle.
     items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in LONGEST_KINDS])
 
 
-def first_cases(items):
+def last_cases(items):
+    """Cases are mostly listed from the trivial to the hard."""
     chosen = {}
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         versions = [str(parameters.get(name)) for name in VERSION_PARAMETERS]
-        chosen.setdefault((item.path, item.originalname, *versions), item)
+        chosen[item.path, item.originalname, *versions] = item
     return list(chosen.values())
 
 

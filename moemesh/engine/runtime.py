@@ -28,6 +28,8 @@ def find_devices(count: int | None, processes: int = 1) -> list[Any]:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
     if count is not None and checks.integer("devices", count, 1, MAX_DEVICES) % processes:
         raise InputError(f"devices={count} counts those of all {processes} processes, so it must be a multiple of that")
+    if processes > 1:
+        _autotune_alone()
     each = count and count // processes
     if each and _virtual_devices_configured() < each <= MAX_VIRTUAL_DEVICES:
         with suppress(RuntimeError):  # JAX has started
@@ -87,6 +89,16 @@ def enable_compilation_cache() -> None:
         logger.warning("Compiled programs will not be kept (%s); set MOEMESH_CACHE to a folder you can write.", error)
         return
     keep_programs_in(folder)
+
+
+def _autotune_alone() -> None:
+    """As `GPU_OPTIONS` says for the step, but for every program of the job, the caller's too. Read as JAX starts.
+
+    Otherwise a process that compiles waits for ever for the share of one that found the program in its cache.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_gpu_shard_autotuning" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
 
 
 def _virtual_devices_configured() -> int:

@@ -75,6 +75,7 @@ os.environ["MOEMESH_CACHE"] = os.path.join({str(tmp_path)!r}, sys.argv[-1])
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and hits.append(event))
 {LOAD}
+assert "--xla_gpu_shard_autotuning=false" in os.environ["XLA_FLAGS"]  # on GPUs the second start would hang
 while True:
     tokens = engine.generate([5], max_tokens=50, ignore_eos=True).token_ids
     print("running", json.dumps([len(hits), engine.stats().compilations, tokens]), flush=True)
