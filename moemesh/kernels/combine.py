@@ -3,26 +3,26 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from moemesh.kernels import usage
+from moemesh.kernels.residual import rms_normalize
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
 
-class Norm(NamedTuple):
-    """An RMS norm."""
+class SumNorm(NamedTuple):
+    """The RMS norm that one layer applies to its sums."""
 
     weights: Array  # float32 [layers, width]
     layer: Array | int
     epsilon: float
 
     def apply(self, x: Array, dtype: DTypeLike) -> Array:
-        scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
-        return (x * scale * self.weights[self.layer]).astype(dtype)
+        return (rms_normalize(x, self.epsilon) * self.weights[self.layer]).astype(dtype)
 
 
-def combine(returned: Array, rows: Array, norm: Norm | None = None, *, version: str = XLA) -> Array:
+def combine(returned: Array, rows: Array, norm: SumNorm | None = None, *, version: str = XLA) -> Array:
     """Sums each token's rows in float32, in the order of the peers.
 
     XLA fuses the plain sum into what reads it. It cannot fuse a norm with it, so a kernel does that.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.combine import Norm
+from moemesh.kernels.combine import SumNorm
 from moemesh.kernels.mosaic import LANES
 
 WIDEST = 64 * LANES  # the sum stays in registers
@@ -17,7 +17,7 @@ def takes(returned: Array) -> bool:
     return returned.shape[1] % LANES == 0 and returned.shape[1] <= WIDEST
 
 
-def combine_and_normalize(returned: Array, rows: Array, norm: Norm, version: str) -> Array:
+def combine_and_normalize(returned: Array, rows: Array, norm: SumNorm, version: str) -> Array:
     peers, tokens = rows.shape
     width = returned.shape[1]
 
@@ -32,5 +32,5 @@ def combine_and_normalize(returned: Array, rows: Array, norm: Norm, version: str
         y_ref[token] = (total * scale * mosaic.across_lanes(weights_ref[layer_ref[0]])).astype(y_ref.dtype)
 
     result = jax.ShapeDtypeStruct((tokens, width), returned.dtype)
-    layer = jnp.asarray(norm.layer, jnp.int32).reshape(1)
+    layer = mosaic.scalar(norm.layer)
     return mosaic.launch(combine, result, blocks=tokens, version=version)(returned, rows, norm.weights, layer)

@@ -11,9 +11,12 @@ from jax.typing import DTypeLike
 from moemesh.kernels import usage
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
-OPERATION = "delta_rule"  # the field of `Kernels` that chooses the version
 WIDEST = 8192  # a block's registers hold three vectors this long
 MOST_STREAMS = 8
+
+
+def rms_normalize(x: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
 class Norm(NamedTuple):
@@ -24,7 +27,7 @@ class Norm(NamedTuple):
     dtype: DTypeLike = jnp.float32
 
     def __call__(self, x: Array, layer: Array | int) -> Array:
-        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.gains[layer]
+        x = rms_normalize(x, self.epsilon) * self.gains[layer]
         return x.astype(self.dtype).astype(jnp.float32)
 
 

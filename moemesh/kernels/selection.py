@@ -27,6 +27,7 @@ class Kernels:
     quantized_matmul: str = XLA
     delta_rule: str = XLA
     sparse_attention: str = XLA
+    residual: str = XLA
     sampler: str = XLA
     static_loops: bool = False  # a GPU would wait for its host to test each condition that depends on data
 

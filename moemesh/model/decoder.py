@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from moemesh.kernels.layer_loop import for_each_layer, set_entry
-from moemesh.kernels.residual import OPERATION, Norm
+from moemesh.kernels.residual import Norm
 from moemesh.kernels.selection import MOSAIC_VERSIONS
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity, Site
 from moemesh.model.config import MAX_LAYERS, Config
@@ -92,7 +92,7 @@ class Decoder(nnx.Module):
             device's share of the tokens went to, [moe_layers, tokens, top_k].
         """
         static_loops = self.target.kernels.static_loops
-        version = Site(batch).version(getattr(self.target.kernels, OPERATION))
+        version = Site(batch).version(self.target.kernels.residual)
         # Matmuls round their inputs. On a GPU the norm's kernel does it for them, unless a router takes float32.
         dtype = self.target.dtype if version in MOSAIC_VERSIONS else jnp.float32
         is_router_float32 = self.moe is not None and self.moe.router.gate.weight.dtype == jnp.float32

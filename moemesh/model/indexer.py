@@ -8,12 +8,13 @@ from flax import nnx
 from jax import Array
 
 from moemesh.kernels.attention import write_entries
+from moemesh.kernels.residual import rms_normalize
 from moemesh.kernels.sparse_attention import Index
 from moemesh.kernels.window import recent_rows
 from moemesh.model.attention import paged_buffer
 from moemesh.model.batch import PAGE_SIZE, Capacity, Site
 from moemesh.model.config import Config
-from moemesh.model.layers import Linear, project, rms_normalize
+from moemesh.model.layers import Linear, project
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
 

@@ -7,6 +7,7 @@ from flax import nnx
 from jax import Array, lax
 
 from moemesh.kernels.matmul import grouped_matmul
+from moemesh.kernels.residual import rms_normalize
 from moemesh.model.batch import Site
 from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
@@ -46,10 +47,6 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array, site: Site) -> Array:
         return rms_normalize(x, self.epsilon) * self.weight[site.layer]
-
-
-def rms_normalize(x: Array, epsilon: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
 class Vocabulary(nnx.Module):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.combine import Norm
+from moemesh.kernels.combine import SumNorm
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.experts import ExpertNames, Experts
@@ -36,9 +36,9 @@ class Bottleneck(nnx.Module):
         self.norm = RMSNorm(scope / "routed_expert_norm", self.width, epsilon) if has_norm else nnx.data(None)
         self.wire_dtype = jnp.dtype(scope.target.dtype)
 
-    def norm_of_sums(self, site: Site) -> Norm | None:
+    def norm_of_sums(self, site: Site) -> SumNorm | None:
         """The exchange applies it as it sums the experts' results."""
-        return None if self.norm is None else Norm(self.norm.weight[...], site.layer, self.norm.epsilon)
+        return None if self.norm is None else SumNorm(self.norm.weight[...], site.layer, self.norm.epsilon)
 
     def widen(self, share: Array, tokens: int, site: Site) -> Array:
         """From this device's share of the tokens [share, width] to its columns of them all [tokens, columns]."""

@@ -8,11 +8,19 @@ from flax import nnx
 from jax import Array, lax
 
 from moemesh.kernels.precision import einsum
-from moemesh.kernels.residual import Depth, FindDepth, Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.residual import (
+    Depth,
+    FindDepth,
+    Norm,
+    add_and_normalize,
+    attend_over_depth,
+    rms_normalize,
+    sinkhorn,
+)
 from moemesh.kernels.selection import MOSAIC_VERSIONS
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
-from moemesh.model.layers import RMSNorm, rms_normalize
+from moemesh.model.layers import RMSNorm
 from moemesh.model.weights import Scope
 from moemesh.sharding.mesh import Axis
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED, RAGGED
-from moemesh.kernels.combine import Norm, combine
+from moemesh.kernels.combine import SumNorm, combine
 from moemesh.kernels.plan import Plan, plan_dispatch
 from moemesh.kernels.words import slots_of_peer, unpack, unpack_own
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
@@ -48,7 +48,7 @@ class Exchange:
     hosts: int = 1
 
     def __call__(
-        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None, norm: Norm | None = None
+        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None, norm: SumNorm | None = None
     ) -> tuple[Array, Any]:
         """Sends tokens to their experts, and sums what comes back. A stage has one collective each way.
 
@@ -91,7 +91,7 @@ class Exchange:
         payloads: Any,
         run: RunExperts,
         meanwhile: Any = None,
-        norm: Norm | None = None,
+        norm: SumNorm | None = None,
         neighbours: Peers = ALONE,
     ) -> tuple[Array, Any]:
         """There and back. The slots count from the first peer's first. Each peer shares the work with `neighbours`."""

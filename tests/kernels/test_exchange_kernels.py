@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moemesh.kernels import usage
-from moemesh.kernels.combine import Norm, combine
+from moemesh.kernels.combine import SumNorm, combine
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.words import pack, unpack, unpack_own
 
@@ -57,7 +57,7 @@ def test_the_norm_is_of_the_sum_of_a_tokens_rows(version, dtype, tolerance, no_r
     returned[1] = np.nan
     weights = random.standard_normal((2, 256), np.float32)
 
-    y = jax.jit(partial(combine, norm=Norm(weights, 1, 0.5), version=version))(returned.reshape(12, -1), rows)
+    y = jax.jit(partial(combine, norm=SumNorm(weights, 1, 0.5), version=version))(returned.reshape(12, -1), rows)
 
     parts = returned.astype(np.float64)
     sums = np.stack([parts[0, 0] + parts[2, 0] + parts[3, 1], np.zeros(256), parts[0, 1] + parts[3, 0]])

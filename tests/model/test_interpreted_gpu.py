@@ -74,7 +74,7 @@ def assert_generates_as(engine, reference_logits, operations):
 def test_kimi_k3_against_its_oracle(tmp_path, no_races):
     k3_oracle.write_checkpoint(tmp_path, num_experts=2, num_layers=2, mxfp4=True, **K3)
     with load_tiny(tmp_path, dtype="bfloat16", kernels=MOSAIC_INTERPRETED, **SIZES) as engine:
-        operations = ["grouped_matmul", "quantized_matmul", "attention", "route", "delta_rule"]
+        operations = ["grouped_matmul", "quantized_matmul", "attention", "route", "delta_rule", "residual"]
         assert_generates_as(engine, lambda tokens: k3_oracle.logits(tmp_path, tokens), operations)
     no_races()
 
@@ -85,5 +85,5 @@ def test_qwen3_against_xla_in_float32(tmp_path, no_races):
         load_tiny(tmp_path, random_weights=True, dtype="bfloat16", kernels=MOSAIC_INTERPRETED, **SIZES) as engine,
         load_tiny(tmp_path, random_weights=True) as reference,
     ):
-        assert_generates_as(engine, reference.logits, ["grouped_matmul", "attention", "route"])
+        assert_generates_as(engine, reference.logits, ["grouped_matmul", "attention", "route", "residual"])
     no_races()

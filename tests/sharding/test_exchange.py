@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh import InputError, Placement
 from moemesh.engine import loading
 from moemesh.kernels import usage
-from moemesh.kernels.combine import Norm
+from moemesh.kernels.combine import SumNorm
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.sharding.exchange import Exchange, exchange
@@ -155,7 +155,7 @@ def test_gradients_pass_back_through_both_stages_and_what_runs_meanwhile(kind):
 def test_both_stages_through_the_interpreted_kernels(no_races):
     def layer(slots, x, weights):
         two_stages = Exchange(SLOTS_PER_DEVICE, jnp.float32, MOSAIC_INTERPRETED, hosts=2)
-        return two_stages(slots, (x, weights), scale_by_slot, norm=Norm(np.full((1, 128), 3, np.float32), 0, 1.0))[0]
+        return two_stages(slots, (x, weights), scale_by_slot, norm=SumNorm(np.full((1, 128), 3, np.float32), 0, 1.0))[0]
 
     slots, x, weights = toy_inputs(4 * 2, devices=4, width=128)
 

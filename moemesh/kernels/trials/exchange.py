@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.combine import Norm, combine
+from moemesh.kernels.combine import SumNorm, combine
 from moemesh.kernels.plan import plan_dispatch
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
 from moemesh.kernels.words import pack, unpack_own
@@ -44,7 +44,7 @@ def unpack_trial(rows: int) -> Trial:
 
 def combine_trial(tokens: int) -> Trial:
     def run(returned: Array, rows: Array, weights: Array, layer: Array, version: str) -> Array:
-        return combine(returned, rows, Norm(weights, layer, 1e-5), version=version).astype(jnp.float32)
+        return combine(returned, rows, SumNorm(weights, layer, 1e-5), version=version).astype(jnp.float32)
 
     returned = noise((HOSTS * tokens, WIDTH), jnp.bfloat16)
     rows = np.random.default_rng(0).integers(-1, tokens, (HOSTS, tokens), np.int32)

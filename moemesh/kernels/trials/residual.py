@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.residual import OPERATION, Depth, Norm, add_and_normalize, attend_over_depth, sinkhorn
+from moemesh.kernels.residual import Depth, Norm, add_and_normalize, attend_over_depth, sinkhorn
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
 
 EPSILON = 1e-5
@@ -25,7 +25,7 @@ def add_trial(tokens: int, hidden: int) -> Trial:
 
     stream, update = noise((2, tokens, hidden), np.float32)
     arguments = stream, update, noise((2, hidden), np.float32), np.int32(1)
-    return Trial(OPERATION, "residual add and norm", run, arguments, 3 * stream.nbytes, tolerance=ROUNDING_TOLERANCE)
+    return Trial("residual", "add and norm", run, arguments, 3 * stream.nbytes, tolerance=ROUNDING_TOLERANCE)
 
 
 def depth_trial(tokens: int, hidden: int) -> Trial:
@@ -44,9 +44,9 @@ def depth_trial(tokens: int, hidden: int) -> Trial:
     weights = queries[:, None] / hidden**0.5, key_gains, gains
     arguments = entries, noise((tokens, hidden), np.float32), weights, np.int32(1)
     case = "attention over depth"
-    return Trial(OPERATION, case, run, arguments, entries.nbytes, tolerance=ROUNDING_TOLERANCE, updates=0)
+    return Trial("residual", case, run, arguments, entries.nbytes, tolerance=ROUNDING_TOLERANCE, updates=0)
 
 
 def sinkhorn_trial(tokens: int) -> Trial:
     matrices = np.exp(noise((tokens, 4, 4), np.float32))
-    return Trial(OPERATION, "sinkhorn", partial(sinkhorn, rounds=20, epsilon=1e-6), (matrices,), 2 * matrices.nbytes)
+    return Trial("residual", "sinkhorn", partial(sinkhorn, rounds=20, epsilon=1e-6), (matrices,), 2 * matrices.nbytes)
