@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.kernels import native
+from moemesh.kernels import mosaic, native
 from moemesh.kernels.matmul import grouped_matmul
-from moemesh.kernels.selection import MOSAIC_INTERPRETED
+from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
 
 CASES = {
@@ -38,6 +38,19 @@ def test_matches_numpy(version_and_dtype, case):
 @pytest.mark.parametrize("case", GPU_CASES)
 def test_matches_numpy_on_the_interpreted_gpu(case):
     assert_matches_numpy(MOSAIC_INTERPRETED, "bfloat16", *GPU_CASES[case])
+
+
+@pytest.mark.parametrize(
+    ("depth", "outs"),
+    [(2048, [4096, 512, 512]), (4096, [2048]), (7168, [896, 448]), (7168, [768, 768]), (1536, [2304])],
+    ids=["qwen3 qkv", "qwen3 output", "k3 router and bottleneck", "k3 shared expert", "k3 queries"],
+)
+def test_a_dense_decode_is_one_launch_that_fills_the_gpu(depth, outs, monkeypatch):
+    grids, launch = [], mosaic.launch
+    monkeypatch.setattr(mosaic, "launch", lambda *args, **how: grids.append(how["blocks"]) or launch(*args, **how))
+    stacks = [jax.ShapeDtypeStruct((3, out, depth), jnp.bfloat16) for out in outs]
+    jax.eval_shape(partial(grouped_matmul, version=MOSAIC), np.ones((8, depth), np.float32), stacks, 1, np.int32([1]))
+    assert len(grids) == 1 and grids[0] >= mosaic.CORES
 
 
 def assert_matches_numpy(version, dtype, rows, sizes, depth, widths):
