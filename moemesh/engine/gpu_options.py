@@ -6,6 +6,8 @@ GPU_OPTIONS: dict[str, bool | int | str] = {
     # Puts loops and branches inside CUDA graphs, where the GPU tests their conditions itself.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
     "xla_gpu_graph_min_graph_size": 1,  # or a loop with few launches beside it stays outside
+    # With a full cache XLA thinks that memory is short, and would repeat launches, even the writes to that cache.
+    "xla_disable_hlo_passes": "rematerialization",
     # Only process 0 writes the compilation cache. With shared autotuning, a process that has to compile would wait
     # for ever for the share of one that found the program there.
     "xla_gpu_shard_autotuning": False,
