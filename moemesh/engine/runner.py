@@ -40,7 +40,7 @@ class Launched:
         return np.asarray(self.device_draws.tokens).tolist()
 
     def logprob(self, row: int, column: int, alternatives: int) -> TokenLogprob:
-        token, logprob, top_tokens, top_logprobs = (part[row, column] for part in self._draws)
+        token, logprob, top_tokens, top_logprobs = jax.tree.map(lambda part: part[row, column], self._draws)
         top = dict(zip(top_tokens[:alternatives].tolist(), top_logprobs.tolist(), strict=False))
         return TokenLogprob(token_id=int(token), logprob=float(logprob), top=top)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +13,7 @@ from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
 PASS_MARGIN = 2  # a pass holds this many times the pairs that even routing would bring to a device
 SMALLEST_PASS = 64
+GPU_PASS_BYTES = 2 * 10**9  # for the sorted rows and their activations
 
 # From the rows of x, int32 [pairs] sorted by slot, and each slot's count of them, to float32 [pairs, width].
 type RunSorted = Callable[[Array, Array], Array]
@@ -56,8 +58,7 @@ def expert_sum(
 
         if all(version_for(stack, version) == version for stack in stacks[:3]) and experts_gpu.takes(*stacks[:2]):
             record_use(stacks.gate, version)
-            y, places = experts_gpu.run_experts(x, choices.slots, *stacks, layer, expected, version)
-            return _add_results(jnp.zeros(x.shape, jnp.float32), y, places, choices.weights)
+            return _on_gpu(x, choices, stacks, layer, expected, version)
 
     def run_matmuls(own: Array, sizes: Array) -> Array:
         inner = stacks.activation(*grouped_matmul(x[own], [stacks.gate, stacks.up], layer, sizes, version=version))
@@ -66,6 +67,29 @@ def expert_sum(
     most = rows * min(top_k, slot_count)
     size = most if is_training else min(max(PASS_MARGIN * expected, SMALLEST_PASS), most)
     return _in_passes(x, choices, slot_count, size, run_sorted or run_matmuls)
+
+
+def _on_gpu(x: Array, choices: Choices, stacks: ExpertStacks, layer: Array | int, expected: int, version: str) -> Array:
+    """Where room for every pair would be too large, as with many data rows, it takes the rows in equal parts."""
+    from moemesh.kernels.experts_gpu import run_experts
+
+    rows, top_k = choices.slots.shape
+    _, slot_count, inner, width = stacks.gate.shape
+    row_bytes = 2 * (width + inner) * min(top_k, slot_count)
+    most_rows = max(GPU_PASS_BYTES // row_bytes, 1)
+    size = -(-rows // -(-rows // most_rows))
+
+    def run_part(part: tuple[Array, Choices]) -> Array:
+        own, (slots, weights) = part
+        y, places = run_experts(own, slots, *stacks, layer, expected * size // rows, version)
+        return _add_results(jnp.zeros(own.shape, jnp.float32), y, places, weights)
+
+    def in_parts(array: Array) -> Array:
+        return jnp.pad(array, ((0, -rows % size), (0, 0)), constant_values=-1).reshape(-1, size, array.shape[1])
+
+    if size == rows:
+        return run_part((x, choices))
+    return lax.map(run_part, jax.tree.map(in_parts, (x, choices))).reshape(-1, width)[:rows]
 
 
 def _in_passes(x: Array, choices: Choices, slot_count: int, size: int, run_sorted: RunSorted) -> Array:

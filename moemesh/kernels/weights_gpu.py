@@ -179,5 +179,5 @@ class WeightTile:
             registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
             return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
-        result = plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA)
+        result = plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.bfloat16), plgpu.Layout.WGMMA)
         return plgpu.inline_mgpu(arg_types=(_BYTE_LAYOUT,), return_type=result)(relabel)(words)

@@ -63,7 +63,7 @@ class Experts(nnx.Module):
 
         # Adapters add to each product, so the three matmuls then stay apart.
         is_adapted = adapters is not None and any(matrix.name in adapters.factors for matrix in matrices)
-        stacks = ExpertStacks(*(matrix.stack for matrix in matrices), self.activation)
+        stacks = ExpertStacks(self.gate_proj.stack, self.up_proj.stack, self.down_proj.stack, self.activation)
         return expert_sum(
             x,
             Choices(slots, weights),

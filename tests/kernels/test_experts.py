@@ -2,17 +2,17 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels import experts_gpu, matmul_gpu
+from moemesh.kernels import experts, experts_gpu, matmul_gpu
 from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from moemesh.model.feed_forward import swiglu
 from tests.support import needs_wgmma_interpreter
 
-ROWS, WIDTH, INNER = 20, 128, 64
+ROWS, WIDTH, INNER = 33, 128, 64
 ROUTINGS = {
     "all to one expert": [[2, -1]] * ROWS,
-    "mixed": [[0, 2], [-1, -1], [2, -1], [-1, 0]] * 5,
+    "mixed": [[0, 2], [-1, -1], [2, -1], [-1, 0]] * 8 + [[0, 2]],
     "none": [[-1, -1]] * ROWS,
 }
 
@@ -20,6 +20,7 @@ ROUTINGS = {
 @pytest.mark.parametrize("version", [XLA, pytest.param(MOSAIC_INTERPRETED, marks=needs_wgmma_interpreter)])
 def test_matches_numpy_however_rows_are_routed(version, monkeypatch, no_races):
     monkeypatch.setattr(matmul_gpu, "CORES", 1)  # so that blocks take several turns
+    monkeypatch.setattr(experts, "GPU_PASS_BYTES", 18 * 2 * 2 * (WIDTH + INNER))  # two parts, of 17 rows and 16
     random = np.random.default_rng(0)
     shapes = [(2, 3, INNER, WIDTH), (2, 3, INNER, WIDTH), (2, 3, WIDTH, INNER)]
     stacks = [(random.standard_normal(shape) / 8).astype("bfloat16") for shape in shapes]

@@ -26,20 +26,20 @@ def experts_trial(code: Code | None, case: str, rows: int, top_k: int, slots: in
     """Of one more expert than there are slots, so that some pairs are for another device."""
     random = np.random.default_rng(0)
     chosen = random.random((rows, slots + 1)).argsort()[:, :top_k].astype(np.int32) - 1
-    choices = Choices(chosen, random.random(chosen.shape, np.float32))
+    weights = random.random(chosen.shape, np.float32)
     gate = random_stack(code, (2, slots, inner, width))
     up = jax.tree.map(lambda array: array[::-1], gate)
     down = random_stack(code, (2, slots, width, inner))
 
-    def run(x: Any, choices: Choices, stacks: Any, version: str) -> Any:
+    def run(x: Any, choices: Any, gate: Any, up: Any, down: Any, version: str) -> Any:
         def activation(gate: Any, up: Any) -> Any:
             return jax.nn.silu(gate) * up
 
-        return expert_sum(x, choices, ExpertStacks(*stacks, activation), jnp.int32(1), version=version)
+        return expert_sum(x, Choices(*choices), ExpertStacks(gate, up, down, activation), jnp.int32(1), version=version)
 
     pairs = chosen[chosen >= 0]
     expert_bytes = 3 * sum(array.nbytes for array in jax.tree.leaves(gate)) // (2 * slots)
     moved = len(set(pairs)) * expert_bytes + 6 * rows * width
-    arguments = noise((rows, width), jnp.bfloat16), choices, (gate, up, down)
+    arguments = noise((rows, width), jnp.bfloat16), (chosen, weights), gate, up, down
     flops = 6 * len(pairs) * width * inner
     return Trial(operation_of(code), f"{code or 'bfloat16'} {case}", run, arguments, moved, flops, ROUNDING_TOLERANCE)
