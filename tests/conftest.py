@@ -30,7 +30,9 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
     if config.option.one_case:
-        items[:] = last_cases(items)
+        kept = last_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
     # The longest tests go first, so that no worker is left with one of them while the others idle.
     items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in LONGEST_KINDS])
 
