@@ -1,5 +1,7 @@
 """What XLA is told when it compiles for GPUs."""
 
+import os
+
 GPU_OPTIONS: dict[str, bool | int | str] = {
     # Lets XLA run the shared expert while tokens travel.
     "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -12,3 +14,9 @@ GPU_OPTIONS: dict[str, bool | int | str] = {
     # for ever for the share of one that found the program there.
     "xla_gpu_shard_autotuning": False,
 }
+
+
+def gpu_options() -> dict[str, bool | int | str]:
+    """Without those that the user has set in XLA_FLAGS, which these would otherwise overrule."""
+    given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in GPU_OPTIONS.items() if name not in given}

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moemesh.engine.bank import bank_buffers
-from moemesh.engine.gpu_options import GPU_OPTIONS
+from moemesh.engine.gpu_options import gpu_options
 from moemesh.engine.inputs import ON_DEVICE, Bucket
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, Stages, sample
@@ -177,7 +177,7 @@ class Programs:
         return self.lower(blank_memory, (), _shardings(self.memory))
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(GPU_OPTIONS if self.mesh.devices.flat[0].platform == "gpu" else None)
+        return lowered.compile(gpu_options() if self.mesh.devices.flat[0].platform == "gpu" else None)
 
     def lower(self, function: Any, arguments: tuple, results: Any, donate: tuple[int, ...] = ()) -> jax.stages.Lowered:
         inputs = jax.tree.map(lambda array: array.sharding.spec, arguments)

@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from moemesh.engine.gpu_options import GPU_OPTIONS
+from moemesh.engine.gpu_options import gpu_options
 from moemesh.errors import MoemeshError
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\n(.*?)^\}", re.M | re.S)
@@ -89,7 +89,7 @@ def compile_and_dump(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, 
     wanted = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
     with tempfile.TemporaryDirectory() as scratch, _without_the_compilation_cache():
         folder = Path(wanted[1] if wanted else scratch)
-        program = lowered.compile({**GPU_OPTIONS, "xla_dump_to": str(folder), "xla_dump_large_constants": True})
+        program = lowered.compile({**gpu_options(), "xla_dump_to": str(folder), "xla_dump_large_constants": True})
         paths = folder.glob("*.sm_*_gpu_after_optimizations.txt")
         return program, Dump.read(max(paths, key=lambda path: path.stat().st_mtime_ns))
 
