@@ -36,7 +36,9 @@ class Launched:
     @property
     def tokens(self) -> list[list[int]]:
         """[rows][sequences]: those that were drawn."""
-        assert self.device_draws is not None
+        if self.device_draws is None:  # nobody drew
+            jax.block_until_ready(self.trace.hidden)
+            return [[] for _ in self.step]
         return np.asarray(self.device_draws.tokens).tolist()
 
     def logprob(self, row: int, column: int, alternatives: int) -> TokenLogprob:
@@ -104,6 +106,8 @@ class Runner:
 
     def sample(self, launched: Launched) -> None:
         step, bucket = launched.step, launched.bucket
+        if not any(len(work.decodes) or any(chunk.samples for chunk in work.chunks) for work in step):
+            return  # the middle of a prompt, or a request for logits or an embedding
         biases = pack_biases(step, bucket)
         banned = pack_banned(step, bucket)
         stages = Stages.ALL
