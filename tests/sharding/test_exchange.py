@@ -176,7 +176,7 @@ def test_each_stage_has_one_collective_each_way(devices, hosts, stages):
 
 def test_tokens_are_spread_over_replicas_and_avoid_empty_slots():
     def choose(logits):
-        replicas = Replicas(*tables, first_turn=lax.axis_index(ALL_DEVICES), tokens=len(logits))
+        replicas = Replicas(*tables, device=lax.axis_index(ALL_DEVICES), tokens=len(logits))
         return route_to_slots(logits, RouteRule(top_k=2), None, 0, replicas)[0]
 
     tables = [jnp.asarray(table) for table in replica_lookup(Placement([[1, -1, 0, 1, -1, 1]]), 2)]
