@@ -120,7 +120,7 @@ def main() -> None:
         "linear_attn_config": fields["linear_attn_config"] | kinds,
     }
     config, traffic = Config(fields | {"text_config": None, "model_type": "kimi_k3"}), Traffic()
-    forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(32, 8)), GPUS["h100"], traffic)
+    forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
     _, step = next(forecast.compile(config))
     moved, needed = Counter(), decode_bytes(forecast.model, traffic)
     moved["recurrent states, written back"] = cache_bytes(forecast.model, replace(forecast.needed, pages=0))

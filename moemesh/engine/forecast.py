@@ -225,11 +225,14 @@ def flops_per_token(model: Decoder) -> float:
 
 def exchange_bytes_per_token(model: Decoder) -> float:
     """Out and back through all layers, between different devices, if routing is even."""
-    devices, total = model.target.mesh.devices, 0.0
+    devices = model.target.mesh.devices
+    hosts = model.target.mesh.hosts
+    total = 0.0
     for moe in _moe_layers(model):
         experts, top_k = moe.router.experts, moe.router.rule.top_k
         is_spared = math.comb(experts - math.ceil(experts / devices), top_k) / math.comb(experts, top_k)
-        rows = (devices - 1) * (1 if model.target.exchange == PADDED else 1 - is_spared)
+        within_hosts = (devices - hosts) * (1 if model.target.exchange == PADDED else 1 - is_spared)
+        rows = hosts - 1 + within_hosts  # whole buffers cross the network
         row_bytes = 2 * moe.experts.width * jnp.dtype(model.target.dtype).itemsize + 8 * top_k  # slots and weights
         total += len(moe.scope.layers) * rows * row_bytes
     return total

@@ -95,7 +95,9 @@ def large_results(program, smallest):
 )
 def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devices, tp, spilled_bytes, tmp_path):
     config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
-    forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(devices, tp)), GPUS[gpu], Traffic(64, 8192))
+    forecast = Forecast.of(
+        config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192)
+    )
     assert forecast.fits
     stack = forecast.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(forecast.mesh)
     for step, compiled in forecast.compile(config):
@@ -103,6 +105,9 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
         figures = forecast.step_figures(step, compiled)
         print(name, gpu, step, figures)
         assert figures["host_syncs"] == 0
+        if (name, devices) == ("kimi-k3", 32):
+            assert figures["launches_per_layer"] <= (50 if step == "decode" else 130)
+            assert figures["bytes_to_other_hosts_per_layer"] <= 15e6
         assert "mosaic_gpu" in text and re.search(r" all-to-all(-start)?\(", text)
         assert figures["peak_bytes"] < GPUS[gpu].memory * runtime.GPU_MEMORY_FRACTION
         assert figures["weight_bytes"] == pytest.approx(weight_bytes(forecast.model), rel=0.02)
