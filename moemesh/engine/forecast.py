@@ -18,7 +18,7 @@ from moemesh.convert.hub import ModelFiles
 from moemesh.defaults import DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
 from moemesh.engine.gpus import GPUS, GPUS_PER_HOST, Gpu, absent_gpus
-from moemesh.engine.inputs import make_buckets
+from moemesh.engine.inputs import SMALLEST_GPU_BUCKET, make_buckets
 from moemesh.engine.loading import read_config
 from moemesh.engine.sizing import Limits, Sizes, cache_bytes, choose_sizes, weight_bytes
 from moemesh.engine.step import Programs
@@ -111,7 +111,7 @@ class Forecast:
         devices, target = absent_gpus(self.mesh.devices, self.gpu), self.model.target
         model = build_model(config, replace(target, kernels=select_kernels(devices[0], target.dtype)))
         programs = Programs(model, self.mesh.build(devices), self.sizes.capacity, model.vocab_size)
-        buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences, smallest=8)
+        buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences, smallest=SMALLEST_GPU_BUCKET)
         decode = next(bucket for bucket in buckets if bucket.tokens >= self.sizes.sequences)
 
         @cache

@@ -12,12 +12,14 @@ from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests import Request
 from moemesh.engine.sampler import SETTINGS_WORDS
 from moemesh.engine.sequences import Chunk, Decodes, Work
+from moemesh.kernels.hopper import ALIGNMENT
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.batch import Batch
 
 type Step = list[Work[Request]]  # of each data row
 
 ON_DEVICE = -1  # in place of a token id: the one that the last step drew, which the host has not seen yet
+SMALLEST_GPU_BUCKET = ALIGNMENT  # matmuls take rows in eights, so a smaller one would only add launches that pad
 _NO_SETTINGS = bytes(4 * SETTINGS_WORDS)
 
 
@@ -54,10 +56,7 @@ class Bucket:
 
 
 def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False, smallest: int = 1) -> list[Bucket]:
-    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size.
-
-    A GPU's matmuls take rows in eights, so a bucket below that would only add launches that pad.
-    """
+    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size."""
     wanted = {max(size, smallest) for size in (1, 4, 16, *(2**power for power in range(6, 20)))}
     sizes = sorted(size for size in wanted if size < step_tokens)
     plain = [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]

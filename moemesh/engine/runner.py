@@ -10,7 +10,16 @@ import numpy as np
 
 from moemesh.engine.cluster import everywhere
 from moemesh.engine.compiler import Compiler
-from moemesh.engine.inputs import Bucket, Step, in_batch_order, make_buckets, pack_banned, pack_biases, pack_step
+from moemesh.engine.inputs import (
+    SMALLEST_GPU_BUCKET,
+    Bucket,
+    Step,
+    in_batch_order,
+    make_buckets,
+    pack_banned,
+    pack_biases,
+    pack_step,
+)
 from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.results import TokenLogprob
 from moemesh.engine.sampler import Choice, Draws, Stages, stages_for
@@ -74,7 +83,10 @@ class Runner:
         self._programs, self._capacity, self._rows = compiler.programs, sizes.capacity, compiler.programs.shape.rows
         is_gpu = compiler.programs.kernels.static_loops
         self._buckets = make_buckets(
-            sizes.step_tokens, sizes.sequences, has_adapters=sizes.lora_rank > 0, smallest=8 if is_gpu else 1
+            sizes.step_tokens,
+            sizes.sequences,
+            has_adapters=sizes.lora_rank > 0,
+            smallest=SMALLEST_GPU_BUCKET if is_gpu else 1,
         )
         self._samplers = list(Stages) if is_gpu else [Stages.ALL]
         self._no_extras: dict[int, list[jax.Array]] = {}

@@ -25,7 +25,7 @@ from moemesh.kernels.attention_plan import (
     heads_in_tile,
     padded_rows,
 )
-from moemesh.kernels.mosaic import ALIGNMENT, LANES
+from moemesh.kernels.hopper import ALIGNMENT, LANES
 
 COLUMNS = 64  # of one swizzled tile
 WIDEST_VALUE, WIDEST_ENTRY = 256, 576  # by registers, and by shared memory

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
 from moemesh.kernels.sequences import Sequences, spread_work
 
-ROWS = 64  # of a tile
-ALIGNMENT = 8  # rows: where a copy of them may start
+ROWS = WGMMA_ROWS  # of a tile
 KEYS = 64  # in one step
 SHORTEST_SPAN = 2  # steps; a shorter one would not pay for its merging
-BLOCKS = 264  # that are worth cutting contexts for: two for each core of an H100
+BLOCKS = 2 * CORES  # that are worth cutting contexts for
 
 
 class Spans(NamedTuple):

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from moemesh.kernels import mosaic
 from moemesh.kernels.combine import SumNorm
-from moemesh.kernels.mosaic import LANES
+from moemesh.kernels.hopper import LANES
 
 WIDEST = 64 * LANES  # the sum stays in registers
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moemesh.kernels import mosaic
 from moemesh.kernels.delta_rule import DeltaInputs
 from moemesh.kernels.delta_rule_inputs import UNIT_EPSILON, DeltaProjections, DeltaWeights
+from moemesh.kernels.hopper import LANES
 from moemesh.kernels.sequences import Sequences
 
 SPAN = 4  # the tokens of a block; no fewer than a history's rows
@@ -23,7 +24,7 @@ type Window = list[list[Array]]  # a history's rows, from the oldest; each has a
 
 
 def takes(histories: Array) -> bool:
-    return histories.shape[2] <= SPAN and histories.shape[4] <= histories.shape[5] == mosaic.LANES
+    return histories.shape[2] <= SPAN and histories.shape[4] <= histories.shape[5] == LANES
 
 
 def delta_inputs_on_gpu(

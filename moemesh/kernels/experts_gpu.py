@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from moemesh.kernels import matmul_gpu, mosaic
+from moemesh.kernels.hopper import LANES
 from moemesh.kernels.matmul_gpu import Tiles
-from moemesh.kernels.mosaic import LANES
 from moemesh.kernels.packed import Stack
 from moemesh.kernels.weights_gpu import storage_format
 

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from moemesh.kernels import mosaic, weights_gpu
-from moemesh.kernels.mosaic import ALIGNMENT, CORES, WGMMA_ROWS
+from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
 from moemesh.kernels.packed import Packed, Stack
 from moemesh.kernels.sequences import spread_work
 from moemesh.kernels.weights_gpu import WeightTile

@@ -9,13 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from moemesh.kernels.hopper import LANES
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
-
-LANES = 128  # the threads of a warpgroup; a vector's length must be a multiple of it
-WGMMA_ROWS = 64
-ALIGNMENT = 8  # rows: where a copy into swizzled memory may start
-EARLY_LAUNCH = False
-CORES = 132  # of an H100 or H200; only the size of grids is tuned by it
 
 
 def launch(
@@ -31,9 +26,6 @@ def launch(
     is_interpreted = version == MOSAIC_INTERPRETED
 
     def run(*refs: Any) -> None:
-        if EARLY_LAUNCH and not is_interpreted:
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
         body(lax.axis_index("block"), *refs)
 
     return plgpu.kernel(

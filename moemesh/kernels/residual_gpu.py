@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import LANES
+from moemesh.kernels.hopper import LANES
 from moemesh.kernels.residual import FindDepth, Norm
 
 STAGES = 3

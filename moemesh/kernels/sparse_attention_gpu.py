@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import ALIGNMENT, WGMMA_ROWS
+from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
 
 ROWS = 64  # of the cache, in one step
 COLUMNS = 64  # of one swizzled tile
@@ -51,7 +51,7 @@ def attend_to_pools(queries: Array, cache: Array, places: Array, keys: Array, po
     group_heads = min(pl.cdiv(heads * pieces, ALIGNMENT) * ALIGNMENT, WGMMA_ROWS) // pieces
     groups = pl.cdiv(heads, group_heads)
     most_steps = pl.cdiv(places.shape[1] * pool_size * pieces, ROWS)
-    span_steps = max(pl.cdiv(most_steps, max(mosaic.CORES // (tokens * groups), 1)), SHORTEST_SPAN)
+    span_steps = max(pl.cdiv(most_steps, max(CORES // (tokens * groups), 1)), SHORTEST_SPAN)
     spans = pl.cdiv(most_steps, span_steps)
 
     grouped = jnp.pad(queries.astype(jnp.bfloat16), ((0, 0), (0, groups * group_heads - heads), (0, 0)))

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import LANES, WGMMA_ROWS
+from moemesh.kernels.hopper import CORES, LANES, WGMMA_ROWS
 from moemesh.kernels.sequences import Sequences, spread_work
 from moemesh.kernels.sparse_attention import Index
 from moemesh.kernels.threshold_gpu import LARGEST, STEP, Row
@@ -22,7 +22,7 @@ from moemesh.kernels.threshold_gpu import LARGEST, STEP, Row
 TILE = 8  # queries that share the keys which a block reads
 STAGES = 2
 SHORTEST_SPAN = 3  # steps of WGMMA_ROWS pools
-SCORING_BLOCKS = 4 * mosaic.CORES
+SCORING_BLOCKS = 4 * CORES
 COST_BYTES = 2**28  # the queries take turns, as many at a time as have room for costs of the longest context allowed
 KEPT = 7  # costs of each group in registers, which is nearly always enough for a budget of 1,000
 WORD = 32  # bits

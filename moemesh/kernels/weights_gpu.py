@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import WGMMA_ROWS
+from moemesh.kernels.hopper import WGMMA_ROWS
 from moemesh.kernels.packed import Encoding, Packed, Stack, code_values, scale_values
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 

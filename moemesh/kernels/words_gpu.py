@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.mosaic import LANES
+from moemesh.kernels.hopper import LANES
 from moemesh.kernels.words import bits_type, from_bits, plane_starts, row_size, slots_of_peer
 
 MOST_SCALARS = 32  # in a row of an array that is copied number by number

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.attention_plan import ALIGNMENT, ROWS, heads_in_tile, padded_rows, plan_spans
-from moemesh.kernels.mosaic import CORES
+from moemesh.kernels.attention_plan import ROWS, heads_in_tile, padded_rows, plan_spans
+from moemesh.kernels.hopper import ALIGNMENT, CORES
 from moemesh.kernels.sequences import Sequences
 
 plan = jax.jit(plan_spans, static_argnums=(1, 2))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.kernels import mosaic, native
+from moemesh.kernels import hopper, mosaic, native
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
@@ -50,7 +50,7 @@ def test_a_dense_decode_is_one_launch_that_fills_the_gpu(depth, outs, monkeypatc
     monkeypatch.setattr(mosaic, "launch", lambda *args, **how: grids.append(how["blocks"]) or launch(*args, **how))
     stacks = [jax.ShapeDtypeStruct((3, out, depth), jnp.bfloat16) for out in outs]
     jax.eval_shape(partial(grouped_matmul, version=MOSAIC), np.ones((8, depth), np.float32), stacks, 1, np.int32([1]))
-    assert len(grids) == 1 and grids[0] >= mosaic.CORES
+    assert len(grids) == 1 and grids[0] >= hopper.CORES
 
 
 def assert_matches_numpy(version, dtype, rows, sizes, depth, widths):
