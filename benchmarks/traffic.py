@@ -3,14 +3,14 @@
     python benchmarks/traffic.py kimi-k3/config.json
 
 It needs the extra `gpu-compile`, and no GPU. Every operand and result counts as a trip to memory, though small ones
-would stay in the L2 cache. A kernel counts as reading the weights and cache that it needs once.
+would stay in the L2 cache. A kernel counts as reading the weights and cache that it needs once. Some kernels have
+buffers with room for the worst batch, and touch only a part, so the figure is given without those and with them whole.
 """
 
 import argparse
-import math
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -18,92 +18,81 @@ import jax.numpy as jnp
 from moemesh.engine.forecast import Forecast, Traffic, decode_bytes
 from moemesh.engine.gpus import GPUS
 from moemesh.engine.sizing import cache_bytes
+from moemesh.engine.xla_dump import Instruction, parse_program
 from moemesh.files import read_json_object
 from moemesh.model.config import Config
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id", "replica-id", "after-all"}
-READS_PART, WRITES_PART = {"dynamic-slice", "slice", "gather"}, {"dynamic-update-slice": 1, "scatter": 2}
-INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$")
+READS_PART = {"dynamic-slice", "slice", "gather"}
+WRITES_PART = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the update
+HAS_SPARE_ROOM = re.compile(r"/(sort_by_expert|expert_matmul|paged_attention|merge_spans)/")
+
+type Computation = dict[str, Instruction]
 
 
-@dataclass
-class Instruction:
-    name: str
-    sizes: list[int]  # of its results, in bytes
-    operation: str
-    operands: list["Instruction"]
-    details: str
-    is_stored: bool  # a weight or the cache, or a view of one
-
-    def called(self, role: str) -> str:
-        return re.search(rf"{role}=(%[\w.-]+)", self.details)[1]
+def operands_of(instruction: Instruction, computation: Computation) -> list[Instruction]:
+    return [computation[name] for name, _ in instruction.operands]
 
 
-def parse(text: str) -> dict[str, list[Instruction]]:
-    """Each computation's instructions. What is stored has the shape of one of the program's own parameters."""
-    computations, entry = {}, text[text.index("\nENTRY") :]
-    stored = {
-        tuple(sizes_of(m[2])) for line in entry.splitlines() if (m := INSTRUCTION.match(line)) and m[3] == "parameter"
-    }
-    for block in re.findall(r"^((?:ENTRY )?%\S+) .*?{\n(.*?)^}", text, re.MULTILINE | re.DOTALL):
-        known: dict[str, Instruction] = {}
-        for name, shape, operation, operands, details in (
-            m.groups("") for m in map(INSTRUCTION.match, block[1].splitlines()) if m
-        ):
-            inputs, sizes = [known[o] for o in re.findall(r"%[\w.-]+", operands) if o in known], sizes_of(shape)
-            is_view = operation in FREE and tuple(sizes) in stored
-            known[name] = Instruction(name, sizes, operation, inputs, details + operands * (not inputs), is_view)
-        computations[block[0].split()[0]] = list(known.values())
-    return computations
-
-
-def sizes_of(shape: str) -> list[int]:
-    arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
-    return [int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size) for bits, sizes in arrays]
-
-
-def bytes_of_fusion(inner: list[Instruction]) -> int:
+def bytes_of_fusion(fusion: Computation) -> int:
     """It reads only the slices that it takes of an operand, and writes only the slices that it updates."""
 
     def read(value: Instruction) -> int:
         total = 0
-        for user in (user for user in inner if any(operand is value for operand in user.operands)):
-            if user.operation == "bitcast":
+        for user in fusion.values():
+            operands = operands_of(user, fusion)
+            if value not in operands:
+                continue
+            if user.opcode == "bitcast":
                 total += read(user)
-            elif user.operands[0] is not value or user.operation not in (*READS_PART, *WRITES_PART):
-                return sum(value.sizes)
-            elif user.operation in READS_PART:
-                total += sum(user.sizes)
-        return min(total, sum(value.sizes))
+            elif operands[0] != value or user.opcode not in (*READS_PART, *WRITES_PART):
+                return value.result_bytes
+            elif user.opcode in READS_PART:
+                total += user.result_bytes
+        return min(total, value.result_bytes)
 
     def written(value: Instruction) -> int:
-        if value.operation in ("tuple", "bitcast"):
-            return sum(map(written, value.operands))
-        return sum((value.operands[WRITES_PART[value.operation]] if value.operation in WRITES_PART else value).sizes)
+        operands = operands_of(value, fusion)
+        if value.opcode in ("tuple", "bitcast"):
+            return sum(map(written, operands))
+        return (operands[WRITES_PART[value.opcode]] if value.opcode in WRITES_PART else value).result_bytes
 
-    return sum(read(value) for value in inner if value.operation == "parameter") + written(inner[-1])
+    parameters = [value for value in fusion.values() if value.opcode == "parameter"]
+    root = next(value for value in fusion.values() if value.is_root)
+    return sum(map(read, parameters)) + written(root)
 
 
-def count(computations: dict[str, list[Instruction]], name: str, times: int, moved: Counter) -> None:
-    for step in computations[name]:
-        place = re.search(r'op_name="([^"]*)"', step.details)
-        label = f"{step.operation} {step.sizes[:2]} {(place[1] if place else '')[-70:]}"
-        if step.operation == "while":
-            trips = re.search(r'known_trip_count":\{"n":"(\d+)', step.details)
-            # Of loops whose length depends on the batch, a decode step runs only the experts', and that once.
-            count(computations, step.called("body"), times * (int(trips[1]) if trips else "experts" in label), moved)
-        elif step.operation in ("call", "async-start"):
-            count(computations, step.called("(?:to_apply|calls)"), times, moved)
-        elif step.operation == "fusion":
-            moved[label] += times * bytes_of_fusion(computations[step.called("calls")])
-        elif "mosaic_gpu" in step.details:
-            stored = [sum(operand.sizes) for operand in step.operands if operand.is_stored]
-            arrays = [sum(operand.sizes) for operand in step.operands] + step.sizes
-            moved[label] += times * sum(size for size in arrays if size not in stored)
-        elif step.operation not in FREE and not step.operation.endswith("-done"):
-            moved[label] += times * sum(sum(value.sizes) for value in (step, *step.operands))
+def moved_bytes(text: str) -> Counter[str]:
+    """By operation. Weights and caches are told by their sizes, which are those of the program's own parameters."""
+    computations, entry = parse_program(text)
+    stored = {value.array_bytes for value in computations[entry].values() if value.opcode == "parameter"}
+    moved: Counter[str] = Counter()
+
+    def count(computation: Computation, times: int) -> None:
+        for step in computation.values():
+            operands = operands_of(step, computation)
+            place = step.find(r'op_name="([^"]*)"')
+            label = f"{step.opcode} {step.array_bytes[:2]} {place[-70:]}"
+            if step.opcode == "while":
+                trips = int(step.find(r'"known_trip_count":\{"n":"(\d+)"'))
+                count(computations[step.find(r"body=%([^\s,]+)")], times * trips)
+            elif step.opcode == "fusion":
+                moved[label] += times * bytes_of_fusion(computations[step.callee])
+            elif step.opcode in ("call", "async-start"):
+                count(computations[step.callee], times)
+            elif "mosaic_gpu" in step.attributes:
+                views = {
+                    value.result_bytes for value in operands if value.opcode in FREE and value.array_bytes in stored
+                }
+                arrays = [value.result_bytes for value in operands] + list(step.array_bytes)
+                moved[label] += times * sum(size for size in arrays if size not in views)
+            elif step.opcode not in FREE and not step.opcode.endswith("-done"):
+                moved[label] += times * sum(value.result_bytes for value in (step, *operands))
+
+    count(computations[entry], 1)
+    return moved
 
 
 def main() -> None:
@@ -122,10 +111,13 @@ def main() -> None:
     config, traffic = Config(fields | {"text_config": None, "model_type": "kimi_k3"}), Traffic()
     forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
     _, step = next(forecast.compile(config))
-    moved, needed = Counter(), decode_bytes(forecast.model, traffic)
+    needed = decode_bytes(forecast.model, traffic)
+    moved = moved_bytes(step.forward.as_text())
     moved["recurrent states, written back"] = cache_bytes(forecast.model, replace(forecast.needed, pages=0))
-    count(parse(step.forward.as_text()), "ENTRY", 1, moved)
-    print(f"must read {needed / 1e6:,.0f} MB; moves {1 + moved.total() / needed:.3f}x that (the target is 1.15x):")
+    with_spare_room = sum(size for label, size in moved.items() if HAS_SPARE_ROOM.search(label))
+    most = 1 + moved.total() / needed
+    least = most - with_spare_room / needed
+    print(f"must read {needed / 1e6:,.0f} MB; moves {least:.3f}x to {most:.3f}x that (the target is 1.15x):")
     for label, size in moved.most_common(arguments.top):
         print(f"{size / 1e6:9.1f} MB  {label}")
 

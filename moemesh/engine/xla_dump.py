@@ -52,9 +52,14 @@ class Instruction:
         return integers(self.shape.partition("[")[2].partition("]")[0])
 
     @cached_property
-    def result_bytes(self) -> int:
+    def array_bytes(self) -> tuple[int, ...]:
+        """Of each array in its result."""
         arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", self.shape)
-        return sum(int(bits or 8) * math.prod(integers(dimensions)) // 8 for bits, dimensions in arrays)
+        return tuple(int(bits or 8) * math.prod(integers(dimensions)) // 8 for bits, dimensions in arrays)
+
+    @property
+    def result_bytes(self) -> int:
+        return sum(self.array_bytes)
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,7 @@ class Dump:
     @classmethod
     def read(cls, path: Path) -> "Dump":
         """`path` is the optimised program's text. XLA's files on its thunks lie beside it."""
-        computations = {}
-        entry = ""
-        for is_entry, name, body in _COMPUTATION.findall(path.read_text()):
-            lines = _INSTRUCTION.findall(body)
-            computations[name] = {own: Instruction(own, bool(root), *rest) for root, own, *rest in lines}
-            entry = name if is_entry else entry
-
+        computations, entry = parse_program(path.read_text())
         module = path.name.rpartition(".sm_")[0]
         thunks = _THUNK.findall(path.with_name(f"{module}.thunk_metadata.txt").read_text())
         launches = Counter(name for name, _, kind in thunks if not _NOT_A_LAUNCH.fullmatch(kind))
@@ -82,6 +81,17 @@ class Dump:
         sequence = path.with_name(f"{module}.thunk_sequence_after_thunk_passes.txt")  # absent if no graph was made
         in_graphs = set(_thunks_in_graphs(sequence.read_text() if sequence.exists() else ""))
         return cls(computations, entry, launches, {name for name, number, _ in thunks if number in in_graphs})
+
+
+def parse_program(text: str) -> tuple[dict[str, dict[str, Instruction]], str]:
+    """Each computation's instructions by name, and the name of the entry computation."""
+    computations = {}
+    entry = ""
+    for is_entry, name, body in _COMPUTATION.findall(text):
+        lines = _INSTRUCTION.findall(body)
+        computations[name] = {own: Instruction(own, bool(root), *rest) for root, own, *rest in lines}
+        entry = name if is_entry else entry
+    return computations, entry
 
 
 def compile_and_dump(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, Dump]:
