@@ -130,7 +130,9 @@ def by_tile(
         lax.fori_loop(0, lax.div(tiles_ref.used[0] * parts - block + blocks - 1, blocks), run_work, None)
 
     result = jax.ShapeDtypeStruct((len(x), out), dtype)
-    kernel = mosaic.launch(expert_matmul, result, blocks=blocks, scratch=_scratch(stacks, tiling), version=version)
+    scratch = _scratch(stacks, tiling)
+    # An exact activation spills registers on the widest tiles, for digits that the rounding to bfloat16 then drops.
+    kernel = mosaic.launch(expert_matmul, result, blocks=blocks, scratch=scratch, version=version, approximate=True)
     return kernel(mosaic.scalar(layer), tiles, x, [weights_gpu.kernel_inputs(stack) for stack in stacks])
 
 

@@ -20,7 +20,7 @@ def launch(
     blocks: int,
     version: str,
     scratch: Sequence[Any] = (),
-    approximate: bool = False,  # whether exp and the like may be the hardware's, good to about 2**-21
+    approximate: bool = False,  # allows the hardware's exp, good to about 2**-21, and its tanh, good to 2**-11
 ) -> Callable[..., Any]:
     """The kernel that runs `body(block, *input_refs, *result_refs, *scratch_refs)` once in each block."""
     is_interpreted = version == MOSAIC_INTERPRETED

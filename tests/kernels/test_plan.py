@@ -22,7 +22,7 @@ def reference(slots, peers, slots_per_peer):
 @pytest.mark.parametrize("version", [XLA, MOSAIC_INTERPRETED])
 @pytest.mark.parametrize(
     ("tokens", "top_k", "peers", "slots_per_peer"),
-    [(1, 1, 2, 1), (7, 3, 3, 4), (4, 16, 8, 112), (131, 2, 2, 3)],
+    [(1, 1, 2, 1), (7, 3, 3, 4), (4, 16, 8, 112), (2, 16, 64, 14), (131, 2, 2, 3)],
 )
 def test_matches_a_plain_loop(no_races, version, tokens, top_k, peers, slots_per_peer):
     random = np.random.default_rng(0)
