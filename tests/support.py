@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -209,3 +210,12 @@ def wait_until(is_true, seconds=60):
     while not is_true():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def without_dead_computations(hlo):
+    """XLA makes a collective synchronous if nothing can run beside it, and may still print its asynchronous form."""
+
+    def if_called(computation):
+        return computation[0] if re.search(rf"calls={re.escape(computation[1])}[,\s]", hlo) else ""
+
+    return re.sub(r"^(%async_computation\S*) .*?^\}", if_called, hlo, flags=re.M | re.S)

@@ -23,7 +23,7 @@ from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
 from tests.kernels.test_route import CASES
-from tests.support import assert_close, expected, load_tiny, needs_wgmma_interpreter
+from tests.support import assert_close, expected, load_tiny, needs_wgmma_interpreter, without_dead_computations
 
 WIDE_MODEL = {
     "model_type": "qwen3_moe",
@@ -147,6 +147,6 @@ def test_the_step_compiles_for_eight_h100s(tokens, exchange, spilled_bytes):
 
     assert len(spilled_bytes()) >= 4 and not any(spilled_bytes())
     collective = "ragged-all-to-all" if exchange == "ragged" else "all-to-all"
-    assert len(re.findall(rf" {collective}(?:-start)?\(", compiled.as_text())) == 2
+    assert len(re.findall(rf" {collective}(?:-start)?\(", without_dead_computations(compiled.as_text()))) == 2
     # One stack of experts is 4 GB on each device and the cache 3 GB, so neither is copied.
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 2**30

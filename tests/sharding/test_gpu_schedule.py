@@ -17,6 +17,7 @@ from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
+from tests.support import without_dead_computations
 
 pytestmark = [pytest.mark.gpu_compile, pytest.mark.slow]
 
@@ -78,7 +79,7 @@ def compiled_layers(tokens):
 def collectives(text):
     found = []
     pattern = r"= \(*(\w+)\[([\d,]*)\].* (all-(?:reduce|gather|to-all))(?:-start)?\(.*replica_groups=.*?\{+(.*?)\}"
-    for dtype, dims, kind, group in re.findall(pattern, text):
+    for dtype, dims, kind, group in re.findall(pattern, without_dead_computations(text)):
         size = math.prod(map(int, dims.split(","))) * int(re.sub(r"\D", "", dtype)) // 8
         devices = range(MESH.tp) if group == "'tensor'" else map(int, group.split(","))
         found.append(Collective(kind, dtype, size, list(devices)))
