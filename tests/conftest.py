@@ -53,9 +53,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
-    """Tests share compiled programs with each other, but not with the user or with earlier runs."""
+    """Tests share compiled programs with each other, but not with the user or, unless asked, with earlier runs."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["MOEMESH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    own = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["MOEMESH_CACHE"] = os.environ.get("MOEMESH_TEST_CACHE", str(own))
 
 
 @pytest.hookimpl(tryfirst=True)  # before fixtures compile
