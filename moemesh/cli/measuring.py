@@ -9,9 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from moemesh import checks
-from moemesh.cli.flags import PLAN_FLAGS, given, load_engine
+from moemesh.cli.flags import LOAD_FLAGS, given, load_engine
+from moemesh.defaults import GPU_NAMES
 from moemesh.errors import InputError, MoemeshError
 
+PLAN_FLAGS: dict[str, dict[str, Any]] = {
+    "gpu": {"choices": GPU_NAMES, "help": "default: h100"},
+    "devices": {"type": int, "help": "default: the fewest that fit"},
+    "tp": {"type": int, "help": "default: the best of 1, 2, 4 and 8"},
+    "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
+    "context": {"type": int, "help": "tokens in each of them (default: 8192)"},
+    **{name: LOAD_FLAGS[name] for name in ("dtype", "redundant_experts", "exchange")},
+    "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and count what they do"},
+}
 _PLAN = """\
 {devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens
 On each device
