@@ -37,7 +37,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     from moemesh.convert.conversion import convert_checkpoint
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each feature that is not used
-    print(convert_checkpoint(arguments.model, arguments.destination, to=arguments.to))
+    print(convert_checkpoint(arguments.model, arguments.destination, to=arguments.to, revision=arguments.revision))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,5 +98,6 @@ def _parser() -> argparse.ArgumentParser:
     convert = add_command("convert", _convert, "Convert safetensors to an Orbax checkpoint, or back.", {})
     convert.add_argument("model", help="a hub id, a folder or a URL")
     convert.add_argument("destination", help="a new or empty folder")
+    convert.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub id (default: main)")
     convert.add_argument("--to", choices=CHECKPOINT_FORMATS, help="default: the format that the model is not in")
     return parser

@@ -29,13 +29,14 @@ def convert_checkpoint(
     destination: str | os.PathLike[str],
     *,
     to: str | None = None,
+    revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Path:
     """Writes a model to a new folder, by default in the format that it is not in. docs/checkpoints.md has more."""
     if to is not None:
         checks.choice("to", to, CHECKPOINT_FORMATS)
-    files = ModelFiles.find(model, progress, storage_options)
+    files = ModelFiles.find(model, progress, storage_options, revision=revision)
     read_json_object(files.folder / "config.json")
     is_converted = (files.folder / MANIFEST_FILE).exists()
     write = _write_safetensors if to == "safetensors" or (to is None and is_converted) else _write_orbax

@@ -44,10 +44,14 @@ class ModelFiles:
         progress: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
         described_by: Sequence[str] = DESCRIPTION_FILES,
+        *,
+        revision: str | None = None,
     ) -> "ModelFiles":
         """This fetches only the small files, so a model is checked before its weights come."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise InputError(f"model must be a hub id, a folder or a URL, not {brief(model)}")
+        if revision is not None:
+            _check_revision(model, revision)
         if isinstance(model, str) and _URL.fullmatch(model):
             from moemesh.convert.remote import RemoteFiles
 
@@ -55,8 +59,8 @@ class ModelFiles:
         path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's version raises for an unknown user)
         if os.path.isdir(path):  # noqa: PTH112 (Path's version raises for a name that is too long)
             return ModelFiles(path)
-        if isinstance(model, str) and _HUB_ID.fullmatch(model) and not os.path.lexists(path):
-            return ModelFiles(_download(model, described_by, None, progress), model, progress)
+        if isinstance(model, str) and is_hub_id(model):
+            return ModelFiles(_download(model, described_by, revision, progress), model, progress)
         raise CheckpointError(
             f"{brief(os.fspath(model))} is not a folder with a {described_by[0]}, a hub id like owner/name or a URL"
         )
@@ -93,6 +97,18 @@ class ModelFiles:
         if hasattr(os, "posix_fadvise") and (self.folder / name).exists():
             with opened(self.folder / name) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def is_hub_id(model: object) -> bool:
+    """A folder of the same name comes first."""
+    return isinstance(model, str) and bool(_HUB_ID.fullmatch(model)) and not os.path.lexists(model)
+
+
+def _check_revision(model: object, revision: object) -> None:
+    if not isinstance(revision, str) or not revision:
+        raise InputError(f"revision must be a branch, a tag or a commit, not {brief(revision)}")
+    if not is_hub_id(model):
+        raise InputError(f"revision={brief(revision)} needs a hub id, and this model is a folder or a URL")
 
 
 def _download(hub_id: str, names: Collection[str], revision: str | None, progress: bool | None) -> Path:

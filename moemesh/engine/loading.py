@@ -51,6 +51,7 @@ from moemesh.text.tokenizer import Tokenizer
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
+    revision: str | None = None,
     devices: int | None = None,
     tp: int = 1,
     dtype: str = "bfloat16",
@@ -103,7 +104,7 @@ def load(
     runtime.enable_compilation_cache()
 
     with Cluster.connect() as cluster:
-        files = ModelFiles.find(model, progress, storage_options)
+        files = ModelFiles.find(model, progress, storage_options, revision=revision)
         config = read_config(files)
         slots = given.physical_to_logical.shape[1] if isinstance(given, Placement) else None
         chosen = select_kernels(mesh.local_devices[0], weight_type, kernels)
