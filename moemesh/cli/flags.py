@@ -43,6 +43,7 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
 }
 SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "most new tokens"},
+    "min_tokens": {"type": int, "help": "new tokens before an end token may come"},
     "temperature": {"type": float, "help": "0 is greedy"},
     "top_p": {"type": float},
     "top_k": {"type": int},

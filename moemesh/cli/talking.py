@@ -32,7 +32,7 @@ def chat(arguments: argparse.Namespace) -> None:
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    history = [*asked, {"role": "assistant", "content": _print_reply(engine, asked, options)}]
+                    history = [*asked, _print_reply(engine, asked, options).message]
                 except KeyboardInterrupt:
                     print()
                 except InputError as error:
@@ -41,12 +41,19 @@ def chat(arguments: argparse.Namespace) -> None:
                     report(error)
 
 
-def _print_reply(engine: "moemesh.Engine", prompt: Any, options: dict[str, Any]) -> str:
-    pieces = []
+def _print_reply(engine: "moemesh.Engine", prompt: Any, options: dict[str, Any]) -> "moemesh.Completion":
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+    is_reasoning = False
     for delta in engine.stream(prompt, **options):
-        pieces.append(delta.text)
+        if delta.reasoning:
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            is_reasoning = True
+        if is_reasoning and (delta.text or delta.completion):
+            print(end="\n\n", file=sys.stderr, flush=True)
+            is_reasoning = False
         print(delta.text, end="\n" if delta.completion else "", flush=True)
-    return "".join(pieces)
+    assert delta.completion is not None
+    return delta.completion
 
 
 def _read_line() -> str | None:
@@ -64,7 +71,7 @@ def _read_standard_input() -> str:
     return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "standard input", InputError)
 
 
-def _system_message(arguments: argparse.Namespace) -> list[dict[str, str]]:
+def _system_message(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"role": "system", "content": arguments.system}] if arguments.system else []
 
 

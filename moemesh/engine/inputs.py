@@ -88,7 +88,8 @@ def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
 
 def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     """int32 [rows, sequences, 2, MAX_LOGIT_BIASES]: token ids, then the bits of their biases. None if all are 0."""
-    given = {place: request.options.logit_bias for place, request in _samplers(step) if request.options.logit_bias}
+    each = {place: chunk.sequence.options.logit_bias for place, chunk in _samplers(step)}
+    given = {place: own for place, own in each.items() if own}
     if not given:
         return None
     biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
@@ -99,8 +100,9 @@ def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
 
 
 def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
-    """uint32 [rows, sequences, vocab / 32]: the tokens that grammars forbid. None if there are no grammars."""
-    masks = {place: request.constraint.banned for place, request in _samplers(step) if request.constraint is not None}
+    """uint32 [rows, sequences, vocab / 32]: the tokens that may not be drawn. None if all may be."""
+    each = {place: chunk.sequence.banned(chunk.stop) for place, chunk in _samplers(step)}
+    masks = {place: mask for place, mask in each.items() if mask is not None}
     if not masks:
         return None
     banned = np.zeros((len(step), bucket.sequences, len(next(iter(masks.values())))), np.uint32)
@@ -109,12 +111,12 @@ def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
     return banned
 
 
-def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Request]]:
-    """The requests of the chunks that sample, by row and column. Regular requests have no biases or grammars."""
+def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Chunk[Request]]]:
+    """The chunks that sample, by row and column. Regular requests have no biases or masks."""
     for row, work in enumerate(step):
         for column, chunk in enumerate(work.chunks, len(work.decodes)):
             if chunk.samples:
-                yield (row, column), chunk.sequence
+                yield (row, column), chunk
 
 
 def _fill_decodes(batch: Any, decodes: Decodes[Request], page_size: int) -> None:

@@ -18,12 +18,52 @@ MAX_STOP_LENGTH = 4096
 DRAFT_TOKENS = 15  # for speculate=True
 NO_SPECULATION = "speculate needs a model with attention alone; this one has recurrent layers"
 _FORMS = ("json_schema", "json_mode", "regex", "grammar")
-_FILTERS = ("top_p", "top_k", "min_p")
+MAX_TOKEN_ID = 2**31 - 1
+MAX_LISTED_TOKENS = 2**20
+# The option that each field of a generation_config.json sets.
+_GENERATION_FIELDS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+    "suppress_tokens": "suppress_tokens",
+}
+# Fields that change what transformers writes and that have no option here, with the values that switch them off.
+_UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
+    "min_length": (0, 1),
+    "num_beams": (1,),
+    "no_repeat_ngram_size": (0,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "bad_words_ids": ([],),
+    "begin_suppress_tokens": ([],),
+    "sequence_bias": ([], {}),
+    "force_words_ids": ([],),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "exponential_decay_length_penalty": (),
+    "guidance_scale": (1,),
+    "penalty_alpha": (0,),
+    "dola_layers": (),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+_UNSUPPORTED_FILTERS: dict[str, tuple[object, ...]] = {
+    "typical_p": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "top_h": (),
+}
 
 
 @dataclass(frozen=True)
 class Options:
     max_tokens: int | None = None  # None: until the context is full
+    min_tokens: int = 0
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -32,6 +72,7 @@ class Options:
     n: int = 1
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    suppress_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     logprobs: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -55,9 +96,17 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     chosen = check_options(given, vocab_size)
     if len(forms := [name for name in _FORMS if chosen.get(name, False) is not False]) > 1:
         raise InputError(f"{' and '.join(forms)} cannot go together")
-    if "temperature" not in chosen and not defaults.get("temperature") and chosen.keys() & _FILTERS:
+    if "temperature" not in chosen and not defaults.get("temperature") and _has_filter(chosen, vocab_size):
         chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
-    return Options(**{**defaults, **chosen})
+    settings = {**defaults, **chosen}
+    least = settings.get("min_tokens", 0)
+    most = settings.get("max_tokens")
+    if most is not None and least > most:
+        if "max_tokens" not in chosen:
+            settings["max_tokens"] = least
+        elif "min_tokens" in chosen:
+            raise InputError(f"min_tokens ({least}) is above max_tokens ({most})")
+    return Options(**settings)
 
 
 def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
@@ -67,31 +116,47 @@ def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
 
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a generation_config.json sets. Unless it asks for sampling, decoding is greedy."""
-    spellings = {name: name for name in ("temperature", *_FILTERS, "repetition_penalty")}
-    spellings["max_tokens"] = "max_new_tokens"
     try:
-        defaults = {
-            name: _check(name, generation_config[key], vocab_size=0)
-            for name, key in spellings.items()
-            if generation_config.get(key) is not None and (key, generation_config[key]) != ("top_k", -1)
-        }
+        return _read_defaults({key: value for key, value in generation_config.items() if value is not None})
     except InputError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
-    if generation_config.get("do_sample") is not None:
-        defaults["temperature"] = defaults.get("temperature", 1.0) if generation_config["do_sample"] else 0.0
+
+
+def _read_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for key, name in _GENERATION_FIELDS.items():
+        if key in given:
+            try:
+                defaults[name] = _check(name, given[key], MAX_TOKEN_ID + 1)
+            except InputError as error:
+                raise error if key == name else InputError(f"{key}: {error}") from None
+    if "do_sample" in given:
+        samples = checks.flag("do_sample", given["do_sample"])
+        defaults["temperature"] = defaults.get("temperature", 1.0) if samples else 0.0
+    unsupported = _UNSUPPORTED_FIELDS | (_UNSUPPORTED_FILTERS if defaults.get("temperature") else {})
+    for key, off in unsupported.items():
+        if key in given and given[key] not in off:
+            raise InputError(f"{key}={brief(given[key])} is not supported; remove it from a local copy of the model")
     return defaults
+
+
+def _has_filter(chosen: Mapping[str, Any], vocab_size: int) -> bool:
+    """Whether any of them can drop a token."""
+    return chosen.get("top_p", 1) < 1 or 0 < chosen.get("top_k", 0) < vocab_size or chosen.get("min_p", 0) > 0
 
 
 def _check(name: str, value: Any, vocab_size: int) -> Any:
     match name:
         case "max_tokens":
             return checks.integer(name, value, 1)
+        case "min_tokens":
+            return checks.integer(name, value, 0)
         case "temperature":
             return checks.number(name, value, 0, 1e6)
         case "top_p":
             return checks.number(name, value, 0, 1, above=True)
         case "top_k":
-            return checks.integer(name, value, 0)
+            return max(checks.integer(name, value, -1), 0)  # other engines spell "off" as -1
         case "min_p":
             return checks.number(name, value, 0, 1)
         case "seed":
@@ -100,10 +165,10 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
             return checks.integer(name, value, 1, MAX_N)
         case "stop":
             return tuple(map(_check_stop, _items(name, [value] if isinstance(value, str) else value, MAX_STOPS)))
-        case "stop_token_ids":
-            return frozenset(
-                checks.integer("a stop token id", n, 0, vocab_size - 1) for n in _items(name, value, 2**20)
-            )
+        case "stop_token_ids" | "suppress_tokens":
+            what = "a stop token id" if name == "stop_token_ids" else "a token id in suppress_tokens"
+            tokens = _items(name, value, MAX_LISTED_TOKENS)
+            return frozenset(checks.integer(what, token, 0, vocab_size - 1) for token in tokens)
         case "json_schema":
             return read_schema(name, value)
         case "regex" | "grammar" | "adapter":

@@ -1,12 +1,15 @@
 """The two kinds of work that the engine does for a caller, and what each makes of a step's output."""
 
+import hashlib
 import time
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from moemesh.engine.bans import Bans, join_masks
 from moemesh.engine.drafts import Drafter
 from moemesh.engine.options import Options
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
@@ -28,6 +31,7 @@ class Request(Sequence):
     reads_trace: bool = field(init=False)
     settings: bytes = field(default=b"", init=False)  # for the sampler
     constraint: Constraint | None = field(default=None, init=False)
+    bans: Bans | None = field(default=None, init=False)
     # These are set when it is submitted.
     emit: Emit = field(init=False, repr=False)
     rank_range: int = field(default=0, init=False)
@@ -36,6 +40,14 @@ class Request(Sequence):
     def __post_init__(self) -> None:
         self.prompt_length, self.reads_trace = len(self.tokens), self.options.return_experts
         self.cache_space = None if self.reads_trace else ()  # cached pages keep no trace
+
+    def banned(self, length: int) -> np.ndarray | None:
+        """uint32 [vocab / 32]: the tokens that may not follow its first `length`."""
+        grammar = None if self.constraint is None else self.constraint.banned
+        return join_masks(grammar, self._own_bans(length))
+
+    def _own_bans(self, length: int) -> np.ndarray | None:
+        return None if self.bans is None else self.bans.after(length - self.prompt_length)
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         """If `reads_trace`: takes its own tokens of a step's trace, and says whether that has finished it."""
@@ -62,14 +74,14 @@ class Generation(Request):
 
     def __post_init__(self) -> None:
         Request.__post_init__(self)  # a dataclass with slots cannot use `super()`
-        # Each of the n completions has its own key, whichever prompts it is batched with.
-        entropy = np.random.SeedSequence(self.options.seed, spawn_key=[self.index % self.options.n])
-        self.settings = pack_settings(self.options, self.prompt_length, entropy.generate_state(2))
+        key = _random_key(self.options.seed, self.tokens, self.index % self.options.n)
+        self.settings = pack_settings(self.options, self.prompt_length, key)
         self._logprobs = None if self.options.logprobs is None else []
 
     @property
     def is_regular(self) -> bool:
-        return self.constraint is None and self.drafter is None and not (self.reads_trace or self.options.logit_bias)
+        has_mask = self.constraint is not None or self._own_bans(self.length) is not None
+        return self.drafter is None and not (has_mask or self.reads_trace or self.options.logit_bias)
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         if start == 0:  # again, after a preemption
@@ -175,6 +187,14 @@ class Reading(Request):
     def result(self) -> np.ndarray:
         states = np.concatenate(self._chunks)
         return states if self.pooling is None else states.sum(0) / (np.linalg.norm(states.sum(0)) or 1)
+
+
+def _random_key(seed: int | None, prompt: list[int], choice: int) -> np.ndarray:
+    """uint32 [2]. With a seed, it follows from the prompt and from which of its n completions this is."""
+    if seed is None:
+        return np.random.SeedSequence().generate_state(2)
+    digest = hashlib.blake2b(array("i", prompt), digest_size=8).digest()
+    return np.random.SeedSequence(seed, spawn_key=[choice, int.from_bytes(digest)]).generate_state(2)
 
 
 def is_last(event: Any) -> bool:

@@ -16,12 +16,15 @@ _kept: list[tuple[object, Engine]] = []  # at most one, with the arguments that 
 
 def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Any:
     """`load(model).generate(prompts, **options)`. The arguments of `load` can be among the options."""
-    load_names = load.__kwdefaults__ or {}
-    checks.known_names("option", options, [*OPTION_NAMES, *load_names])
-    arguments = {name: options.pop(name) for name in load_names if name in options}
+    load_defaults = load.__kwdefaults__ or {}
+    checks.known_names("option", options, [*OPTION_NAMES, *load_defaults])
+    # A name that both take goes to the request, so that a new value for it loads nothing.
+    arguments = {name: options.pop(name) for name in load_defaults if name in options and name not in OPTION_NAMES}
+    source = os.fspath(model) if isinstance(model, os.PathLike) else model
+    wanted = source, load_defaults | arguments | {"progress": None}
     with _lock:
-        if not _kept or _kept[0][0] != (model, arguments):
+        if not _kept or _kept[0][0] != wanted:
             _kept.clear()  # first, since there may not be room for two
-            _kept.append(((model, arguments), load(model, **arguments)))
+            _kept.append((wanted, load(model, **arguments)))
         engine = _kept[0][1]
     return engine.generate(prompts, **options)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from moemesh.engine.options import check_options
+from moemesh import checks
+from moemesh.engine.options import MAX_TOKEN_ID, check_options
 from moemesh.engine.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
@@ -16,7 +17,7 @@ from moemesh.text.messages import check_messages
 from moemesh.text.reply import ToolCall
 from moemesh.text.tokenizer import check_text
 
-MAX_TOKEN_ID = 2**31 - 1
+_LISTS_WITH_DEFAULTS = ("stop", "suppress_tokens")
 
 
 def kind_of(method: Any) -> str:
@@ -41,14 +42,18 @@ def write_options(given: Mapping[str, Any]) -> proto.Options:
     options = check_options(given, MAX_TOKEN_ID + 1)
     if "json_schema" in options:
         options["json_schema"] = json.dumps(options["json_schema"])
-    return proto.Options(**options)
+    emptied = [name for name in _LISTS_WITH_DEFAULTS if name in options and not options[name]]
+    return proto.Options(**options, emptied=emptied)
 
 
 def read_options(options: proto.Options) -> dict[str, Any]:
-    return {
+    given = {
         field.name: (dict(value) if isinstance(value, Mapping) else list(value)) if field.is_repeated else value
         for field, value in options.ListFields()
     }
+    for name in given.pop("emptied", ()):
+        given.setdefault(checks.choice("an emptied option", name, _LISTS_WITH_DEFAULTS), [])
+    return given
 
 
 def write_conversation(messages: Any) -> proto.Conversation:
