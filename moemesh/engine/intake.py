@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from moemesh import checks
+from moemesh.engine.bans import Bans
 from moemesh.engine.drafts import Drafter
 from moemesh.engine.options import NO_SPECULATION, Options, resolve_options
 from moemesh.engine.prompts import PromptEncoder
@@ -72,9 +73,15 @@ class Intake:
         return self._generations(encoded, options, answer, tools)
 
     def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[Reading]:
-        options = self._options({"adapter": adapter}, {})
+        options = self._options({"adapter": adapter, "stop": []}, {})
         encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
         return [Reading(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
+
+    @property
+    def _sampled_vocab_size(self) -> int:
+        """The ids that both the model and its tokenizer have."""
+        tokenizer = self.prompts.tokenizer
+        return min(self.prompts.vocab_size, tokenizer.vocab_size) if tokenizer else self.prompts.vocab_size
 
     def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}
@@ -94,7 +101,9 @@ class Intake:
     ) -> list[Generation]:
         """`tools` is None for a plain continuation, whose text is not parsed."""
         end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self.eos_token_ids)
-        context, requests = self.prompts.max_context, list[Generation]()
+        bans = Bans.of(options, end_tokens, self._sampled_vocab_size)
+        context = self.prompts.max_context
+        requests: list[Generation] = []
         constraints: dict[bool, Constraint | None] = {}  # a grammar depends on the prompt only through `thinks`
         for prompt in prompts:
             reply = None if tools is None else self._reply_format(prompt, tools)
@@ -105,6 +114,7 @@ class Intake:
                 stream = self._text_stream(options, reply)
                 request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
                 request.constraint = constraint.copy() if constraint else None
+                request.bans = bans
                 request.cache_space = request.cache_space if self.shares_prefixes else None
                 if options.speculate and not constraint and not options.return_experts:
                     request.drafter = Drafter(request.tokens, options.speculate)
@@ -120,7 +130,7 @@ class Intake:
         tokenizer, vocab_size = self.prompts.tokenizer, self.prompts.vocab_size
         if tokenizer is None or (grammar := answer.write_grammar(tokenizer, reply, end_tokens, vocab_size)) is None:
             return None
-        return Constraint(tokenizer, grammar, min(vocab_size, tokenizer.vocab_size), end_tokens)
+        return Constraint(tokenizer, grammar, self._sampled_vocab_size, end_tokens)
 
     def _text_stream(self, options: Options, reply: ToolFormat | None) -> TextStream | None:
         if (tokenizer := self.prompts.tokenizer) is None:
