@@ -12,6 +12,7 @@ from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
 from moemesh.text.kimi_tokenizer import KimiTokenizer
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tools import FORMATS, detect_format
+from moemesh.text.tools.detection import find_doubt
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
@@ -30,7 +31,10 @@ def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | 
     else:
         tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", named_tokens)
     sources = _template_sources(folder, settings)
-    tool_format = tool_format or detect_format("".join(sources.values()), tokenizer._added_tokens)
+    if not tool_format:
+        template = "".join(sources.values())
+        tool_format = detect_format(template, tokenizer._added_tokens)
+        tokenizer._format_doubt = find_doubt(template, tokenizer._added_tokens)
     tokenizer.tool_format = checks.choice("tool_format", tool_format, FORMATS)
     if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
         tokenizer._chat_format = KimiK3Chat()

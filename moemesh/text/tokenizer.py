@@ -4,12 +4,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.markers import MarkerGuard
 from moemesh.text.reply import Piece
+
+if TYPE_CHECKING:
+    from moemesh.text.tools.detection import FormatDoubt
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, as OpenAI names them
 _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
@@ -34,6 +37,7 @@ class Tokenizer(ABC):
     _special_ids: frozenset[int]  # of the added tokens that have no text in a reply
     _chat_format: ChatFormat | None = None
     tool_format: str  # how the model writes calls to tools
+    _format_doubt: "FormatDoubt | None" = None  # why `tool_format` is only a guess
 
     def encode(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
         """The tokens of a text.
