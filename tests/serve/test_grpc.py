@@ -27,7 +27,14 @@ def test_the_generated_module_matches_the_proto_file_and_has_every_option(tmp_pa
     assert re.sub(r" *json_name.*\n", "", str(compiled)) == str(
         FileDescriptorProto.FromString(moemesh_pb2.DESCRIPTOR.serialized_pb)
     )
-    assert set(moemesh_pb2.Options.DESCRIPTOR.fields_by_name) == set(OPTION_NAMES)
+    assert set(moemesh_pb2.Options.DESCRIPTOR.fields_by_name) == {*OPTION_NAMES, "emptied"}
+
+
+def test_an_empty_list_overrules_the_models_default(engine, client, monkeypatch):
+    (usual,) = engine.generate([5, 6], max_tokens=1).token_ids
+    monkeypatch.setitem(engine._intake.default_options, "suppress_tokens", frozenset([usual]))
+    assert client.generate([5, 6], max_tokens=1).token_ids != [usual]
+    assert client.generate([5, 6], max_tokens=1, suppress_tokens=[]).token_ids == [usual]
 
 
 def test_the_client_mirrors_the_engine(engine, client):

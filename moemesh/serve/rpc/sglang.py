@@ -5,8 +5,7 @@ import io
 import json
 import time
 import zipfile
-from collections.abc import AsyncIterator, Iterable
-from datetime import UTC, datetime
+from collections.abc import AsyncIterator
 from typing import Any
 
 from smg_grpc_proto.generated import common_pb2 as common
@@ -15,49 +14,42 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 import moemesh
 from moemesh import checks
 from moemesh.convert.hub import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
-from moemesh.engine.results import Completion, TokenLogprob
-from moemesh.errors import InputError
+from moemesh.errors import InputError, brief
+from moemesh.serve.rpc import sglang_messages as messages
+from moemesh.serve.rpc.sglang_loads import Loads
 from moemesh.serve.service import Service
 from moemesh.text.structural_tags import tags_to_lark
 
 ZIP_CHUNK_BYTES = 2**20
-_UNSUPPORTED = ("mm_inputs", "input_embeds", "custom_logit_processor", "return_hidden_states", "token_ids_logprob")
-# An unset number arrives as 0, which for each of these is no real setting or means "off".
-_NUMBERS = ("top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "n")
+_GATEWAY_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # those that it reads
 
 
 class SglangService:
     def __init__(self, service: Service) -> None:
-        self._service, self._engine = service, service.engine
-        self._loads: dict[str, Any] = {}  # the request that loaded each adapter, which gave it an id
+        self._service = service
+        self._engine = service.engine
+        self._loads = Loads(service.engine)
+        self._adapter_requests: dict[str, Any] = {}  # that loaded each adapter, and gave it an id
 
     async def Generate(self, request: Any) -> AsyncIterator[Any]:
-        _refuse(request, _UNSUPPORTED)
-        prompt, counts = list(request.tokenized.input_ids), dict[int, int]()
+        messages.check_fields(request)
+        prompt = messages.read_prompt(request)
+        options = await self._service.run(self._options, request)
+        responses = messages.Responses(request)
+        start = messages.first_scored(request)
+        if start is not None:
+            (reading,) = await self._service.read([prompt], None, options.get("adapter"), request.request_id)
+            scores = await self._service.run(self._engine._score, reading, options["logprobs"])
+            responses.input_logprobs = messages.write_input_logprobs(prompt[start:], scores[start:])
         settings = {"is_streamed": request.stream, "may_think": request.require_reasoning}
-        async with self._service.generate(
-            [prompt], self._options(request), **settings, request_id=request.request_id
-        ) as job:
+        async with self._service.generate([prompt], options, **settings, request_id=request.request_id) as job:
             async for delta in job:
-                counts[delta.index] = counts.get(delta.index, 0) + len(delta.token_ids)
-                if request.stream and delta.token_ids:
-                    chunk = proto.GenerateStreamChunk(
-                        index=delta.index,
-                        token_ids=delta.token_ids,
-                        output_logprobs=_logprobs(delta.logprobs),
-                        prompt_tokens=len(prompt),
-                        completion_tokens=counts[delta.index],
-                        cached_tokens=job.requests[delta.index].reused,
-                    )
-                    yield proto.GenerateResponse(request_id=request.request_id, chunk=chunk)
-                if delta.completion:
-                    yield proto.GenerateResponse(
-                        request_id=request.request_id, complete=_complete(delta.index, delta.completion)
-                    )
+                for response in responses.to(delta, job.requests[delta.index].reused or 0):
+                    yield response
 
     async def Embed(self, request: Any) -> Any:
-        _refuse(request, ("mm_inputs", "is_cross_encoder"))
-        (reading,) = await self._service.read([list(request.tokenized.input_ids)], "mean", None, request.request_id)
+        messages.check_fields(request)
+        (reading,) = await self._service.read([messages.read_prompt(request)], "mean", None, request.request_id)
         vector = reading.result.tolist()
         return proto.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=reading.prompt_length)
 
@@ -73,25 +65,30 @@ class SglangService:
         return common.FlushCacheResponse(success=True)
 
     async def LoadLoRAAdapter(self, request: Any) -> Any:
+        """An adapter is never evicted, so `pinned` always holds."""
+        owner = self._names_by_id().get(request.lora_id, request.lora_name)
+        if owner != request.lora_name:
+            raise InputError(f"lora_id {brief(request.lora_id)} already belongs to the adapter {brief(owner)}")
         await self._service.administer(self._engine.load_adapter, request.lora_name, request.lora_path)
-        self._loads[request.lora_name] = request
-        return proto.LoadLoRAAdapterResponse(success=True, loaded_lora_ids=[a.lora_id for a in self._adapters()])
+        self._adapter_requests[request.lora_name] = request
+        return proto.LoadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
     async def UnloadLoRAAdapter(self, request: Any) -> Any:
-        await self._service.administer(self._engine.unload_adapter, request.lora_name)
-        self._loads.pop(request.lora_name, None)
-        return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=[a.lora_id for a in self._adapters()])
+        owner = self._names_by_id().get(request.lora_id)
+        name = request.lora_name or owner
+        if request.lora_id and (owner is None or owner != name):
+            raise InputError(f"lora_id {brief(request.lora_id)} is not that of a loaded adapter {brief(name or '')}")
+        await self._service.administer(self._engine.unload_adapter, name or "")
+        self._adapter_requests.pop(name, None)
+        return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
     async def ListLoadedLoRAAdapters(self, request: Any) -> Any:
         return proto.ListLoadedLoRAAdaptersResponse(loaded_adapters=self._adapters())
 
     async def GetModelInfo(self, request: Any) -> Any:
-        engine, files = self._engine, self._engine._description.files
-        defaults = {
-            name: value
-            for name, value in engine._intake.default_options.items()
-            if name not in ("max_tokens", "speculate")
-        }
+        engine = self._engine
+        files = engine._description.files
+        defaults = {name: value for name, value in engine._intake.default_options.items() if name in _GATEWAY_DEFAULTS}
         return proto.GetModelInfoResponse(
             model_path=files.name,
             tokenizer_path=str(files.folder),
@@ -114,6 +111,7 @@ class SglangService:
             uptime_seconds=time.time() - self._service.started,
             sglang_version=f"moemesh {moemesh.__version__}",
             server_type="grpc",
+            start_time={"seconds": self._service.started},
             max_total_num_tokens=stats.total_pages * stats.page_size,
         )
         # To the gateway this is one worker: the engine chooses the data row itself.
@@ -122,22 +120,7 @@ class SglangService:
         return response
 
     async def GetLoads(self, request: Any) -> Any:
-        stats, scheduler = await self._service.run(self._engine.stats), self._engine._worker.scheduler
-        used, seats = stats.total_pages - stats.free_pages, scheduler.seats * len(scheduler.rows)
-        load = proto.SchedulerLoad(
-            num_running_reqs=stats.running,
-            num_waiting_reqs=stats.waiting,
-            num_total_reqs=stats.running + stats.waiting,
-            num_used_tokens=used * stats.page_size,
-            max_total_num_tokens=stats.total_pages * stats.page_size,
-            token_usage=used / stats.total_pages,
-            gen_throughput=stats.tokens_per_second,
-            cache_hit_rate=stats.cached_tokens / max(stats.prompt_tokens, 1),
-            utilization=stats.running / seats,
-            max_running_requests=seats,
-        )
-        now = datetime.now(UTC).isoformat()
-        return proto.GetLoadsResponse(timestamp=now, version=moemesh.__version__, dp_rank_count=1, loads=[load])
+        return await self._service.run(self._loads.report, request)
 
     async def GetTokenizer(self, request: Any) -> AsyncIterator[Any]:
         archive = await self._service.run(self._zip_tokenizer)
@@ -147,15 +130,15 @@ class SglangService:
 
     def _adapters(self) -> list[Any]:
         """One that was loaded in another way has its name as its id."""
-        loads = [
-            self._loads.get(name) or proto.LoadLoRAAdapterRequest(lora_name=name) for name in self._engine.adapters
-        ]
-        return [
-            proto.LoadedLoRAAdapter(
-                lora_id=load.lora_id or load.lora_name, lora_name=load.lora_name, lora_path=load.lora_path
-            )
-            for load in loads
-        ]
+        adapters = []
+        for name in self._engine.adapters:
+            given = self._adapter_requests.get(name) or proto.LoadLoRAAdapterRequest()
+            fields = {"lora_id": given.lora_id or name, "lora_path": given.lora_path, "pinned": given.pinned}
+            adapters.append(proto.LoadedLoRAAdapter(lora_name=name, **fields))
+        return adapters
+
+    def _names_by_id(self) -> dict[str, str]:
+        return {adapter.lora_id: adapter.lora_name for adapter in self._adapters()}
 
     def _zip_tokenizer(self) -> bytes:
         folder, content = self._engine._description.files.folder, io.BytesIO()
@@ -166,57 +149,11 @@ class SglangService:
         return content.getvalue()
 
     def _options(self, request: Any) -> dict[str, Any]:
-        given = request.sampling_params
-        _refuse(given, ["min_new_tokens"])
-        options = {name: getattr(given, name) for name in _NUMBERS if getattr(given, name)}
-        options |= {
-            "temperature": given.temperature,
-            "top_k": max(given.top_k, 0),
-            "max_tokens": given.max_new_tokens or self._engine.max_context,
-            "stop": list(given.stop),
-            "stop_token_ids": list(given.stop_token_ids),
-            "ignore_eos": given.ignore_eos,
-            "logit_bias": dict(given.logit_bias),
-            "logprobs": max(request.top_logprobs_num, 0) if request.return_logprob else None,
-        }
+        options = messages.read_sampling(request, self._engine.max_context)
         if request.lora_id:
-            names = {adapter.lora_id: adapter.lora_name for adapter in self._adapters()}
-            options["adapter"] = names.get(request.lora_id, request.lora_id)
-        if (kind := given.WhichOneof("constraint")) == "structural_tag":
+            options["adapter"] = self._names_by_id().get(request.lora_id, request.lora_id)
+        if request.sampling_params.HasField("structural_tag"):
             tokenizer = self._engine._prompts.need_tokenizer("structured output")
-            options["grammar"] = tags_to_lark(checks.json_value(kind, given.structural_tag), tokenizer)
-        elif kind:
-            options[kind.removeprefix("ebnf_")] = getattr(given, kind)
+            tags = checks.json_value("structural_tag", request.sampling_params.structural_tag)
+            options["grammar"] = tags_to_lark(tags, tokenizer)
         return options
-
-
-def _refuse(message: Any, names: Iterable[str]) -> None:
-    if used := [field.name for field, value in message.ListFields() if field.name in names and str(value)]:
-        raise InputError(f"{used[0]} is not supported")
-
-
-def _logprobs(steps: list[TokenLogprob] | None) -> Any:
-    if steps is None:
-        return None
-    return proto.OutputLogProbs(
-        token_ids=[step.token_id for step in steps],
-        token_logprobs=[step.logprob for step in steps],
-        top_logprobs=[proto.TopLogProbs(token_ids=list(step.top), values=list(step.top.values())) for step in steps],
-    )
-
-
-def _complete(index: int, completion: Completion) -> Any:
-    stop: dict[str, Any] = {
-        "matched_stop_str" if isinstance(completion.stop, str) else "matched_token_id": completion.stop
-    }
-    return proto.GenerateComplete(
-        index=index,
-        output_ids=completion.token_ids,
-        output_logprobs=_logprobs(completion.logprobs),
-        finish_reason=completion.finish_reason,
-        prompt_tokens=completion.prompt_tokens,
-        completion_tokens=completion.completion_tokens,
-        cached_tokens=completion.cached_tokens,
-        reasoning_tokens=completion.reasoning_tokens,
-        **stop,
-    )
