@@ -11,6 +11,7 @@ ALIASES = {"redundant_experts": ["--ep-num-redundant-experts"]}  # SGLang's
 # Each flag is the keyword of the same name, with its argparse settings.
 LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": f"a hub id, a folder or a URL (default: {DEFAULT_MODEL})"},
+    "revision": {"help": "a branch, tag or commit of a hub id (default: main)"},
     "devices": {"type": int, "help": "use the first N devices; on CPU they are virtual (default: all)"},
     "tp": {"type": int, "help": "devices that split attention and dense layers (default: 1)"},
     "dtype": {"choices": DTYPES, "help": "default: bfloat16"},

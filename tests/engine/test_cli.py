@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from moemesh.cli import main
+from moemesh.cli import main, talking
 from tests.support import run_python
 
 OPTIONS = {"max_tokens": 12, "temperature": 2, "seed": 1}
@@ -38,6 +38,14 @@ def test_chat_remembers_until_reset(run, engine):
     first = engine.chat([message("user", "Hi")], **OPTIONS).text
     second = engine.chat([message("user", "Hi"), message("assistant", first), message("user", "Why")], **OPTIONS).text
     assert run("chat", stdin=b"Hi\r\n\nWhy\n/reset\nHi\n") == f"{first}\n{second}\n{first}\n"
+
+
+def test_reasoning_goes_to_standard_error(engine, capsys):
+    think = engine.tokenizer.encode("<think>", markers=True, add_special_tokens=False)[0]
+    options = OPTIONS | {"logit_bias": {think: 20}, "presence_penalty": 50}
+    reply = talking._print_reply(engine, [message("user", "Hi")], options)
+    printed = capsys.readouterr()
+    assert reply.reasoning and (printed.err, printed.out) == (reply.reasoning + "\n\n", reply.text + "\n")
 
 
 def test_bench(run):

@@ -240,6 +240,6 @@ def test_closing_ends_a_stream_with_an_error(chat_model):
 def test_the_shortcut_reuses_its_engine(engine, chat_model, monkeypatch):
     monkeypatch.setattr(shortcut, "_kept", [])
     arguments = {"model": chat_model, "devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_batch_tokens": 1}
-    for _ in range(2):
-        assert moemesh.generate("The", **arguments, **WANDER) == engine.generate("The", **WANDER)
+    for same_engine in {}, {"model": str(chat_model), "speculate": 3, "tp": 1, "progress": False}:
+        assert moemesh.generate("The", **arguments | same_engine, **WANDER) == engine.generate("The", **WANDER)
     assert shortcut._kept[0][1].stats().generated_tokens == 60

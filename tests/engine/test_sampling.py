@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+import moemesh
 from moemesh.engine import loading, sampler
+from moemesh.engine.options import checkpoint_defaults
 from moemesh.kernels.selection import Kernels
 from tests.support import assert_close, copy_model, load_tiny, log_softmax, random_prompts, read_tensors, write_tensors
 
@@ -73,6 +75,36 @@ def test_penalties_and_biases(engine, options):
         assert new[step] == logits.argmax()
 
 
+@pytest.mark.parametrize("off", [{"top_k": -1}, {"top_k": 0}, {"top_k": 10**6}, {"top_p": 1}, {"min_p": 0}], ids=str)
+def test_a_filter_that_is_off_leaves_decoding_greedy(engine, off):
+    greedy = engine.generate(PROMPT, max_tokens=12)
+    assert engine.generate(PROMPT, max_tokens=12, seed=0, **off) == greedy
+    assert engine.generate(PROMPT, max_tokens=12, seed=0, **off | {"top_k": 200}) != greedy
+
+
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_min_tokens_and_suppressed_tokens(engine, speculate):
+    favourites = set(engine.generate(PROMPT, max_tokens=12, ignore_eos=True).token_ids)
+    options = {"suppress_tokens": favourites - {7}, "stop_token_ids": [7], "logit_bias": {7: 100}}
+    completion = engine.generate(PROMPT, min_tokens=21, speculate=speculate, **options)
+    *new, last = completion.token_ids
+    assert (len(new), last, completion.finish_reason) == (21, 7, "stop")
+    logits = engine.logits(PROMPT + new)[len(PROMPT) - 1 : -1, :TOKENIZER_SIZE]
+    logits[:, [7, *favourites, *engine._intake.eos_token_ids]] = -np.inf
+    assert new == logits.argmax(1).tolist()
+
+
+def test_bans_beside_other_options(engine):
+    a, b = engine.tokenizer.encode("ab", add_special_tokens=False)
+    assert engine.generate(PROMPT, regex="[ab]{4}", suppress_tokens=[a]).text == "bbbb"
+    assert engine.generate(PROMPT, regex="a", suppress_tokens=[a, b], min_tokens=5).text == "a"
+    assert len(engine.generate(PROMPT, regex="a*", min_tokens=5, max_tokens=5).text) == 5
+    with pytest.raises(moemesh.InputError, match="above max_tokens"):
+        engine.generate(PROMPT, min_tokens=5, max_tokens=4)
+    with pytest.raises(moemesh.InputError, match="no token"):
+        engine.generate(PROMPT, suppress_tokens=range(TOKENIZER_SIZE))
+
+
 def test_logprobs_are_the_models_own(engine):
     want = log_softmax(engine.logits(PROMPT)[-1, :TOKENIZER_SIZE])
     (step,) = engine.generate(PROMPT, max_tokens=1, logprobs=3, temperature=0.5, logit_bias={7: 100}).logprobs
@@ -125,6 +157,11 @@ def test_unseeded_requests_and_the_n_completions_differ(engine):
     assert first == second and len({tuple(completion.token_ids) for completion in first}) == 3
 
 
+def test_one_seed_gives_each_prompt_its_own_noise(engine):
+    completions = engine.generate([[5 + n, 6] for n in range(60)], max_tokens=1, temperature=1000, seed=1)
+    assert len({completion.token_ids[0] for completion in completions}) > 45  # 54 are expected
+
+
 def test_the_same_batch_twice_is_bit_identical():
     with load_tiny(devices=4, tp=2, redundant_experts=2, dtype="bfloat16", max_batch_tokens=16) as engine:
         first, second = (engine.generate(random_prompts([9, 30, 2]), max_tokens=9, logprobs=20) for _ in range(2))
@@ -149,3 +186,20 @@ def test_unset_options_come_from_the_generation_config(tmp_path, engine):
         for given in ({}, {"top_k": 2}):
             want = engine.generate(PROMPT, seed=3, max_tokens=11, **defaults | given)
             assert configured.generate(PROMPT, seed=3, top_p=None, **given) == want
+
+
+def test_a_generation_configs_stops_and_bans():
+    config = {"stop_strings": "###", "suppress_tokens": [3, 10**6], "min_new_tokens": 4, "top_k": -1}
+    assert checkpoint_defaults(config) == {"stop": ("###",), "suppress_tokens": {3, 10**6}, "min_tokens": 4, "top_k": 0}
+    switched_off = {"num_beams": 1, "bad_words_ids": None, "min_length": 0, "typical_p": 0.5, "do_sample": False}
+    assert checkpoint_defaults(switched_off) == {"temperature": 0}
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"num_beams": 4}, {"bad_words_ids": [[3, 4]]}, {"typical_p": 0.5}, {"do_sample": "no"}, {"stop_strings": [3]}],
+    ids=str,
+)
+def test_a_generation_config_that_cannot_be_followed_is_refused_by_name(field):
+    with pytest.raises(moemesh.CheckpointError, match=f"generation_config.json: {next(iter(field))}"):
+        checkpoint_defaults({"do_sample": True} | field)
