@@ -75,10 +75,10 @@ class SglangService:
 
     async def UnloadLoRAAdapter(self, request: Any) -> Any:
         owner = self._names_by_id().get(request.lora_id)
-        name = request.lora_name or owner
+        name = request.lora_name or owner or ""
         if request.lora_id and (owner is None or owner != name):
-            raise InputError(f"lora_id {brief(request.lora_id)} is not that of a loaded adapter {brief(name or '')}")
-        await self._service.administer(self._engine.unload_adapter, name or "")
+            raise InputError(f"lora_id {brief(request.lora_id)} is not that of a loaded adapter {brief(name)}")
+        await self._service.administer(self._engine.unload_adapter, name)
         self._adapter_requests.pop(name, None)
         return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
