@@ -66,18 +66,14 @@ class SglangService:
 
     async def LoadLoRAAdapter(self, request: Any) -> Any:
         """An adapter is never evicted, so `pinned` always holds."""
-        owner = self._names_by_id().get(request.lora_id, request.lora_name)
-        if owner != request.lora_name:
-            raise InputError(f"lora_id {brief(request.lora_id)} already belongs to the adapter {brief(owner)}")
+        self._check_id(request.lora_id, request.lora_name)
         await self._service.administer(self._engine.load_adapter, request.lora_name, request.lora_path)
         self._adapter_requests[request.lora_name] = request
         return proto.LoadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
     async def UnloadLoRAAdapter(self, request: Any) -> Any:
-        owner = self._names_by_id().get(request.lora_id)
-        name = request.lora_name or owner or ""
-        if request.lora_id and (owner is None or owner != name):
-            raise InputError(f"lora_id {brief(request.lora_id)} is not that of a loaded adapter {brief(name)}")
+        name = request.lora_name or self._names_by_id().get(request.lora_id, request.lora_id)
+        self._check_id(request.lora_id, name)
         await self._service.administer(self._engine.unload_adapter, name)
         self._adapter_requests.pop(name, None)
         return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
@@ -139,6 +135,11 @@ class SglangService:
 
     def _names_by_id(self) -> dict[str, str]:
         return {adapter.lora_id: adapter.lora_name for adapter in self._adapters()}
+
+    def _check_id(self, lora_id: str, name: str) -> None:
+        owner = self._names_by_id().get(lora_id, name)
+        if owner != name:
+            raise InputError(f"lora_id {brief(lora_id)} belongs to the adapter {brief(owner)}, not to {brief(name)}")
 
     def _zip_tokenizer(self) -> bytes:
         folder, content = self._engine._description.files.folder, io.BytesIO()
