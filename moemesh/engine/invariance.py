@@ -1,0 +1,23 @@
+"""What makes a CPU round a token's sums alike in every batch, for the models that need it.
+
+An indexer keeps a pool or drops it, so two scores that differ in their last bit can move logits by tenths. Rounding
+the scores would only move that edge. Instead, nothing that leads to them may depend on the size of the step.
+"""
+
+from moemesh.model.decoder import Decoder
+
+SMALLEST_BUCKET = 16  # XLA multiplies fewer rows with other loops, which add in another order
+# XLA would hand large reductions to a library and keep small ones. This leaves the library only its matmuls.
+CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
+def has_indexer(model: Decoder) -> bool:
+    return any(getattr(mixer, "indexer", None) for mixer in model.mixers)
+
+
+def smallest_cpu_bucket(model: Decoder) -> int:
+    return SMALLEST_BUCKET if has_indexer(model) else 1
+
+
+def cpu_options(model: Decoder) -> dict[str, str]:
+    return CPU_OPTIONS if has_indexer(model) else {}
