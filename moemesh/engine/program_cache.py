@@ -1,26 +1,34 @@
 """The folder in which compiled programs are kept from one start to the next.
 
 It stands in for JAX's own store. With a size limit, that one reads every entry at each write, under a lock. Without
-one, it lets a process read what another is still writing.
+one, it lets a process read what another is still writing. And it never replaces an entry that is damaged.
 """
 
 import os
 import uuid
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 from jax._src import compilation_cache
 from jax._src.compilation_cache_interface import CacheInterface
+from jax._src.lru_cache import LRUCache
 
 CACHE_BYTES = 2 * 2**30
 MAX_ENTRIES = 16384  # keeps pruning quick, however small the programs are
 SHARE_AFTER_PRUNING = 0.9  # so that many writes pass before the next pruning
+CHECKSUM_BYTES = 4
 
 _open_jax_cache = compilation_cache.get_file_cache
 
 
 class ProgramCache(CacheInterface):
-    """A file for each program. Processes share it with no lock, since a file gets its name only once it is whole."""
+    """A file for each program. Processes share it with no lock, since a file gets its name only once it is whole.
+
+    A crash or a copy can still damage one, so each ends with a checksum. A damaged program counts as absent, and is
+    replaced once it has been compiled again.
+    """
 
     def __init__(self, folder: Path, limit: int = CACHE_BYTES) -> None:
         self._path = folder
@@ -29,17 +37,21 @@ class ProgramCache(CacheInterface):
 
     def get(self, key: str) -> bytes | None:
         try:
-            program = (self._path / key).read_bytes()
-        except FileNotFoundError:
+            entry = (self._path / key).read_bytes()
+        except OSError:
+            return None
+        program = entry[:-CHECKSUM_BYTES]
+        if not program or entry[-CHECKSUM_BYTES:] != _checksum(program):
             return None
         with suppress(OSError):  # the folder is read-only, or another process has just pruned the file
             os.utime(self._path / key)
         return program
 
     def put(self, key: str, value: bytes) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)  # the user may have cleared the cache since the start
         unfinished = self._path / f"{uuid.uuid4().hex}.part"
         try:
-            unfinished.write_bytes(value)
+            unfinished.write_bytes(value + _checksum(value))
             unfinished.replace(self._path / key)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -52,7 +64,7 @@ class ProgramCache(CacheInterface):
         files = []
         for entry in os.scandir(self._path):
             with suppress(FileNotFoundError):
-                if entry.is_file():  # XLA keeps its autotuning in a folder here
+                if entry.is_file():  # the kernels' trials have a folder here
                     files.append((entry.stat().st_mtime_ns, entry.name, self._charge(entry.stat().st_size)))
         used = sum(size for _, _, size in files)
         for _, name, size in sorted(files):
@@ -66,12 +78,50 @@ class ProgramCache(CacheInterface):
         return max(size, self._limit // MAX_ENTRIES)
 
 
+class ReplacingCache(CacheInterface):
+    """JAX's own store, for a folder that the user gave to JAX and that other programs may read."""
+
+    def __init__(self, store: LRUCache) -> None:
+        self._store = store
+        self._path = store.path
+
+    def get(self, key: str) -> bytes | None:
+        return self._store.get(key)
+
+    def put(self, key: str, value: bytes) -> None:
+        """JAX writes only what it could not read, so an entry that is already there may be damaged."""
+        with suppress(OSError):
+            (self._path / f"{key}-cache").unlink()
+        self._store.put(key, value)
+
+
 def keep_programs_in(folder: Path) -> None:
     """JAX has no setting for another store. Any other folder that it is given later still gets its own."""
 
     def open_cache(path: str) -> tuple[CacheInterface, str] | None:
-        return (ProgramCache(folder), path) if path == str(folder) else _open_jax_cache(path)
+        return (ProgramCache(folder), path) if path == str(folder) else _open_replacing_cache(path)
 
+    # XLA would keep its autotuning here too, with no limit, and fail to compile if one of those files were damaged.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     compilation_cache.get_file_cache = open_cache
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX decides once whether it has a cache, and may have done so
+
+
+def replace_damaged_programs() -> None:
+    """In the folder that the user gave to JAX."""
+    if compilation_cache.get_file_cache is _open_jax_cache:
+        compilation_cache.get_file_cache = _open_replacing_cache
+        compilation_cache.reset_cache()
+
+
+def _open_replacing_cache(path: str) -> tuple[CacheInterface, str] | None:
+    opened = _open_jax_cache(path)
+    if opened and isinstance(opened[0], LRUCache):
+        return ReplacingCache(opened[0]), opened[1]
+    return opened
+
+
+def _checksum(program: bytes) -> bytes:
+    return zlib.crc32(program).to_bytes(CHECKSUM_BYTES)

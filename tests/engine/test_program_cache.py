@@ -6,6 +6,7 @@ import pytest
 
 from moemesh.engine import program_cache
 from moemesh.engine.program_cache import ProgramCache
+from tests.support import run_python
 
 
 def test_the_programs_used_longest_ago_make_room(tmp_path):
@@ -55,3 +56,56 @@ def test_a_write_that_fails_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         ProgramCache(tmp_path).put("key", b"program")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda entry: entry[:-1], lambda entry: bytes(len(entry)), lambda entry: b"P" + entry[1:]],
+    ids=["empty", "truncated", "zeroed", "changed"],
+)
+def test_a_damaged_program_is_absent_until_it_is_written_again(tmp_path, damage):
+    cache = ProgramCache(tmp_path)
+    cache.put("key", b"program")
+    (tmp_path / "key").write_bytes(damage((tmp_path / "key").read_bytes()))
+    assert cache.get("key") is None
+    cache.put("key", b"program")
+    assert cache.get("key") == b"program"
+
+
+def test_the_folder_may_be_removed_while_it_is_in_use(tmp_path):
+    cache = ProgramCache(tmp_path / "removed")
+    cache.put("key", b"program")
+    assert cache.get("key") == b"program"
+
+
+def test_a_start_that_finds_its_programs_never_lists_the_folder(tmp_path, monkeypatch):
+    ProgramCache(tmp_path).put("key", b"program")
+    monkeypatch.delattr(os, "scandir")
+    assert ProgramCache(tmp_path).get("key") == b"program"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["MOEMESH_CACHE", "JAX_COMPILATION_CACHE_DIR"])
+def test_jax_compiles_a_truncated_program_once_more(tmp_path, setting):
+    script = """
+import pathlib, sys, jax, numpy
+from moemesh.engine import runtime
+runtime.enable_compilation_cache()
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+
+def is_found():
+    events.clear()
+    jax.clear_caches()
+    assert jax.jit(lambda x: x + 1)(numpy.int32(1)) == 2
+    return "/jax/compilation_cache/cache_hits" in events
+
+print(is_found(), is_found())
+for path in filter(pathlib.Path.is_file, pathlib.Path(sys.argv[1]).rglob("*")):
+    path.write_bytes(path.read_bytes()[:100])
+print(is_found(), is_found())
+"""
+    result = run_python("-c", script, tmp_path, **{setting: str(tmp_path)})
+    assert result.stdout == "False True\n" * 2, result.stderr
+    if setting == "MOEMESH_CACHE":
+        assert "Error reading" not in result.stderr
