@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moemesh.engine.runtime import GPU_MEMORY_FRACTION
 from moemesh.errors import MoemeshError
 
 GPUS_PER_HOST = 8
+GPU_MEMORY_FRACTION = 0.92  # JAX's own default leaves a quarter of each GPU unused
 XLA_MEMORY_FRACTION = 0.8  # of an absent card, that XLA plans for; on a real one it follows the allocator
 
 

@@ -1,6 +1,7 @@
 """Starting JAX: its devices, their memory, and its persistent compilation cache."""
 
 import logging
+import math
 import os
 import re
 from contextlib import suppress
@@ -10,12 +11,12 @@ from typing import Any
 import jax
 
 from moemesh import checks
-from moemesh.engine.program_cache import keep_programs_in
-from moemesh.errors import InputError
+from moemesh.engine.gpus import GPU_MEMORY_FRACTION, GPUS
+from moemesh.engine.program_cache import keep_programs_in, replace_damaged_programs
+from moemesh.errors import InputError, brief
 
 MAX_DEVICES = 4096
 MAX_VIRTUAL_DEVICES = 256
-GPU_MEMORY_FRACTION = 0.92  # JAX's own default leaves a quarter of each GPU unused
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -64,13 +65,52 @@ def gpu_advice() -> str | None:
 def free_memory(devices: list[Any]) -> int:
     """Bytes free on the fullest GPU, or for CPU devices on the host."""
     if devices[0].platform != "cpu":
-        return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+        return min(map(_free_gpu_memory, devices))
     import psutil  # not at the top: the self-test runs without it
 
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, which reads "max" when there is none
         free = min(free, int((CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def gpu_memory_fraction() -> float:
+    """The share of each GPU that JAX takes in a process with this environment."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if text := os.environ.get(name):
+            try:
+                fraction = float(text)
+            except ValueError:
+                raise InputError(f"{name} must be a number, not {brief(text)}") from None
+            return min(checks.number(name, fraction, 0, 1e3, above=True), 1.0)  # more is the host's, as unified memory
+    return GPU_MEMORY_FRACTION
+
+
+def _free_gpu_memory(device: Any) -> int:
+    """Some allocators keep no statistics, or only a few."""
+    stats = device.memory_stats() or {}
+    limit = stats.get("bytes_limit", 0)
+    if limit <= 0:
+        limit = int(_card_memory(device) * gpu_memory_fraction())
+    in_use = stats.get("bytes_in_use")
+    if in_use is None:
+        arrays = [array for array in jax.live_arrays() if any(own is device for own in array.sharding.device_set)]
+        in_use = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    return limit - in_use
+
+
+def _card_memory(device: Any) -> int:
+    reported = getattr(device, "device_memory_bytes_limit", 0)
+    if reported > 0:
+        return reported
+    kind = getattr(device, "device_kind", "GPU")
+    for gpu in GPUS.values():
+        if gpu.name == kind:
+            return gpu.memory
+    raise InputError(
+        f"JAX does not say how much memory this {kind} has, so the cache cannot be sized; unset "
+        "XLA_PYTHON_CLIENT_ALLOCATOR to use the default allocator, which does"
+    )
 
 
 def enable_compilation_cache() -> None:
@@ -80,6 +120,7 @@ def enable_compilation_cache() -> None:
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.jax_compilation_cache_dir:
+        replace_damaged_programs()
         return
     try:
         home = os.environ.get("MOEMESH_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moemesh")

@@ -1,10 +1,13 @@
 """Compilation, devices and kernels, mostly as a new process meets them."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from moemesh import CapacityError
+from moemesh import CapacityError, InputError
 from moemesh.engine import runtime
 from moemesh.engine.sizing import Limits, choose_sizes
 from moemesh.files import read_json_object
@@ -86,6 +89,40 @@ def test_a_gpus_cache_takes_what_the_weights_leave():
     assert 0.90e10 < sizes.capacity.pages * 16 * bytes_per_token < 0.92e10
     with pytest.raises(CapacityError, match="each of the 4 devices"):
         choose_sizes(model, Limits(cache_tokens=10**9), 10**10, on_cpu=False)
+
+
+def fake_gpu(stats, kind="NVIDIA H100 80GB HBM3", **attributes):
+    return SimpleNamespace(platform="gpu", device_kind=kind, memory_stats=lambda: stats, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("device", "free"),
+    [
+        (fake_gpu({"bytes_limit": 1000, "bytes_in_use": 100}), 900),
+        (fake_gpu({"bytes_limit": 1000}), 1000),
+        (fake_gpu({"bytes_limit": 0, "bytes_in_use": 100}, device_memory_bytes_limit=1000), 400),
+        (fake_gpu({}, "NVIDIA L4", device_memory_bytes_limit=1000), 500),
+        (fake_gpu(None), 84.9e9 / 2),
+    ],
+)
+def test_a_gpus_free_memory_with_whatever_its_allocator_reports(device, free, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    assert runtime.free_memory([device]) == free
+
+
+def test_without_statistics_the_arrays_on_a_device_are_counted(monkeypatch):
+    first, second = jax.devices()[:2]
+    arrays = [jax.device_put(np.zeros(size, np.int32), device) for size, device in ((75, first), (10, second))]
+    monkeypatch.setattr(jax, "live_arrays", lambda: arrays)
+    monkeypatch.setattr(runtime, "_card_memory", lambda _: 1000)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "1")
+    assert first.memory_stats() is None
+    assert runtime._free_gpu_memory(first) == 700
+
+
+def test_a_gpu_of_unknown_size_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match=r"NVIDIA L4 .* XLA_PYTHON_CLIENT_ALLOCATOR"):
+        runtime.free_memory([fake_gpu(None, "NVIDIA L4")])
 
 
 def test_progress_bars(capsys):
