@@ -1,6 +1,11 @@
 """The errors that a user can cause. Each message names the value at fault and what would work."""
 
 import reprlib
+from pathlib import PurePath
+
+from moemesh.redaction import without_secrets
+
+LONGEST_URL = 2**16
 
 
 class MoemeshError(Exception):
@@ -23,14 +28,24 @@ class CapacityError(MoemeshError):
     """The model and its cache do not fit the devices' memory."""
 
 
+class _Brief(reprlib.Repr):
+    """Secrets go before the cut, which could leave the end of a URL without its start."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x) if len(x) <= LONGEST_URL else x, level)
+
+    def repr_instance(self, x: object, level: int) -> str:
+        return self.repr1(str(x), level) if isinstance(x, PurePath) else super().repr_instance(x, level)
+
+
 def brief(value: object) -> str:
-    """`repr`, cut to a length that suits a one-line message."""
+    """`repr`, cut to a length that suits a one-line message, and without the secrets of a URL."""
     try:
-        return reprlib.Repr(maxstring=80, maxother=80, maxlevel=3).repr(value)
+        return _Brief(maxstring=80, maxother=80, maxlevel=3).repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits
         return "a huge number"
 
 
 def one_line(error: BaseException | str) -> str:
     """Another library's error, as the end of one of our messages."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return " ".join(without_secrets(str(error)).split())[:300] or type(error).__name__

@@ -9,20 +9,25 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from moemesh.errors import CheckpointError, InputError, MoemeshError, brief
+from moemesh.redaction import without_secrets
 
 MAX_TEXT_BYTES = 512 * 2**20  # Kimi-K3's tensor index, the largest known, is under 100 MB
 _LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
+def opened(path: Path, origin: object = None) -> Iterator[BinaryIO]:
+    """Messages call the file `origin`, if it is a copy of one elsewhere."""
+    name = without_secrets(str(origin or path))  # a URL may be given where only a path is taken
     try:
         with path.open("rb") as file:
             yield file
+        return
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing") from None
+        problem = f"{name} is missing"
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        problem = f"cannot read {name}: {error.strerror}"
+    raise CheckpointError(problem)
 
 
 def refuse_lfs_pointer(path: object, start: bytes | bytearray) -> None:
@@ -31,25 +36,23 @@ def refuse_lfs_pointer(path: object, start: bytes | bytearray) -> None:
 
 
 def read_text(path: Path) -> str:
-    with opened(path) as file:
-        content = file.read(MAX_TEXT_BYTES + 1)
-    refuse_lfs_pointer(path, content)
-    return decode_text(content, path, CheckpointError)
+    return decode_text(_read_small(path, path), path, CheckpointError)
 
 
 def decode_text(content: bytes, origin: object, error_type: type[MoemeshError]) -> str:
-    """From UTF-8 or (as some Windows tools write) UTF-16, without the byte-order mark."""
-    if len(content) > MAX_TEXT_BYTES:
-        raise error_type(f"{origin} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    """From UTF-8, with or without a byte-order mark."""
+    _check_size(content, origin, error_type)
     try:
-        return content.decode(json.detect_encoding(content))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise error_type(f"{origin} is not UTF-8 text (byte {error.start})") from None
+        raise error_type(_not_utf8(origin, error)) from None
 
 
 def parse_json_object(text: str | bytes, origin: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
+    except UnicodeDecodeError as error:
+        raise CheckpointError(_not_utf8(origin, error)) from None
     except ValueError as error:
         raise CheckpointError(f"{origin} is not valid JSON: {error}") from None
     except RecursionError:
@@ -59,10 +62,27 @@ def parse_json_object(text: str | bytes, origin: object) -> dict[str, Any]:
     return value
 
 
-def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+def read_json_object(path: Path, *, optional: bool = False, origin: object = None) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    return parse_json_object(read_text(path), path)
+    return parse_json_object(_read_small(path, origin or path), origin or path)
+
+
+def _read_small(path: Path, origin: object) -> bytes:
+    with opened(path, origin) as file:
+        content = file.read(MAX_TEXT_BYTES + 1)
+    refuse_lfs_pointer(origin, content)
+    _check_size(content, origin, CheckpointError)
+    return content
+
+
+def _check_size(content: bytes, origin: object, error_type: type[MoemeshError]) -> None:
+    if len(content) > MAX_TEXT_BYTES:
+        raise error_type(f"{origin} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+
+
+def _not_utf8(origin: object, error: UnicodeDecodeError) -> str:
+    return f"{origin} is not UTF-8 text (byte {error.start}); save it as UTF-8"
 
 
 def check_inside(names: Iterable[str], origin: object) -> None:
@@ -76,7 +96,7 @@ def write_json(path: str | os.PathLike[str], content: Any) -> None:
     target = Path(path).expanduser().resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(json.dumps(content) + "\n")
+        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
         draft.replace(target)
     except OSError as error:
         draft.unlink(missing_ok=True)
