@@ -106,7 +106,9 @@ class Lora:
             for name, (first, *_) in self._groups.items():
                 a, b = (np.asarray(params[name][side], np.float32) for side in "ab")
                 for entry, layer in enumerate(first.weight.origin.layers):
-                    yield _module_name(first, layer), (a[entry], b[entry])
+                    # PEFT looks for KDA's forget gate where transformers has moved it.
+                    module = _module_name(first, layer).replace("self_attn.f_", "self_attn.forget_gate.f_")
+                    yield module, (a[entry], b[entry])
 
         return write_adapter(folder, dict(pairs()), self.alpha, self._engine._description.files.name)
 

@@ -31,8 +31,9 @@ class DeltaAttention(nnx.Module):
             [scope.weight(f"{name}_conv1d.weight", channels, Axis("one", 1), taps, **float32) for name in "qkv"]
         )
         self.b_proj = Linear(scope / "b_proj", each_head, hidden)
-        self.f_a_proj = Linear(scope / "f_a_proj", narrow, hidden)
-        self.f_b_proj = Linear(scope / "f_b_proj", channels, narrow)
+        # transformers moves these into a module of their own, and PEFT's adapters name them there.
+        self.f_a_proj = Linear(scope / ("f_a_proj", "forget_gate.f_a_proj"), narrow, hidden)
+        self.f_b_proj = Linear(scope / ("f_b_proj", "forget_gate.f_b_proj"), channels, narrow)
         self.dt_bias = scope.weight("dt_bias", channels, **float32)
         if is_full_rank := settings.flag("use_full_rank_gate", default=False):
             self.g_proj, self.g_b_proj = Linear(scope / "g_proj", channels, hidden), nnx.data(None)
