@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import moemesh
 from moemesh.cli import measuring, serving, talking
-from moemesh.cli.flags import ALIASES, LOAD_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
+from moemesh.cli.flags import ALIASES, LOAD_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
 from moemesh.defaults import CHECK_STAGES, CHECKPOINT_FORMATS
 from moemesh.errors import MoemeshError
 
@@ -80,7 +80,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--new-tokens", type=int, default=32, metavar="N", help="default: 32")
     bench.add_argument("--runs", type=int, default=3, metavar="N", help="the median is shown (default: 3)")
 
-    plan = add_command("plan", measuring.plan, "Say whether a model fits some GPUs, from its config.", PLAN_FLAGS)
+    summary = "Say whether a model fits some GPUs, from its config."
+    plan = add_command("plan", measuring.plan, summary, measuring.PLAN_FLAGS)
     plan.add_argument("model", help="a hub id, a folder, a URL or a config file")
 
     flags = {name: LOAD_FLAGS[name] for name in ("devices", "kernels")}

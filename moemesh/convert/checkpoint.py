@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read by byte range from safetensors files or from a converted checkpoint."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,36 +10,47 @@ from moemesh.convert.hub import INDEX_FILE, MANIFEST_FILE, ModelFiles
 from moemesh.convert.manifest import Manifest
 from moemesh.convert.safetensors import Tensor, read_header
 from moemesh.errors import CheckpointError
-from moemesh.files import check_inside, read_json_object
+from moemesh.files import check_inside
 
 SINGLE_FILE = "model.safetensors"
+SAMPLE_BYTES = 4096
 
 
 class Checkpoint:
-    """At first it knows only its tensors' names, so that a host can open no more files than it needs."""
+    """At first it knows only its tensors' names, so that a host can open no more files than it needs.
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.files, self.concurrency = files, files.concurrency
+    All of its files are watched from the start, so one host's `files.check_unchanged()` covers those of the others.
+    """
+
+    def __init__(self, files: ModelFiles, only_file: str | None = None) -> None:
+        self.files = files
+        self.concurrency = files.concurrency
         self.tensors: dict[str, Tensor | None] = {}  # None until its file is open
         self.headers: dict[str, bytes] = {}  # of the safetensors files
+        self.samples: dict[str, int] = {}  # a checksum of each tensor's start, by which hosts compare their copies
         self._homes: dict[str, str] = {}  # each tensor's file
         self._open_files: set[str] = set()
-        self._is_converted = (files.folder / MANIFEST_FILE).exists()
-        if self._is_converted:
+        self._is_converted = only_file is None and (files.folder / MANIFEST_FILE).exists()
+        if only_file:
+            files.fetch([only_file])
+            files.watch([only_file])
+            self._open_safetensors([only_file])
+        elif self._is_converted:
             manifest = Manifest.read(files)
-            self.headers, self.tensors = manifest.headers, dict(manifest.stored_tensors())
+            self.headers = manifest.headers
+            self.tensors = dict(manifest.stored_tensors())
             self._homes = {name: tensor.file for name, tensor in self.tensors.items() if tensor and tensor.file}
-        elif (files.folder / INDEX_FILE).exists() and not (files.folder / SINGLE_FILE).exists():
+        elif _has_single_file(files):  # transformers too prefers it to an index
+            self._open_safetensors([SINGLE_FILE])
+        elif files.exists(INDEX_FILE):
             self._homes = _read_index(files)
             self.tensors = dict.fromkeys(self._homes)
         else:
-            files.fetch([SINGLE_FILE])
-            if not files.exists(SINGLE_FILE):
-                raise CheckpointError(
-                    f"{files.name} has neither {SINGLE_FILE} nor {INDEX_FILE}; only safetensors "
-                    "are read. To run from the config alone, ask for random weights"
-                )
-            self._open_safetensors([SINGLE_FILE])
+            raise CheckpointError(
+                f"{files.name} has neither {SINGLE_FILE} nor {INDEX_FILE}; only safetensors "
+                "are read. To run from the config alone, ask for random weights"
+            )
+        files.watch(sorted(set(self._homes.values())))
 
     def open(self, names: Collection[str] | None = None) -> None:
         """Fetches and checks the files that hold these tensors; all of them if the index lacks one."""
@@ -51,6 +63,13 @@ class Checkpoint:
         else:
             self._open_safetensors(closed)
 
+    def alias(self, name: str, original: str) -> None:
+        """Lets a tensor stand for another, which the checkpoint leaves out."""
+        self.open([original])
+        self.tensors[name] = self.tensor(original)
+        if original in self._homes:
+            self._homes[name] = self._homes[original]
+
     def dtype(self, name: str) -> np.dtype:
         return self.tensor(name).dtype
 
@@ -62,7 +81,12 @@ class Checkpoint:
     def read(self, name: str, start: int, into: np.ndarray) -> None:
         """Fills a contiguous array of the tensor's type with its elements from number `start` on."""
         tensor = self.tensor(name)
-        self.files.read(tensor.file, tensor.offset + start * tensor.dtype.itemsize, into.reshape(-1).view(np.uint8))
+        content = into.reshape(-1).view(np.uint8)
+        self.files.read(tensor.file, tensor.offset + start * tensor.dtype.itemsize, content)
+        # Hosts have few experts in common, and a sharded checkpoint can have half a million.
+        if start == 0 and not (self._homes and ".experts." in name):
+            sample = content[:SAMPLE_BYTES]
+            self.samples[f"the first {len(sample)} bytes of {name}"] = zlib.crc32(sample.data)
 
     def drop_from_page_cache(self) -> None:
         for file in self._open_files:
@@ -82,8 +106,25 @@ class Checkpoint:
         self.tensors = {name: t for name, t in self.tensors.items() if t or self._homes[name] not in self._open_files}
 
 
+def check_same_copies(samples: Sequence[Mapping[str, int]]) -> None:
+    """Takes each process's `Checkpoint.samples`. Hosts with disks of their own may have different files."""
+    first: dict[str, tuple[int, int]] = {}
+    for process, own in enumerate(samples):
+        for part, checksum in own.items():
+            other, expected = first.setdefault(part, (process, checksum))
+            if checksum != expected:
+                raise CheckpointError(f"processes {other} and {process} have different files: {part} differ")
+
+
+def _has_single_file(files: ModelFiles) -> bool:
+    files.fetch([SINGLE_FILE, INDEX_FILE])  # the hub's client warns if it finds none of the names
+    files.watch([SINGLE_FILE])
+    return files.exists(SINGLE_FILE)
+
+
 def _read_index(files: ModelFiles) -> dict[str, str]:
-    homes, label = read_json_object(files.folder / INDEX_FILE).get("weight_map"), files.label(INDEX_FILE)
+    homes = files.read_json(INDEX_FILE).get("weight_map")
+    label = files.label(INDEX_FILE)
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise CheckpointError(f"{label} needs a weight_map from tensor names to file names")
     check_inside(set(homes.values()), label)

@@ -17,7 +17,7 @@ from moemesh.convert.manifest import WEIGHTS_FOLDER, Manifest
 from moemesh.convert.safetensors import LENGTH_BYTES, parse_header
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import CheckpointError
-from moemesh.files import new_folder, read_json_object
+from moemesh.files import new_folder
 from moemesh.progress import bar_class
 
 COPY_BYTES = 2**26
@@ -37,7 +37,7 @@ def convert_checkpoint(
     if to is not None:
         checks.choice("to", to, CHECKPOINT_FORMATS)
     files = ModelFiles.find(model, progress, storage_options, revision=revision)
-    read_json_object(files.folder / "config.json")
+    files.read_json("config.json")
     is_converted = (files.folder / MANIFEST_FILE).exists()
     write = _write_safetensors if to == "safetensors" or (to is None and is_converted) else _write_orbax
     with new_folder(destination) as draft:
@@ -48,8 +48,10 @@ def convert_checkpoint(
             write(checkpoint, draft, bar.update)
         for path in [*files.folder.glob("*"), *files.folder.glob("additional_chat_templates/*")]:
             if path.is_file() and path.suffix not in _WEIGHTS and path.name != MANIFEST_FILE:
-                (copy := draft / path.relative_to(files.folder)).parent.mkdir(exist_ok=True)
+                copy = draft / path.relative_to(files.folder)
+                copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
+        files.check_unchanged()
     return Path(destination).expanduser()
 
 
@@ -102,4 +104,4 @@ def _write_orbax(checkpoint: Checkpoint, folder: Path, count: Callable[[int], An
             raise CheckpointError(
                 f"Orbax {ocp.__version__} did not store {file} as one plain chunk; try another version"
             )
-    (folder / MANIFEST_FILE).write_text(manifest.to_json())
+    (folder / MANIFEST_FILE).write_text(manifest.to_json(), encoding="utf-8")

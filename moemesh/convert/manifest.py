@@ -14,7 +14,7 @@ from functools import cached_property
 from moemesh.convert.hub import MANIFEST_FILE, ModelFiles
 from moemesh.convert.safetensors import Tensor, parse_header
 from moemesh.errors import CheckpointError, brief
-from moemesh.files import check_inside, read_json_object
+from moemesh.files import check_inside
 
 FORMAT, VERSION = "moemesh.checkpoint", 1
 WEIGHTS_FOLDER = "weights"
@@ -44,7 +44,8 @@ class Manifest:
 
     @classmethod
     def read(cls, files: ModelFiles) -> "Manifest":
-        content, label = read_json_object(files.folder / MANIFEST_FILE), files.label(MANIFEST_FILE)
+        content = files.read_json(MANIFEST_FILE)
+        label = files.label(MANIFEST_FILE)
         if content.get("format") != FORMAT:
             raise CheckpointError(f"{label} is not the manifest of a converted checkpoint")
         if content.get("version") != VERSION:

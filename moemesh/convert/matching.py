@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from flax import nnx
 
 from moemesh.convert.safetensors import DTYPES, Tensor
+from moemesh.convert.values import FLOATS
 from moemesh.errors import CheckpointError
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Source, Weight
 
-FLOATS = frozenset(DTYPES[name] for name in ("F64", "F32", "F16", "BF16"))
 PROBLEMS_SHOWN = 6
 
 

@@ -11,25 +11,32 @@ from typing import Any
 
 import numpy as np
 
-from moemesh.convert.hub import ModelFiles
-from moemesh.convert.matching import FLOATS
-from moemesh.convert.safetensors import read_header
+from moemesh.convert.checkpoint import Checkpoint
+from moemesh.convert.hub import ADAPTER_CONFIG_FILE, ModelFiles
+from moemesh.convert.values import FLOATS, are_copies, check_finite
 from moemesh.errors import CheckpointError, brief
-from moemesh.files import new_folder, read_json_object
+from moemesh.files import new_folder
 from moemesh.model.config import Config
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import VISION_PREFIXES, Decoder
+from moemesh.model.layers import Vocabulary
 from moemesh.model.matrix import Matrix, matrices_of
 from moemesh.model.weights import Source
 
-CONFIG_FILE, WEIGHTS_FILE, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-FORMAT, VERSION = "moemesh.adapter", 1
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+FORMAT = "moemesh.adapter"
+VERSION = 1
 FUSED = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
 LAYOUT_CHANGED_IN = (0, 19)  # earlier releases of PEFT took fused experts to be [experts, in, out]
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out"),
     *("alora_invocation_tokens", "layer_replication", "trainable_token_indices", "arrow_config", "kasa_config"),
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")  # these ways to start alter the model too
+_SAVED_WHOLE = ("embed_tokens", "lm_head")  # PEFT often saves these, whether or not they were trained
+_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.weight$)")
+# Kimi-K3 declares the queries of its residual stream as linear layers and never calls them, so their b stays zero.
+_NEVER_CALLED = "_res_proj.lora_B.weight"
 
 type Pair = tuple[np.ndarray, np.ndarray]  # a [..., rank, in] and b [..., out, rank]
 
@@ -46,22 +53,27 @@ class Adapter:
         return max(a.shape[-2] for a, _ in self.factors.values())
 
 
-def read_adapter(source: str | os.PathLike[str], model: Decoder) -> Adapter:
-    """From a folder, a hub id or a URL. Every tensor must find its matrix."""
-    reader, factors = _Reader(ModelFiles.find(source, described_by=[CONFIG_FILE]), model.moe_shape[1]), {}
+def open_adapter(files: ModelFiles) -> Checkpoint:
+    _read_config(files)  # before any weights are fetched
+    return Checkpoint(files, WEIGHTS_FILE)
+
+
+def read_adapter(checkpoint: Checkpoint, model: Decoder) -> Adapter:
+    """Every tensor must find its matrix, or be one that changes nothing in a text model."""
+    reader = _Reader(checkpoint, model.moe_shape[1])
+    factors = {}
     for matrix in matrices_of(model):
-        if pieces := list(reader.pieces_of(matrix)):
-            leading = len(matrix.weight.origin.layers), *[model.moe_shape[1]] * matrix.is_routed
-            rank, (out, in_) = max(a.shape[-2] for _, (a, _) in pieces), (axis.size for axis in matrix.axes[-2:])
-            a, b = (np.zeros((*leading, *shape), model.target.dtype) for shape in ((rank, in_), (out, rank)))
-            for place, (own_a, own_b) in pieces:
-                a[place][..., : own_a.shape[-2], :], b[place][..., : own_a.shape[-2]] = own_a, own_b
-            factors[matrix.name] = a, b
-    if reader.unused or not factors:
-        found = (
-            f"{len(reader.unused)} tensors that fit no matrix of this model, such as {min(reader.unused, default='')}"
+        pieces = list(reader.pieces_of(matrix))
+        if pieces:
+            factors[matrix.name] = _stack(pieces, matrix, model)
+    reader.pass_over_inert(model)
+    if reader.unused:
+        raise CheckpointError(
+            f"{reader.label} has {len(reader.unused)} tensors that fit no matrix of this model, such as "
+            f"{min(reader.unused)}"
         )
-        raise CheckpointError(f"{reader.label} has {found if reader.unused else 'no tensors'}")
+    if not factors:
+        raise CheckpointError(f"{reader.label} has no tensors that adapt the text model")
     return Adapter(factors)
 
 
@@ -86,7 +98,7 @@ def write_adapter(folder: str | os.PathLike[str], pairs: Mapping[str, Pair], alp
         "target_parameters": parameters or None,
     }
     with new_folder(folder) as draft:
-        (draft / CONFIG_FILE).write_text(json.dumps(config, indent=1) + "\n")
+        (draft / ADAPTER_CONFIG_FILE).write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
         save_file(tensors, draft / WEIGHTS_FILE, {"format": "pt", FORMAT: str(VERSION)})
     return Path(folder).expanduser()
 
@@ -98,20 +110,78 @@ def _wrapper_of(parameter: str, targets: list[str]) -> str | None:
     return module + ".base_layer" * (len(wrapped) - 1 - wrapped.index(own)) if own in wrapped else None
 
 
+def _read_config(files: ModelFiles) -> Config:
+    config = Config(files.read_json(ADAPTER_CONFIG_FILE), files.label(ADAPTER_CONFIG_FILE))
+    config.choice("peft_type", among=["LORA"], default="LORA")
+    for name in _UNSUPPORTED:
+        if config.fields.get(name):
+            raise config.error(f"{name} is not supported; only plain LoRA is")
+    for module in config.strings("modules_to_save"):
+        if not module.endswith(_SAVED_WHOLE):
+            raise config.error(f"modules_to_save is not supported for {brief(module)}; only plain LoRA is")
+    start = config.fields.get("init_lora_weights")
+    if str(start).startswith(_CHANGES_BASE):
+        raise config.error(f"init_lora_weights={brief(start)} changes the base model; convert it to plain LoRA")
+    return config
+
+
+def _stack(pieces: list[tuple[tuple[int, ...], Pair]], matrix: Matrix, model: Decoder) -> Pair:
+    """One matrix's factors for all its layers and experts, with zeros where the adapter has none."""
+    dtype = np.dtype(model.target.dtype)
+    leading = len(matrix.weight.origin.layers), *[model.moe_shape[1]] * matrix.is_routed
+    rank = max(own_a.shape[-2] for _, (own_a, _) in pieces)
+    out, in_ = (axis.size for axis in matrix.axes[-2:])
+    a = np.zeros((*leading, rank, in_), dtype)
+    b = np.zeros((*leading, out, rank), dtype)
+    for place, (own_a, own_b) in pieces:
+        own_rank = own_a.shape[-2]
+        a[place][..., :own_rank, :] = own_a
+        b[place][..., :own_rank] = own_b
+    for factor in (a, b):  # the scale, or the model's type, may have made it overflow
+        check_finite(f"the adapter for {matrix.name}", factor, dtype)
+    return a, b
+
+
+def _holds(vocabulary: Vocabulary, copy: np.ndarray, model: Decoder) -> bool:
+    """Whether this process's part of the embedding or the head equals that of a copy [vocab, hidden]."""
+    if copy.shape != (model.vocab_size, model.hidden_size):
+        return False
+    axis = vocabulary.weight.buffer.axes[1]
+    mesh = model.target.mesh
+    shards = vocabulary.weight.get_value().addressable_shards
+    for start, shard in {shard.index[1].start or 0: shard for shard in shards}.items():
+        rows = axis.span(mesh, start // axis.shard_size(mesh))
+        if not are_copies(np.asarray(shard.data)[0, : len(rows)], copy[rows.start : rows.stop]):
+            return False
+    return True
+
+
 class _Reader:
-    def __init__(self, files: ModelFiles, experts: int) -> None:
-        self._config = config = Config(read_json_object(files.folder / CONFIG_FILE), files.label(CONFIG_FILE))
-        config.choice("peft_type", among=["LORA"], default="LORA")
-        if used := [name for name in _UNSUPPORTED if config.fields.get(name)]:
-            raise config.error(f"{used[0]} is not supported; only plain LoRA is")
-        if str(start := config.fields.get("init_lora_weights")).startswith(_CHANGES_BASE):
-            raise config.error(f"init_lora_weights={brief(start)} changes the base model; convert it to plain LoRA")
-        release = tuple(map(int, re.findall(r"\d{1,9}", str(config.fields.get("peft_version") or ""))))
+    def __init__(self, checkpoint: Checkpoint, experts: int) -> None:
+        self._config = _read_config(checkpoint.files)
+        release = tuple(map(int, re.findall(r"\d{1,9}", str(self._config.fields.get("peft_version") or ""))))
         self._is_transposed = () < release < LAYOUT_CHANGED_IN
-        files.fetch([WEIGHTS_FILE])
-        self._files, self._experts, self.label = files, experts, files.label(WEIGHTS_FILE)
-        self._tensors = {name.removeprefix(PREFIX): t for name, t in read_header(files, WEIGHTS_FILE)[1].items()}
-        self.unused = set(self._tensors)
+        self._checkpoint = checkpoint
+        self._experts = experts
+        self._stored_names = {name.removeprefix(PREFIX): name for name in checkpoint.tensors}
+        self.label = checkpoint.files.label(WEIGHTS_FILE)
+        self.unused = set(self._stored_names)
+
+    def pass_over_inert(self, model: Decoder) -> None:
+        """Accounts for the tensors that change nothing. A changed copy of the embedding or the head is refused."""
+        vocabularies = dict.fromkeys(model.embedding_names, model.embed_tokens)
+        vocabularies |= dict.fromkeys(model.head_names, model.embed_tokens if model.lm_head is None else model.lm_head)
+        for key in sorted(self.unused):
+            vocabulary = vocabularies.get(_WRAPPED.sub("", key))
+            if key.startswith(VISION_PREFIXES):
+                self.unused.remove(key)
+            elif key.endswith(_NEVER_CALLED) and not self._tensor(key, is_used=False).any():
+                self.unused -= {key, key.replace("lora_B", "lora_A")}
+            elif vocabulary is not None and not _holds(vocabulary, self._tensor(key), model):
+                raise CheckpointError(
+                    f"{self.label}: {key} differs from the model's, and an adapter cannot replace it; "
+                    "merge the adapter into the model"
+                )
 
     def pieces_of(self, matrix: Matrix) -> Iterator[tuple[tuple[int, ...], Pair]]:
         """Each one's place among the layers and experts, and its factors."""
@@ -128,9 +198,9 @@ class _Reader:
         if is_fused and module == name:
             module = _wrapper_of(name, self._config.strings("target_parameters"))
         keys = [f"{module}.lora_{letter}.weight" for letter in "AB"]
-        if not all(key in self._tensors for key in keys):
+        if not all(key in self._stored_names for key in keys):
             return None
-        a, b = map(self._tensor, keys)
+        a, b = (self._tensor(key).astype(np.float32) for key in keys)
         (out, in_), count = (axis.size for axis in matrix.axes[-2:]), self._experts if is_fused else 1
         is_transposed, rank = is_fused and self._is_transposed, max(len(a) // count, 1)
         height, width = (in_, out * source.parts) if is_transposed else (out * source.parts, in_)
@@ -141,14 +211,17 @@ class _Reader:
         a, b = (b.mT, a.mT) if is_transposed else (a, b)
         return a, self._scale(name, rank) * b[..., source.part * out : (source.part + 1) * out, :]
 
-    def _tensor(self, key: str) -> np.ndarray:
-        tensor = self._tensors[key]
+    def _tensor(self, key: str, *, is_used: bool = True) -> np.ndarray:
+        name = self._stored_names[key]
+        tensor = self._checkpoint.tensor(name)
+        if len(tensor.shape) != 2 or tensor.dtype not in FLOATS:
+            raise CheckpointError(f"{self.label}: {key} must be a matrix of floats")
         array = np.empty(tensor.shape, tensor.dtype)
-        self._files.read(WEIGHTS_FILE, tensor.offset, array.reshape(-1).view(np.uint8))
-        if array.ndim != 2 or tensor.dtype not in FLOATS or not np.isfinite(array).all():
-            raise CheckpointError(f"{self.label}: {key} must be a matrix of finite floats")
-        self.unused.discard(key)
-        return array.astype(np.float32)
+        self._checkpoint.read(name, 0, array)
+        check_finite(f"{self.label}: {key}", array, np.dtype(np.float32))
+        if is_used:
+            self.unused.discard(key)
+        return array
 
     def _scale(self, name: str, rank: int) -> float:
         patterns: Any = self._config.section("alpha_pattern")

@@ -1,16 +1,17 @@
 """A model's files behind an fsspec URL. The small ones are fetched whole, and weights by byte range."""
 
-import re
 import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import fsspec
@@ -18,97 +19,191 @@ import fsspec
 from moemesh.convert.hub import ModelFiles
 from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import MAX_TEXT_BYTES
+from moemesh.redaction import redact_logs, without_secrets
 
 RETRY_SECONDS = (0.2, 0.5, 1, 2, 4)  # the pause before each further attempt
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# What file systems call the identity of a file's content, and its time, which may be no finer than a second.
+_TAG_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "ino")
+_TIME_FIELDS = ("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created")
 
 
 class _Missing(CheckpointError):
     pass
 
 
+class _Forbidden(_Missing):
+    """A bucket that may be read but not listed answers so for a file that it lacks."""
+
+
+class _Version(NamedTuple):
+    size: int | None
+    tag: str | None
+    times: tuple[object, ...]
+
+
+class _Span(NamedTuple):
+    name: str
+    offset: int = 0
+    length: int | None = None  # None for the whole of a small file
+
+
 @dataclass(frozen=True, kw_only=True)
 class RemoteFiles(ModelFiles):
     url: str = field(repr=False)
+    query: str = field(repr=False)  # of a signed URL, with its question mark. It follows each file's name
     system: Any = field(repr=False)
+    _absences: dict[str, _Missing] = field(default_factory=dict, repr=False)  # why each missing file is so
+    _checksums: dict[_Span, int] = field(default_factory=dict, repr=False)  # of all reads from files with no tag
     concurrency = 32
 
     @classmethod
     def connect(cls, url: str, storage_options: Mapping[str, Any], described_by: Sequence[str]) -> "RemoteFiles":
-        protocol = url.partition("://")[0]
-        try:
-            system, _ = fsspec.url_to_fs(url, **storage_options)
-        except ImportError as error:
-            advice = f"install moemesh with the extra [{_EXTRAS[protocol]}]" if protocol in _EXTRAS else one_line(error)
-            raise InputError(f"{protocol}:// needs another package: {advice}") from None
-        except (TypeError, ValueError, OSError) as error:
-            raise InputError(f"cannot use this {protocol}:// URL: {one_line(error)}") from None
-        files = cls(Path(tempfile.mkdtemp(prefix="moemesh-")), url=url.rstrip("/"), system=system)
+        redact_logs("fsspec.http")
+        system = _file_system(url, storage_options)
+        address, mark, query = url.partition("?") if _is_http(url) else (url, "", "")
+        folder = Path(tempfile.mkdtemp(prefix="moemesh-"))
+        files = cls(folder, url=address.rstrip("/"), query=mark + query, system=system)
         weakref.finalize(files, shutil.rmtree, files.folder, ignore_errors=True)
-        files._copy(described_by[0])
-
-        def copy_if_there(name: str) -> None:
-            with suppress(_Missing):
-                files._copy(name)
-
-        with ThreadPoolExecutor(cls.concurrency) as pool:
-            list(pool.map(copy_if_there, described_by[1:]))
+        files._version(described_by[0])  # this one must be there
+        files.watch(described_by)
+        files._refuse_forbidden()
+        files._for_each(files._copy, filter(files.exists, described_by))
         return files
 
     def label(self, name: str = "") -> str:
-        return _CREDENTIALS.sub("", f"{self.url}/{name}")
+        address = without_secrets(self.url + self.query).partition("?")[0]
+        return f"{address.rstrip('/')}/{name}"
 
     def exists(self, name: str) -> bool:
-        try:
-            return self.size(name) >= 0
-        except _Missing:
-            return False
+        self.watch([name])
+        return self._versions[name] is not None
 
     def size(self, name: str) -> int:
-        if (size := self._retry(name, self.system.size)) is None:
+        size = self._version(name).size
+        if size is None:
             raise CheckpointError(f"the server does not give the size of {self.label(name)}")
         return size
 
     def read(self, name: str, offset: int, into: Any) -> None:
-        def read_range(path: str) -> bytes:
-            content = self.system.cat_file(path, start=offset, end=offset + len(into))
-            if len(content) > len(into):
-                raise CheckpointError(f"the server of {self.label(name)} ignores requests for byte ranges")
-            if len(content) < len(into):
-                raise EOFError("it is truncated")
-            return content
-
         if len(into):
-            memoryview(into)[:] = self._retry(name, read_range)
+            memoryview(into)[:] = self._read(_Span(name, offset, len(into)))
+
+    def check_unchanged(self) -> None:
+        """Only its bytes can show that a file with no tag is the same, so those are read again."""
+        super().check_unchanged()
+        self._for_each(self._read, list(self._checksums))
+
+    def _version(self, name: str) -> _Version:
+        if not self.exists(name):
+            raise self._absences[name]
+        version = self._versions[name]
+        assert isinstance(version, _Version)
+        return version
+
+    def _current_versions(self, names: list[str]) -> dict[str, Hashable]:
+        def look_up(name: str) -> _Version | None:
+            try:
+                return self._retry(name, self._describe)
+            except _Missing as absence:
+                self._absences[name] = absence
+                return None
+
+        return dict(zip(names, self._for_each(look_up, names), strict=True))
+
+    def _describe(self, path: str) -> _Version:
+        self.system.invalidate_cache(path)  # fsspec shares file systems, and with them any listing made earlier
+        details = self.system.info(path)
+        tag = next((str(details[name]) for name in _TAG_FIELDS if details.get(name)), None)
+        return _Version(details.get("size"), tag, tuple(map(details.get, _TIME_FIELDS)))
+
+    def _refuse_forbidden(self) -> None:
+        """A server that calls some files missing means what it says when it forbids another."""
+        forbidden = [absence for absence in self._absences.values() if isinstance(absence, _Forbidden)]
+        if 0 < len(forbidden) < len(self._absences):
+            raise forbidden[0]
 
     def _copy(self, name: str) -> None:
-        def read_whole(path: str) -> bytes:
-            size = self.system.size(path)  # servers refuse any range of an empty file
-            return b"" if size == 0 else self.system.cat_file(path, start=0, end=min(size or 2**62, MAX_TEXT_BYTES + 1))
-
-        content = self._retry(name, read_whole)
+        if (self._version(name).size or 0) > MAX_TEXT_BYTES:
+            raise CheckpointError(f"{self.label(name)} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        content = self._read(_Span(name))
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_bytes(content)
 
+    def _read(self, span: _Span) -> bytes:
+        version = self._version(span.name)
+        content = self._retry(span.name, partial(self._request, span, version))
+        if version.tag is None:
+            checksum = zlib.crc32(content)
+            if self._checksums.setdefault(span, checksum) != checksum:
+                raise self._changed(span.name)
+        return content
+
+    def _request(self, span: _Span, version: _Version, path: str) -> bytes:
+        options: dict[str, Any] = {}
+        if span.length is not None:
+            options = {"start": span.offset, "end": span.offset + span.length}
+        elif version.size is None:
+            options = {"start": 0, "end": MAX_TEXT_BYTES + 1}
+        if _is_http(path) and version.tag and version.tag.startswith('"'):  # a weak tag would never match
+            options["headers"] = {**self.system.kwargs.get("headers", {}), "If-Match": version.tag}
+        content = self.system.cat_file(path, **options)
+        if span.length is not None and len(content) > span.length:
+            raise CheckpointError(f"the server of {self.label(span.name)} ignores requests for byte ranges")
+        expected = span.length or version.size or 0
+        if len(content) < expected:
+            raise EOFError(f"it is truncated: {len(content)} of {expected} bytes came")
+        return content
+
     def _retry[T](self, name: str, request: Callable[[str], T]) -> T:
-        path, pauses = f"{self.url}/{quote(name) if self.url.startswith('http') else name}", iter(RETRY_SECONDS)
-        while True:
+        """Errors are raised outside the handler, so that they hold on to none with a signed URL in it."""
+        path = f"{self.url}/{quote(name)}{self.query}" if _is_http(self.url) else f"{self.url}/{name}"
+        for pause in (0, *RETRY_SECONDS):
+            time.sleep(pause)
             try:
                 return request(path)
             except CheckpointError:
                 raise
             except Exception as error:  # each file system raises those of its own client
-                # Over HTTP, fsspec reports any failure to learn a size as a missing file, with the real cause attached.
-                cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-                status, reason = getattr(cause, "status", None), _CREDENTIALS.sub("", one_line(cause))
-                is_passing = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-                if isinstance(error, FileNotFoundError) and not is_passing and (status or 404) == 404:
-                    raise _Missing(f"{self.label(name)} is missing") from None
-                # A bucket that may be read but not listed answers so for a file that it lacks.
-                if isinstance(error, PermissionError) or status in (401, 403):
-                    raise _Missing(f"{self.label(name)} is missing, or may not be read: {reason}") from None
-                if (pause := next(pauses, None)) is None:
-                    attempts = len(RETRY_SECONDS) + 1
-                    raise CheckpointError(f"cannot read {self.label(name)} in {attempts} attempts: {reason}") from None
-                time.sleep(pause)
+                status, reason = self._diagnose(error)
+            if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+                raise _Missing(f"{self.label(name)} is missing")
+            if status == HTTPStatus.FORBIDDEN:
+                raise _Forbidden(f"{self.label(name)} is missing, or may not be read: {reason}")
+            if status == HTTPStatus.UNAUTHORIZED:
+                raise CheckpointError(f"{self.label(name)} may not be read: {reason}")
+            if status == HTTPStatus.PRECONDITION_FAILED:
+                raise self._changed(name)
+        raise CheckpointError(f"cannot read {self.label(name)} in {len(RETRY_SECONDS) + 1} attempts: {reason}")
+
+    def _diagnose(self, error: BaseException) -> tuple[int | None, str]:
+        """The HTTP status that an error stands for, if any, and its text."""
+        # Over HTTP, fsspec reports any failure to describe a file as a missing file, with the real cause attached.
+        if _is_http(self.url) and isinstance(error, FileNotFoundError) and error.__cause__:
+            error = error.__cause__
+        reason = one_line(str(error).replace(self.query, "") or type(error).__name__)
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return HTTPStatus.NOT_FOUND, reason
+        if isinstance(error, PermissionError):
+            return HTTPStatus.FORBIDDEN, reason
+        return getattr(error, "status", None), reason
+
+    def _for_each[Item, T](self, function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            return list(pool.map(function, items))
+
+
+def _file_system(url: str, storage_options: Mapping[str, Any]) -> Any:
+    protocol = url.partition("://")[0]
+    try:
+        return fsspec.url_to_fs(url, **storage_options)[0]
+    except ImportError as error:
+        advice = f"install moemesh with the extra [{_EXTRAS[protocol]}]" if protocol in _EXTRAS else one_line(error)
+        problem = f"{protocol}:// needs another package: {advice}"
+    except Exception as error:  # some file systems connect at once, and raise their client's errors
+        problem = f"cannot use this {protocol}:// URL: {one_line(error)}"
+    raise InputError(problem)
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from moemesh.convert.matching import Binding
+from moemesh.convert.safetensors import Tensor
+from moemesh.convert.values import check_finite
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import EMPTY, Placement
 
@@ -21,6 +23,10 @@ class Reader(Protocol):
     def dtype(self, name: str) -> np.dtype: ...
 
     def read(self, name: str, start: int, into: np.ndarray) -> None: ...
+
+
+class TensorReader(Reader, Protocol):
+    def tensor(self, name: str) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +50,13 @@ def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
 
 def run_reads(reader: Reader, group: list[Read]) -> int:
     """Returns the number of bytes read."""
-    first, dtype = group[0], reader.dtype(group[0].name)
+    first = group[0]
+    dtype = reader.dtype(first.name)
     is_whole = not callable(first.taken) and isinstance(first.taken[1], slice) and first.into.shape == first.shape
     is_direct = is_whole and first.into.dtype == dtype and first.into.flags.c_contiguous
     rows = first.into if is_direct else np.empty(first.shape, dtype)
     reader.read(first.name, first.start, rows)
+    check_finite(first.name, rows, first.into.dtype)
     for read in group[is_direct:]:
         read.into[:] = read.taken(rows) if callable(read.taken) else rows[read.taken]
     return rows.nbytes

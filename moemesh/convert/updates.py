@@ -1,7 +1,6 @@
 """New weights for a loaded model: where they come from, and which of its weights they replace."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ import jax
 import numpy as np
 
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.hub import INDEX_FILE, ModelFiles
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
 from moemesh.convert.safetensors import Tensor
+from moemesh.convert.tying import are_equal, cannot_untie, tied_pair
 from moemesh.errors import CheckpointError, InputError, brief, one_line
-from moemesh.files import read_json_object
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 
@@ -27,15 +26,31 @@ class Arrays:
     concurrency = 4
 
     def __init__(self, arrays: Mapping[str, np.ndarray], on_devices: Mapping[str, Any]) -> None:
-        self._arrays = {name: np.ascontiguousarray(array).reshape(-1) for name, array in arrays.items()}
-        self.tensors: dict[str, Tensor | None] = {name: Tensor(x.dtype, x.shape) for name, x in arrays.items()}
+        self._arrays = dict(arrays)
+        self.tensors: dict[str, Tensor] = {name: Tensor(x.dtype, x.shape) for name, x in arrays.items()}
         self.tensors |= {name: Tensor(np.dtype(dtype), tuple(shape)) for name, (dtype, shape) in on_devices.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        return self.tensors[name]
 
     def dtype(self, name: str) -> np.dtype:
         return self._arrays[name].dtype
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
-        into.reshape(-1)[:] = self._arrays[name][start : start + into.size]
+        self._arrays[name] = np.ascontiguousarray(self._arrays[name])
+        into.reshape(-1)[:] = self._arrays[name].reshape(-1)[start : start + into.size]
+
+
+class OrbaxTree:
+    """Any Orbax checkpoint whose keys join up to the names of tensors."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.samples: dict[str, int] = {}
+        files.watch(str(path.relative_to(files.folder)) for path in files.folder.rglob("*") if path.is_file())
+
+    def restore(self) -> Arrays:
+        return Arrays(_restore_orbax(self.files.folder), {})
 
 
 def split_arrays(source: Any) -> tuple[dict[str, np.ndarray], dict[str, jax.Array]]:
@@ -55,19 +70,31 @@ def split_arrays(source: Any) -> tuple[dict[str, np.ndarray], dict[str, jax.Arra
     return on_host, {name: array for name, array in arrays.items() if name not in on_host}
 
 
-def open_update(source: str, model: Decoder) -> Checkpoint | Arrays:
-    """A checkpoint as `load` takes it, which may lack tensors and its config; or any Orbax tree of named arrays."""
-    if os.path.isfile(os.path.join(folder := os.path.expanduser(source), ORBAX_FILE)):  # noqa: PTH111, PTH113, PTH118
-        return Arrays(_restore_orbax(Path(folder)), {})
-    files = ModelFiles.find(source)
-    if fields := read_json_object(files.folder / "config.json", optional=True):
-        config = Config(fields, files.label("config.json")).text_model()
-        if len(config.layers) != model.depth:  # fewer would pass for a partial update
-            raise config.error(f"it has {len(config.layers)} layers, but the loaded model has {model.depth}")
-    return Checkpoint(files)
+def open_update(files: ModelFiles, model: Decoder) -> Checkpoint | OrbaxTree:
+    """A checkpoint as `load` takes it, which may lack tensors and its config; or an Orbax tree. It reads no tensor."""
+    if (files.folder / ORBAX_FILE).is_file():
+        return OrbaxTree(files)
+    config = Config(files.read_json("config.json", optional=True), files.label("config.json")).text_model()
+    if config.fields and len(config.layers) != model.depth:  # fewer would pass for a partial update
+        raise config.error(f"it has {len(config.layers)} layers, but the loaded model has {model.depth}")
+    checkpoint = Checkpoint(files)
+    if model.lm_head is not None and config.flag("tie_word_embeddings", default=False):
+        _restore_tied_tensor(checkpoint, model)
+    return checkpoint
 
 
-def bind_update(model: Decoder, update: Checkpoint | Arrays, held: list[set[int]]) -> list[Binding]:
+def check_ties(model: Decoder, update: Checkpoint | Arrays, readable: Container[str]) -> None:
+    """A tied model has no room for a head of its own."""
+    pair = tied_pair(model, readable)
+    if pair is None:
+        return
+    if isinstance(update, Checkpoint):
+        update.open(pair)
+    if not are_equal(update, *pair):
+        raise cannot_untie(*pair)
+
+
+def bind_update(model: Decoder, update: Checkpoint | Arrays, held: list[set[int]] | None) -> list[Binding]:
     """The weights that it touches, each in the spelling that it uses most. All of its tensors are checked."""
 
     def spellings(binding: Binding) -> list[Binding]:
@@ -79,12 +106,26 @@ def bind_update(model: Decoder, update: Checkpoint | Arrays, held: list[set[int]
 
     usual = bind_weights(model)
     if isinstance(update, Checkpoint):
-        update.open([n for b in usual for option in spellings(b) for n in option.names(held) if n in update.tensors])
-    bindings = [best for binding in usual if fit(best := max(spellings(binding), key=fit))[0]]
+        names = (name for binding in usual for option in spellings(binding) for name in option.names(held))
+        listed = [name for name in names if name in update.tensors]
+        update.open(listed)
+        lost = [name for name in listed if name not in update.tensors]
+        if lost:  # it would pass for a partial update
+            raise CheckpointError(f"{update.files.label(INDEX_FILE)} lists {lost[0]}, which its file lacks")
+    best = (max(spellings(binding), key=fit) for binding in usual)
+    bindings = [binding for binding in best if fit(binding)[0]]
     check_tensors(bindings, update.tensors, model.skipped, is_partial=True)
     if not bindings:
         raise CheckpointError("the update has no tensor that this model uses")
     return bindings
+
+
+def _restore_tied_tensor(checkpoint: Checkpoint, model: Decoder) -> None:
+    """A tied checkpoint stores one tensor for the two that this model holds."""
+    stored = [name for name in (*model.embedding_names, *model.head_names) if name in checkpoint.tensors]
+    if len(stored) == 1:
+        absent = model.head_names if stored[0] in model.embedding_names else model.embedding_names
+        checkpoint.alias(absent[0], stored[0])
 
 
 def _restore_orbax(folder: Path) -> dict[str, np.ndarray]:

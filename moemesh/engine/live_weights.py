@@ -16,10 +16,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from moemesh.convert.access import Access
+from moemesh.convert.checkpoint import Checkpoint, check_same_copies
+from moemesh.convert.hub import ADAPTER_CONFIG_FILE
 from moemesh.convert.loader import held_experts, place_shards, read_shards, set_placement
 from moemesh.convert.matching import Binding
-from moemesh.convert.peft import read_adapter
-from moemesh.convert.updates import Arrays, bind_update, open_update
+from moemesh.convert.peft import open_adapter, read_adapter
+from moemesh.convert.updates import Arrays, OrbaxTree, bind_update, check_ties, open_update
+from moemesh.engine.array_checks import check_arrays, finite_program
 from moemesh.engine.bank import Bank, bank_buffers, build_bank
 from moemesh.engine.change_programs import lower_move, lower_write, scratch_for
 from moemesh.engine.cluster import Cluster, everywhere
@@ -40,17 +44,31 @@ logger = logging.getLogger(__name__)
 
 class LiveWeights:
     def __init__(
-        self, model: Decoder, bindings: list[Binding], placement: Placement, compiler: Compiler, cluster: Cluster
+        self,
+        model: Decoder,
+        bindings: list[Binding],
+        placement: Placement,
+        compiler: Compiler,
+        cluster: Cluster,
+        access: Access,
     ) -> None:
-        self.model, self.placement, self.arrays, self.version = model, placement, weights(model), 0
-        self.bank, self.cluster = Bank({}, {}, {}), cluster
-        self._bindings, self._compiler, self._programs = bindings, compiler, compiler.programs
+        self.model = model
+        self.placement = placement
+        self.arrays = weights(model)
+        self.version = 0
+        self.bank = Bank({}, {}, {})
+        self.cluster = cluster
+        self._access = access
+        self._bindings = bindings
+        self._compiler = compiler
+        self._programs = compiler.programs
         self._experts = [binding.weight for binding in bindings if binding.experts is not None]
         self._routed = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
         self._staged: Commit | None = None
         self._scratch: list[list[jax.Array]] = []  # during a rebalance: for the experts, and for their adapters
         self._owned_version = -1
-        self._tickets, self._stager = itertools.count(), ThreadPoolExecutor(1, "moemesh-staging")
+        self._tickets = itertools.count()
+        self._stager = ThreadPoolExecutor(1, "moemesh-staging")
 
     def warm_up(self) -> None:
         if self._experts:
@@ -61,14 +79,30 @@ class LiveWeights:
             origin = binding.weight.origin
             for dtype in {origin.dtype, np.dtype(self.model.target.dtype)} if binding.is_float else [origin.dtype]:
                 self._write_program(binding, dtype)
+                finite_program(self._compiler, binding, binding.tensor_shape, dtype)
+
+    def check_arrays(self, on_host: Mapping[str, np.ndarray], on_devices: Mapping[str, jax.Array]) -> None:
+        """Refuses JAX arrays whose values do not fit the model. Staging sees only their shapes and types."""
+        check_arrays(self.model, self._compiler, on_host, on_devices)
 
     def stage(self, kind: str, *arguments: Any) -> None:
-        """Has every process prepare a change, and raises if any cannot."""
-        self.cluster.send([type(self).__name__, "_stage_as_follower", ticket := next(self._tickets), kind, *arguments])
-        self._staged = getattr(self, f"_stage_{kind}")(*arguments)
-        for process, problem in self.cluster.replies_to(ticket).items():
+        """Has every process prepare a change, and raises if any cannot.
+
+        Process 0 opens the files before the others and checks them after, so all have read the same ones.
+        """
+        source = self._open(kind, arguments, None)
+        ticket = next(self._tickets)
+        commit = source.files.commit if source else None
+        self.cluster.send([type(self).__name__, "_stage_as_follower", ticket, commit, kind, *arguments])
+        staged = self._stage(kind, arguments, source)
+        replies = self.cluster.replies_to(ticket)
+        for process, (problem, _) in replies.items():
             if problem:
                 raise CheckpointError(f"in process {process}, {problem}")
+        if source:
+            source.files.check_unchanged()
+            check_same_copies([source.samples, *(samples for _, samples in replies.values())])
+        self._staged = staged
 
     def discard(self) -> None:
         self.cluster.send([type(self).__name__, "_discard_as_follower"])
@@ -137,15 +171,40 @@ class LiveWeights:
 
         return commit
 
-    def _stage_as_follower(self, ticket: int, kind: str, *arguments: Any) -> None:
+    def _open(self, kind: str, arguments: tuple[Any, ...], commit: str | None) -> Checkpoint | OrbaxTree | None:
+        """The files that a change reads, if any. `commit` is the one that process 0 found for a hub id."""
+        match kind, arguments:
+            case "weights", (str(source), _):
+                return open_update(self._access.find(source, commit=commit), self.model)
+            case "adapter", (_, str(source)):
+                return open_adapter(self._access.find(source, [ADAPTER_CONFIG_FILE], commit))
+        return None
+
+    def _stage(self, kind: str, arguments: tuple[Any, ...], source: Checkpoint | OrbaxTree | None) -> Commit:
+        match kind, source:
+            case "weights", None:
+                return self._stage_weights(Arrays(*arguments), described=arguments[1])
+            case "weights", OrbaxTree() as tree:
+                return self._stage_weights(tree.restore(), described={})
+            case "weights", Checkpoint() as checkpoint:
+                return self._stage_weights(checkpoint, described={})
+            case "adapter", (Checkpoint() | None) as adapter:
+                return self._stage_adapter(arguments[0], adapter)
+        assert kind == "moves"
+        return self._stage_moves()
+
+    def _stage_as_follower(self, ticket: int, commit: str | None, kind: str, *arguments: Any) -> None:
         def stage() -> None:
-            problem = None
             try:
-                self._staged = getattr(self, f"_stage_{kind}")(*arguments)
+                source = self._open(kind, arguments, commit)
+                self._staged = self._stage(kind, arguments, source)
+                if source:
+                    source.files.check_unchanged()
             except Exception as error:
                 logger.warning("A change failed here: %s", error, exc_info=not isinstance(error, MoemeshError))
-                problem = one_line(error)
-            self.cluster.send([ticket, problem])
+                self.cluster.send([ticket, [one_line(error), {}]])
+            else:
+                self.cluster.send([ticket, [None, source.samples if source else {}]])
 
         self._stager.submit(stage)
 
@@ -153,19 +212,20 @@ class LiveWeights:
         self._scratch = []
         self._stager.submit(setattr, self, "_staged", None)
 
-    def _stage_adapter(self, name: str, source: str | None) -> Commit:
+    def _stage_adapter(self, name: str, source: Checkpoint | None) -> Commit:
         """With no source the adapter is left out."""
         adapters = {key: adapter for key, adapter in self.bank.adapters.items() if key != name}
         adapters |= {} if source is None else {name: read_adapter(source, self.model)}
         bank = build_bank(adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement)
         return lambda _: setattr(self, "bank", bank)
 
-    def _stage_weights(self, source: str | dict[str, np.ndarray], described: dict[str, Any]) -> Commit:
+    def _stage_weights(self, update: Checkpoint | Arrays, described: dict[str, Any]) -> Commit:
         """`described` has the type and shape of each tensor that is on the devices already."""
-        model, mesh = self.model, self._programs.mesh
-        update = open_update(source, model) if isinstance(source, str) else Arrays(source, described)
+        model = self.model
+        mesh = self._programs.mesh
         bindings = bind_update(model, update, held_experts(mesh, self.placement))
         to_read = update.tensors.keys() - described.keys()
+        check_ties(model, update, to_read)
         from_host = [binding for binding in bindings if not to_read.isdisjoint(binding.names())]
         shards = list(read_shards(model, from_host, update, mesh, self.placement, only=to_read))
         writes = [
@@ -180,7 +240,8 @@ class LiveWeights:
             place_shards(model, shards, mesh)
             for name, write in writes:
                 write(on_devices[name] if on_devices else np.zeros(described[name][1], described[name][0]))
-            self.arrays, self.version = weights(model), self.version + 1
+            self.arrays = weights(model)
+            self.version += 1
 
         return commit
 

@@ -1,6 +1,7 @@
 """`moemesh.load`: from a model's name to a running engine. Every quick check comes before any weight is read."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,11 +13,13 @@ from jax.sharding import Mesh
 
 import moemesh
 from moemesh import checks
-from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.access import Access
+from moemesh.convert.checkpoint import Checkpoint, check_same_copies
+from moemesh.convert.hub import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
 from moemesh.convert.random_checkpoint import load_random_weights
+from moemesh.convert.tying import are_equal, tied_pair
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
 from moemesh.engine.balancer import Balancer, Planner, Policy, planner, read_placement
@@ -34,11 +37,11 @@ from moemesh.engine.sizing import Limits, choose_sizes
 from moemesh.engine.step import Programs
 from moemesh.engine.worker import Worker
 from moemesh.errors import InputError
-from moemesh.files import read_json_object
 from moemesh.kernels.selection import MOSAIC, XLA, select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
+from moemesh.model.quantization import check_quantization_files
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.load_record import read_record
 from moemesh.sharding.mesh import MeshShape
@@ -46,6 +49,8 @@ from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, ch
 from moemesh.sharding.wire import has_ragged_collective
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -104,7 +109,8 @@ def load(
     runtime.enable_compilation_cache()
 
     with Cluster.connect() as cluster:
-        files = ModelFiles.find(model, progress, storage_options, revision=revision)
+        access = Access(model, revision, storage_options, progress)
+        files = _find_model(access, cluster)
         config = read_config(files)
         slots = given.physical_to_logical.shape[1] if isinstance(given, Placement) else None
         chosen = select_kernels(mesh.local_devices[0], weight_type, kernels)
@@ -130,6 +136,7 @@ def load(
         settings = {
             "their release of moemesh": moemesh.__version__,
             "the model or mesh": (config.fields, weight_buffers(decoder), sampled_vocab, shape, random_weights),
+            "the revision": revision or "main",
             "the placement": placed.physical_to_logical.tobytes(),
             "the limits or the exchange": (sizes, exchange),
         }
@@ -137,10 +144,13 @@ def load(
 
         bindings = bind_weights(decoder, checkpoint.tensors if checkpoint else None)
         bytes_read = cluster.gather(_fill_weights(decoder, bindings, checkpoint, mesh, placed, progress))
+        files.check_unchanged()
+        check_same_copies(cluster.gather(checkpoint.samples if checkpoint else {}))
         if checkpoint and drop_page_cache:
             checkpoint.drop_from_page_cache()
         compiler = Compiler(Programs(decoder, mesh, sizes.capacity, sampled_vocab, sizes.lora_rank), progress)
-        runner = Runner(weights := LiveWeights(decoder, bindings, placed, compiler, cluster), compiler, sizes)
+        weights = LiveWeights(decoder, bindings, placed, compiler, cluster, access)
+        runner = Runner(weights, compiler, sizes)
         if cluster.process:
             with outlasting_sigterm():
                 runner.follow()
@@ -173,7 +183,19 @@ def load(
 
 
 def read_config(files: ModelFiles) -> Config:
-    return Config(read_json_object(files.folder / "config.json"), files.label("config.json"))
+    check_quantization_files(files.folder, files.label)
+    return Config(files.read_json("config.json"), files.label("config.json"))
+
+
+def _find_model(access: Access, cluster: Cluster) -> ModelFiles:
+    """Process 0 alone resolves a hub id, since a branch can move between two look-ups."""
+    if cluster.process:
+        return access.find(access.model, commit=cluster.gather(None)[0])
+    files = access.find(access.model)
+    cluster.gather(files.commit)
+    if files.exists(ADAPTER_CONFIG_FILE):  # transformers would apply it
+        logger.warning("%s also holds an adapter, which is not applied; load it with load_adapter", files.name)
+    return files
 
 
 def _with_checked_kernels(config: Config, decoder: Decoder, device: Any, cluster: Cluster) -> Decoder:
@@ -200,19 +222,29 @@ def _generation_defaults(
 ) -> tuple[dict[str, Any], frozenset[int]]:
     """The checkpoint's default options, and the tokens that end a completion."""
     name = "generation_config.json"
-    generation = Config(read_json_object(files.folder / name, optional=True), files.label(name))
+    generation = Config(files.read_json(name, optional=True), files.label(name))
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
     return checkpoint_defaults(generation.fields), frozenset([*ends, *(tokenizer.eos_token_ids if tokenizer else ())])
 
 
 def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:
-    """Opens the files that this process needs. Only the checkpoint tells for sure which weights are packed."""
+    """Opens the files that this process needs. Only the checkpoint tells for sure which weights are packed or tied."""
+    if _has_own_head(decoder, checkpoint):
+        logger.warning("%s ties the head to the embedding, but they differ, so each is loaded", config.origin)
+        config = config.overriding(tie_word_embeddings=False)
+        decoder = build_model(config, decoder.target)
 
     def rebuild() -> Decoder:
         return build_model(config, decoder.target, checkpoint.tensors) if decoder.target.quantization else decoder
 
     checkpoint.open([name for binding in bind_weights(rebuild(), checkpoint.tensors) for name in binding.names(held)])
     return rebuild()
+
+
+def _has_own_head(decoder: Decoder, checkpoint: Checkpoint) -> bool:
+    checkpoint.open(tied_pair(decoder, checkpoint.tensors) or ())
+    pair = tied_pair(decoder, checkpoint.tensors)  # of those that the files really have
+    return pair is not None and not are_equal(checkpoint, *pair)
 
 
 def _fill_weights(

@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's config.json."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moemesh import checks
@@ -77,6 +77,13 @@ class Config:
     def with_defaults(self, **defaults: Any) -> "Config":
         """A field that is null stays unset: transformers gives null a meaning of its own."""
         return Config({**defaults, **self.fields}, self.origin)
+
+    def overriding(self, **fields: Any) -> "Config":
+        """Sets these fields, in a nested text model too."""
+        changed = {**self.fields, **fields}
+        if self.has("text_config"):
+            changed["text_config"] = {**self.section("text_config").fields, **fields}
+        return replace(self, fields=changed)
 
     def require(self, **supported: Any) -> None:
         """Refuses any of these fields that is set to another value, so that no feature is ignored."""

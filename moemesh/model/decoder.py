@@ -24,7 +24,10 @@ from moemesh.sharding.exchange import own_share
 type Cache = list[Any]  # a tree of arrays for each kind of mixer
 type Carry = tuple[Any, Cache, Any]  # the residual stream's state, the cache, and the slots if there are experts
 
-_VISION = ("vision_tower", "mm_projector", "visual")
+# The names of the tensors that only images need start so.
+VISION_PREFIXES = tuple(
+    f"{body}{part}." for part in ("vision_tower", "mm_projector", "visual") for body in ("", "model.")
+)
 
 
 class Decoder(nnx.Module):
@@ -45,12 +48,18 @@ class Decoder(nnx.Module):
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
-        hidden, vocab = config.integer("hidden_size"), config.integer("vocab_size")
-        epsilon, is_tied = config.positive("rms_norm_eps"), config.flag("tie_word_embeddings", default=False)
-        layers, head_sources = body.in_layers(config.layers), (Scope(body.target) / head).sources("weight")
+        hidden = config.integer("hidden_size")
+        vocab = config.integer("vocab_size")
+        epsilon = config.positive("rms_norm_eps")
+        is_tied = config.flag("tie_word_embeddings", default=False)
+        layers = body.in_layers(config.layers)
+        embedding_sources = body.sources("embed_tokens.weight")
+        head_sources = (Scope(body.target) / head).sources("weight")
+        self.embedding_names = tuple(source.name for source in embedding_sources)
+        self.head_names = tuple(source.name for source in head_sources)
         # Of two tied tensors, a checkpoint may keep either or both.
         tied = head_sources if is_tied else []
-        self.embed_tokens = Vocabulary(body, body.sources("embed_tokens.weight") + tied, vocab, hidden)
+        self.embed_tokens = Vocabulary(body, embedding_sources + tied, vocab, hidden)
         self.residual = residual or Residual()
         self.input_layernorm = RMSNorm(layers / "input_layernorm", hidden, epsilon)
         self.mixers = nnx.List([module for module in mixers if module.scope.layers])
@@ -59,8 +68,12 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(body / "norm", hidden, epsilon)
         self.lm_head = nnx.data(None if is_tied else Vocabulary(body, head_sources, vocab, hidden))
         self.skipped = (*_skipped(layers, config), *(source.name for source in tied))
-        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
-        self.target, self.depth, self.vocab_size, self.hidden_size = body.target, len(config.layers), vocab, hidden
+        self.embedding_scale = embedding_scale
+        self.logit_scale = logit_scale
+        self.target = body.target
+        self.depth = len(config.layers)
+        self.vocab_size = vocab
+        self.hidden_size = hidden
         self.max_context = max([config.max_positions, *(mixer.rope.reach for mixer in self.mixers if mixer.rope)])
 
     @property
@@ -147,7 +160,7 @@ def _skipped(layers: Scope, config: Config) -> list[str]:
     predictors = config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, low=0, high=MAX_LAYERS)
     return [
         "*.rotary_emb.inv_freq",
-        *(f"{prefix}{part}.*" for part in _VISION for prefix in ("", "model.")),
+        *(f"{prefix}*" for prefix in VISION_PREFIXES),
         *(f"{path.format(layer=depth + extra)}.*" for path in layers.paths for extra in range(predictors)),
         *(quantization.skipped if quantization else ()),
     ]

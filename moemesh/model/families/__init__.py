@@ -31,6 +31,7 @@ def build_model(config: Config, target: Target, tensors: Mapping[str, Any] | Non
 
     A checkpoint's `tensors` settle which weights are quantised. Without them, the config does.
     """
-    family, config = FAMILIES[config.choice("model_type", among=FAMILIES)], config.text_model()
+    family = FAMILIES[config.choice("model_type", among=FAMILIES)]
     quantization = Quantization.read(config)
-    return family(Scope(replace(target, quantization=quantization and replace(quantization, tensors=tensors))), config)
+    target = replace(target, quantization=quantization and replace(quantization, tensors=tensors))
+    return family(Scope(target), config.text_model())

@@ -1,0 +1,56 @@
+"""Checks of tensors' values: that they are finite, and that a copy equals its original."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from moemesh.convert.safetensors import DTYPES
+from moemesh.errors import CheckpointError
+
+FLOATS = frozenset(DTYPES[name] for name in ("F64", "F32", "F16", "BF16"))
+_SIGNED_FLOATS = FLOATS | {DTYPES["F8_E4M3"], DTYPES["F8_E5M2"]}
+
+
+def number_type(name: str, dtype: np.dtype) -> np.dtype | None:
+    """The float type of a tensor's elements; None for integer codes, of which any is a number."""
+    if dtype == DTYPES["F8_E8M0"] or (dtype == np.uint8 and name.endswith("_scale")):  # MXFP4's exponents
+        return DTYPES["F8_E8M0"]
+    return dtype if dtype in _SIGNED_FLOATS else None
+
+
+def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype) -> Any:
+    """Whether the elements of a NumPy or JAX array, read as `dtype`, are numbers that `held_as` can hold.
+
+    Floats are ordered as their bits are, and NaN comes last. So this takes two maxima of integers, at the speed of
+    memory and with no temporary array.
+    """
+    largest = float(ml_dtypes.finfo(dtype).max)
+    if held_as in FLOATS:
+        largest = min(largest, float(ml_dtypes.finfo(held_as).max))
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    limit = np.array(largest, dtype).view(unsigned)
+    if dtype not in _SIGNED_FLOATS:
+        return array.view(unsigned).max() <= limit
+    signed = np.dtype(f"i{dtype.itemsize}")
+    negative_limit = np.array(-largest, dtype).view(unsigned)
+    return (array.view(signed).max() <= limit.view(signed)) & (array.view(unsigned).max() <= negative_limit)
+
+
+def check_finite(name: str, array: np.ndarray, held_as: np.dtype) -> None:
+    dtype = number_type(name, array.dtype)
+    if dtype is not None and array.size and not is_finite(array, dtype, held_as):
+        raise not_finite(name)
+
+
+def not_finite(name: str) -> CheckpointError:
+    return CheckpointError(f"{name} has a value that is not finite: a NaN, an infinity, or too large a number")
+
+
+def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays of floats are equal, once one is rounded to the other's type."""
+    if first.shape != second.shape:
+        return False
+    if first.dtype == second.dtype and first.tobytes() == second.tobytes():  # far quicker, for bfloat16
+        return True
+    return np.array_equal(first.astype(second.dtype), second) or np.array_equal(first, second.astype(first.dtype))
