@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from moemesh.defaults import QUANTIZATION_FILES
 from moemesh.errors import CheckpointError, InputError, brief, one_line
 from moemesh.files import opened, read_json_object
-from moemesh.model.quantization import QUANTIZATION_FILES
 from moemesh.progress import bar_class
 from moemesh.redaction import redact_logs
 
