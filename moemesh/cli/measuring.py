@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,30 +17,37 @@ from moemesh.errors import InputError, MoemeshError
 PLAN_FLAGS: dict[str, dict[str, Any]] = {
     "gpu": {"choices": GPU_NAMES, "help": "default: h100"},
     "devices": {"type": int, "help": "default: the fewest that fit"},
-    "tp": {"type": int, "help": "default: the best of 1, 2, 4 and 8"},
+    "tp": {"type": int, "help": "default: the best that suits the model"},
     "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
-    "context": {"type": int, "help": "tokens in each of them (default: 8192)"},
-    **{name: LOAD_FLAGS[name] for name in ("dtype", "redundant_experts", "exchange")},
+    "context": {"type": int, "help": "tokens in each of them (default: 8192, or the model's most)"},
+    **{name: LOAD_FLAGS[name] for name in ("revision", "dtype", "quantize", "redundant_experts", "exchange")},
     "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and count what they do"},
 }
-_PLAN = """\
-{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens
+_VERDICT = "{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens"
+_MEMORY = """\
 On each device
-  memory      {memory_bytes_per_device:>9}
-  weights     {weight_bytes_per_device:>9}
-  cache       {needed_cache_bytes_per_device:>9} for those sequences; all devices have room for {cache_tokens:,} tokens
-Exchange      {exchange_bytes_per_token:>9} for each token
+  memory      {memory_bytes_per_device:>9}, of which
+  weights     {weight_bytes_per_device:>9} in {formats}
+  cache       {needed_cache_bytes_per_device:>9} for those sequences
+  adapters    {adapter_bytes_per_device:>9} kept for LoRA
+  workspace   {workspace_bytes_per_device:>9} kept for a step's temporaries
+  reserved    {reserved_bytes_per_device:>9} outside JAX's share
+  free        {free_bytes_per_device:>9}
+All devices together have room for {cache_tokens:,} tokens of cache
+Exchange      {exchange_bytes_per_token:>9} for each token"""
+_SPEEDS = """\
 Limits, which no real run reaches
   decode      {memory_bound_tokens_per_second:9,.0f} tokens/s, by memory bandwidth
-  prefill     {compute_bound_tokens_per_second:9,.0f} tokens/s, by arithmetic"""
+  prefill     {compute_bound_tokens_per_second:9,.0f} tokens/s, by arithmetic
+For serve and the other commands: --devices {devices} --tp {tp} --max-sequences {max_sequences}"""
 _COMPILED = """\
 The {name} step of {tokens:,} tokens, sampler included, on each device (compiled in {seconds:.0f} s)
   peak memory {peak_bytes:>9}: weights {weight_bytes}, cache {cache_bytes}, temporaries {temporary_bytes}
   launches    {launches:9,}: {launches_per_layer:.1f} a layer, and {sampler_launches:,} in the sampler
   host syncs  {host_syncs:9,}
   collectives {collectives:9,}, with results of {collective_bytes}
-  sent        {bytes_to_other_hosts:>9} to other hosts, or {bytes_to_other_hosts_per_layer} a layer
-  time        {estimated_seconds:>9}, an estimate from these counts; the hardware's limit is {limit_seconds}"""
+  sent        {bytes_to_other_hosts:>9} to other hosts, or {bytes_to_other_hosts_per_layer} a layer"""
+_TIME = "  time        {estimated_seconds:>9}, an estimate from these counts; the hardware's limit is {limit_seconds}"
 _UNKNOWN_LOOPS = "  {loops_of_unknown_length:,} loops whose length depends on the input are counted as one trip each"
 
 
@@ -62,20 +70,30 @@ def bench(arguments: argparse.Namespace) -> None:
 def plan(arguments: argparse.Namespace) -> None:
     from moemesh.engine import forecast
 
-    def readable(figures: dict[str, Any]) -> dict[str, Any]:
-        sizes = {name: _size(value) for name, value in figures.items() if "bytes" in name}
-        times = {name: f"{value * 1e3:.1f} ms" for name, value in figures.items() if name.endswith("_seconds")}
-        return figures | sizes | times
-
     report = forecast.plan(arguments.model, **given(arguments, PLAN_FLAGS))
-    if arguments.json:
-        print(json.dumps(report))
-        return
-    print(_PLAN.format(verdict="fits" if report["fits"] else "does not fit", **readable(report)))
+    print(json.dumps(report) if arguments.json else "\n".join(_plan_as_text(report)))
+
+
+def _plan_as_text(report: dict[str, Any]) -> Iterator[str]:
+    yield _VERDICT.format(verdict="fits" if report["fits"] else "does not fit", **report)
+    if not report["fits"]:
+        yield f"Why not: {report['problem']}."
+    yield from report["notes"]
+    yield _MEMORY.format(formats=" and ".join(report["weight_formats"]), **_readable(report))
+    if report["fits"]:
+        yield _SPEEDS.format(**report)
     for name, figures in report.get("compiled", {}).items():
-        print(_COMPILED.format(name=name, **readable(figures)))
+        yield _COMPILED.format(name=name, **_readable(figures))
+        if report["fits"]:
+            yield _TIME.format(**_readable(figures))
         if figures["loops_of_unknown_length"]:
-            print(_UNKNOWN_LOOPS.format(**figures))
+            yield _UNKNOWN_LOOPS.format(**figures)
+
+
+def _readable(figures: dict[str, Any]) -> dict[str, Any]:
+    sizes = {name: _size(value) for name, value in figures.items() if "bytes" in name}
+    times = {name: f"{value * 1e3:.1f} ms" for name, value in figures.items() if name.endswith("_seconds") and value}
+    return figures | sizes | times
 
 
 def selftest(arguments: argparse.Namespace) -> None:
@@ -120,5 +138,5 @@ def gpu_check(arguments: argparse.Namespace) -> None:
 
 
 def _size(count: int) -> str:
-    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if abs(count) >= pair[0]), (1e3, "kB"))
     return f"{count / unit:.1f} {name}"

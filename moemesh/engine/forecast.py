@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from moemesh import checks
 from moemesh.convert.hub import ModelFiles
 from moemesh.defaults import DTYPES, EXCHANGES, PADDED
 from moemesh.engine import runtime
+from moemesh.engine.budget import Budget
 from moemesh.engine.gpus import GPUS, GPUS_PER_HOST, Gpu, absent_gpus
 from moemesh.engine.inputs import SMALLEST_GPU_BUCKET, make_buckets
 from moemesh.engine.loading import read_config
-from moemesh.engine.sizing import Limits, Sizes, cache_bytes, choose_sizes, weight_bytes
+from moemesh.engine.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes
 from moemesh.engine.step import Programs
 from moemesh.engine.step_counts import Counts, count_program
 from moemesh.engine.xla_dump import compile_and_dump
@@ -33,11 +34,14 @@ from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
 from moemesh.model.matrix import matrices_of
 from moemesh.model.moe import SparseMoE
+from moemesh.model.quantization import check_quantization_files
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS
 
 MOST_DEVICES_TRIED = 1024
+SPEEDS = ("memory_bound_tokens_per_second", "compute_bound_tokens_per_second")
+STEP_TIMES = ("limit_seconds", "estimated_seconds")
 
 
 @dataclass(frozen=True)
@@ -61,17 +65,13 @@ class Forecast:
     model: Decoder
     gpu: Gpu
     traffic: Traffic
-    sizes: Sizes | None  # as `load` would choose them; None if not even one sequence fits
 
     @classmethod
     def of(cls, config: Config, target: Target, gpu: Gpu, traffic: Traffic) -> "Forecast":
         model = build_model(config, target)
-        traffic = replace(traffic, context=min(traffic.context, model.max_context))
-        seats, free = math.ceil(traffic.sequences / target.mesh.rows), int(gpu.memory * runtime.GPU_MEMORY_FRACTION)
-        try:
-            return cls(model, gpu, traffic, choose_sizes(model, Limits(max_sequences=seats), free, on_cpu=False))
-        except CapacityError:
-            return cls(model, gpu, traffic, None)
+        if traffic.context > model.max_context:
+            raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
+        return cls(model, gpu, traffic)
 
     @property
     def mesh(self) -> MeshShape:
@@ -79,36 +79,71 @@ class Forecast:
 
     @property
     def needed(self) -> Capacity:
-        seats, context = math.ceil(self.traffic.sequences / self.mesh.rows), self.traffic.context
+        seats = math.ceil(self.traffic.sequences / self.mesh.rows)
+        context = self.traffic.context
         return Capacity(seats * math.ceil(context / PAGE_SIZE), PAGE_SIZE, seats, context)
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.model, self.gpu.memory, self.needed)
+
+    @cached_property
+    def sizes(self) -> Sizes | None:
+        """As `load` would choose them; None if it would refuse."""
+        try:
+            return choose_sizes(self.model, Limits(max_sequences=self.needed.seats), self.budget.share, on_cpu=False)
+        except CapacityError:
+            return None
+
+    @property
+    def problem(self) -> str | None:
+        """Why it does not fit."""
+        budget = self.budget
+        if budget.free + budget.cache < 0:
+            return f"each device is {_gigabytes(-budget.free)} short, and has no room even for its weights"
+        if budget.free < 0:
+            return f"each device is {_gigabytes(-budget.free)} short; the weights fit, but not the cache"
+        if self.needed.seats > GPU_STEP_TOKENS:
+            return f"each data row would run {self.needed.seats:,} sequences, and a step takes {GPU_STEP_TOKENS:,}"
+        return None
 
     @property
     def fits(self) -> bool:
-        return self.sizes is not None and self.sizes.capacity.pages >= self.needed.pages
+        return self.problem is None
 
     def report(self) -> dict[str, Any]:
-        return {
+        model = self.model
+        budget = self.budget
+        step_seconds = decode_bytes(model, self.traffic) / self.gpu.bandwidth
+        report = {
             "gpu": self.gpu.name,
             "devices": self.mesh.devices,
             "tp": self.mesh.tp,
+            "max_sequences": self.needed.seats,
             "sequences": self.traffic.sequences,
             "context": self.traffic.context,
-            "fits": self.fits,
-            "memory_bytes_per_device": self.gpu.memory,
-            "weight_bytes_per_device": weight_bytes(self.model),
-            "needed_cache_bytes_per_device": cache_bytes(self.model, self.needed),
+            "fits": True,
+            "problem": None,
+            "weight_formats": _weight_formats(model),
+            "memory_bytes_per_device": budget.memory,
+            "weight_bytes_per_device": budget.weights,
+            "needed_cache_bytes_per_device": budget.cache,
+            "adapter_bytes_per_device": budget.adapters,
+            "workspace_bytes_per_device": budget.workspace,
+            "reserved_bytes_per_device": budget.reserved,
+            "free_bytes_per_device": budget.free,
             "cache_tokens": self.sizes.capacity.pages * PAGE_SIZE * self.mesh.rows if self.sizes else 0,
-            "exchange_bytes_per_token": round(exchange_bytes_per_token(self.model)),
-            "memory_bound_tokens_per_second": self.traffic.sequences
-            * self.gpu.bandwidth
-            / decode_bytes(self.model, self.traffic),
-            "compute_bound_tokens_per_second": self.mesh.devices * self.gpu.flops / flops_per_token(self.model),
+            "exchange_bytes_per_token": round(exchange_bytes_per_token(model)),
+            "memory_bound_tokens_per_second": self.traffic.sequences / step_seconds,
+            "compute_bound_tokens_per_second": self.mesh.devices * self.gpu.flops / flops_per_token(model),
         }
+        return _not_fitting(report, self.problem) if self.problem else report
 
     def compile(self, config: Config) -> Iterator[tuple[str, CompiledStep]]:
         """The decode step and the largest prefill step, with the cache that `load` would make."""
         assert self.sizes is not None
-        devices, target = absent_gpus(self.mesh.devices, self.gpu), self.model.target
+        devices = absent_gpus(self.mesh.devices, self.gpu)
+        target = self.model.target
         model = build_model(config, replace(target, kernels=select_kernels(devices[0], target.dtype)))
         programs = Programs(model, self.mesh.build(devices), self.sizes.capacity, model.vocab_size)
         buckets = make_buckets(self.sizes.step_tokens, self.sizes.sequences, smallest=SMALLEST_GPU_BUCKET)
@@ -150,34 +185,89 @@ class Forecast:
 def plan(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     gpu: str = "h100",
     devices: int | None = None,
     tp: int | None = None,
     dtype: str = "bfloat16",
+    quantize: str | None = None,
     redundant_experts: int = 0,
     exchange: str = PADDED,
     sequences: int = Traffic.sequences,
-    context: int = Traffic.context,
+    context: int | None = None,
     compile: bool = False,
 ) -> dict[str, Any]:
-    """What `moemesh plan --json` prints. `model` may also be the path of a config file."""
+    """What `moemesh plan --json` prints; docs/plan.md has the keys. `model` may also be the path of a config file."""
     card = GPUS[checks.choice("gpu", gpu, GPUS)]
-    traffic = Traffic(checks.integer("sequences", sequences, 1, 2**16), checks.integer("context", context, 1))
-    spare = checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
-    target = Target(jnp.dtype(checks.choice("dtype", dtype, DTYPES)), redundant_experts=spare)
-    target = replace(target, exchange=checks.choice("exchange", exchange, EXCHANGES))
-    is_file = os.path.isfile(model)  # noqa: PTH113 (Path's version raises for a name that is too long)
-    config = Config(read_json_object(Path(model)), str(model)) if is_file else read_config(ModelFiles.find(model))
+    checks.integer("sequences", sequences, 1, 2**16)
+    target = Target(
+        jnp.dtype(checks.choice("dtype", dtype, DTYPES)),
+        redundant_experts=checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2),
+        exchange=checks.choice("exchange", exchange, EXCHANGES),
+        quantize=None if quantize is None else checks.choice("quantize", quantize, ["int8"]),
+    )
+    config = _find_config(model, revision)
+    whole = build_model(config, target)
+
+    notes = []
+    if context is None:
+        context = min(Traffic.context, whole.max_context)
+        if context < Traffic.context:
+            notes.append(f"The context is the model's longest, {context:,} tokens, not the usual {Traffic.context:,}.")
+    if quantize and not whole.moe:
+        notes.append(f"quantize={quantize} changes nothing, because this model has no experts.")
+    traffic = Traffic(sequences, checks.integer("context", context, 1))
     forecast = _choose_mesh(config, target, card, traffic, devices, tp)
-    report = forecast.report()
-    if compile and forecast.sizes:
-        report["compiled"], start = {}, time.perf_counter()
-        for name, step in forecast.compile(config):
-            report["compiled"][name] = {**forecast.step_figures(name, step), "seconds": time.perf_counter() - start}
-            start = time.perf_counter()
-        report["peak_bytes_per_device"] = max(step["peak_bytes"] for step in report["compiled"].values())
-        report["fits"] &= report["peak_bytes_per_device"] <= card.memory * runtime.GPU_MEMORY_FRACTION
+    if forecast.mesh.tp > GPUS_PER_HOST:
+        notes.append(f"With tp={forecast.mesh.tp}, every layer's sums cross the network; the limits leave that out.")
+    if compile and not forecast.sizes:
+        notes.append("Nothing was compiled, because the model would not load.")
+
+    report = forecast.report() | {"notes": notes}
+    return _with_compiled_steps(report, forecast, config) if compile and forecast.sizes else report
+
+
+def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
+    if not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113 (Path's versions raise for some names)
+        return read_config(ModelFiles.find(model, revision=revision))
+    if revision is not None:
+        raise InputError(f"revision is for a hub id, and {model} is a file")
+    path = Path(model).expanduser()
+    for prefix in ("", f"{path.stem}."):  # in a folder of many models' configs, the files are named after them
+        check_quantization_files(path.parent, lambda name: str(path.with_name(name)), prefix)
+    return Config(read_json_object(path), str(model))
+
+
+def _with_compiled_steps(report: dict[str, Any], forecast: Forecast, config: Config) -> dict[str, Any]:
+    steps = {}
+    start = time.perf_counter()
+    for name, step in forecast.compile(config):
+        steps[name] = {**forecast.step_figures(name, step), "seconds": time.perf_counter() - start}
+        start = time.perf_counter()
+    peak = max(step["peak_bytes"] for step in steps.values())
+    report = report | {"compiled": steps, "peak_bytes_per_device": peak}
+    problem = forecast.problem
+    if problem is None and peak > forecast.budget.share:
+        problem = f"a compiled step needs {_gigabytes(peak - forecast.budget.share)} more than JAX has of each device"
+    return _not_fitting(report, problem) if problem else report
+
+
+def _not_fitting(report: dict[str, Any], problem: str) -> dict[str, Any]:
+    """What cannot run has no speed."""
+    report = report | {"fits": False, "problem": problem} | dict.fromkeys(SPEEDS)
+    if "compiled" in report:
+        report["compiled"] = {name: step | dict.fromkeys(STEP_TIMES) for name, step in report["compiled"].items()}
     return report
+
+
+def _weight_formats(model: Decoder) -> list[str]:
+    """The model's own type, then any that matrices are packed in."""
+    codes = {matrix.encoding.code for matrix in matrices_of(model) if matrix.encoding}
+    return [jnp.dtype(model.target.dtype).name, *sorted(codes)]
+
+
+def _gigabytes(count: float) -> str:
+    return f"{math.ceil(count / 1e8) / 10:,.1f} GB"
 
 
 def memory_figures(program: jax.stages.Compiled) -> dict[str, int]:
@@ -245,24 +335,64 @@ def _moe_layers(model: Decoder) -> list[SparseMoE]:
 def _choose_mesh(
     config: Config, target: Target, gpu: Gpu, traffic: Traffic, devices: int | None, tp: int | None
 ) -> Forecast:
-    """The fewest devices that fit, as whole hosts or part of one; and on them, the `tp` with the least to read."""
-    counts = [1, 2, 4, *range(GPUS_PER_HOST, MOST_DEVICES_TRIED + 1, GPUS_PER_HOST)]
+    """The fewest devices that fit, as whole hosts or part of one, and the best `tp` on them."""
     if tp is not None:
-        counts = sorted({math.lcm(count, checks.integer("tp", tp, 1, runtime.MAX_DEVICES)) for count in counts})
-    forecasts: list[Forecast] = []
-    for count in counts if devices is None else [checks.integer("devices", devices, 1, runtime.MAX_DEVICES)]:
-        forecasts = []
+        checks.integer("tp", tp, 1, runtime.MAX_DEVICES)
+
+    def forecast_on(count: int, size: int) -> Forecast | None:
         hosts = count // GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else 1
-        for size in [size for size in (1, 2, 4, 8) if count % size == 0] if tp is None else [tp]:
-            try:
-                forecasts.append(Forecast.of(config, replace(target, mesh=MeshShape(count, size, hosts)), gpu, traffic))
-            except InputError:  # this `tp` does not suit the model
-                if size in (tp, 1):
-                    raise
-        if fitting := [forecast for forecast in forecasts if forecast.fits]:
-            return min(fitting, key=lambda forecast: decode_bytes(forecast.model, forecast.traffic))
-    if devices is None:
-        raise CapacityError(
-            f"no mesh of up to {counts[-1]} devices fits; try a larger tp, or fewer or shorter sequences"
-        )
-    return forecasts[-1]
+        try:
+            return Forecast.of(config, replace(target, mesh=MeshShape(count, size, hosts)), gpu, traffic)
+        except InputError:  # this `tp` would split a head, or a packed word
+            if size in (tp, 1):
+                raise
+            return None
+
+    def forecasts_on(count: int, sizes: list[int]) -> list[Forecast]:
+        return [forecast for size in sizes if (forecast := forecast_on(count, size))]
+
+    if devices is not None:
+        checks.integer("devices", devices, 1, runtime.MAX_DEVICES)
+        return _best(forecasts_on(devices, [tp] if tp else _tensor_sizes(devices)))
+
+    counts = [1, 2, 4, *range(GPUS_PER_HOST, MOST_DEVICES_TRIED + 1, GPUS_PER_HOST)]
+    counts = sorted({math.lcm(count, tp or 1) for count in counts})
+    counts = [count for count in counts if count <= MOST_DEVICES_TRIED] or counts[:1]
+    # For each `tp`, the largest mesh. If that does not fit, no smaller one needs to be built.
+    largest: dict[int, Forecast | None] = {}
+
+    def may_fit(size: int) -> bool:
+        if size not in largest:
+            largest[size] = forecast_on(max(count for count in counts if count % size == 0), size)
+        forecast = largest[size]
+        return forecast is not None and forecast.fits
+
+    for count in counts:
+        sizes = list(filter(may_fit, [tp] if tp else _tensor_sizes(count)))
+        if fitting := [forecast for forecast in forecasts_on(count, sizes) if forecast.fits]:
+            return _best(fitting)
+    nearest = _best([forecast for forecast in largest.values() if forecast])
+    raise CapacityError(
+        f"the model does not fit with {traffic.sequences:,} sequences of {traffic.context:,} tokens: no mesh of up to "
+        f"{counts[-1]:,} devices has room. On {nearest.mesh.devices:,} with tp={nearest.mesh.tp}, {nearest.problem}. "
+        f"Try fewer or shorter sequences{', or another tp' if tp else ''}"
+    )
+
+
+def _tensor_sizes(devices: int) -> list[int]:
+    """Those whose groups lie inside a host, or consist of whole hosts."""
+    host = min(devices, GPUS_PER_HOST)
+    return [tp for tp in range(1, devices + 1) if devices % tp == 0 and (host % tp == 0 or tp % host == 0)]
+
+
+def _best(forecasts: list[Forecast]) -> Forecast:
+    """Of those that fit, the one with the least to read among those whose tensor groups span the fewest hosts.
+
+    If none does, the one that comes nearest.
+    """
+
+    def cost(forecast: Forecast) -> tuple[int, float]:
+        return math.ceil(forecast.mesh.tp / GPUS_PER_HOST), decode_bytes(forecast.model, forecast.traffic)
+
+    fitting = [forecast for forecast in forecasts if forecast.fits]
+    return min(fitting, key=cost) if fitting else max(forecasts, key=lambda forecast: forecast.budget.free)

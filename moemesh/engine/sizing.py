@@ -14,11 +14,14 @@ from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import weight_buffers
 
+CPU_STEP_TOKENS = 512
+GPU_STEP_TOKENS = 2048
 CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
 SEATS_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
 SEQUENCES_PER_SAVED_STATE = 4
-LORA_RANKS, GPU_BANK_SHARE = (64, 32, 16), 0.015  # by default, the first rank whose bank takes no more of free memory
+LORA_RANKS = (64, 32, 16)
+GPU_BANK_SHARE = 0.015  # of free memory: the most that the bank of the default rank takes
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
 
@@ -54,20 +57,19 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     if limits.max_context and limits.max_context > model.max_context:
         raise InputError(f"max_context={limits.max_context} is more than the model's {model.max_context} positions")
     context = limits.max_context or model.max_context
-    step_tokens = limits.max_batch_tokens or (512 if on_cpu else 2048)
+    step_tokens = limits.max_batch_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
 
     def cache_of(pages: int, seats: int) -> int:
         return cache_bytes(model, Capacity(pages, PAGE_SIZE, seats, context)) * (mesh.devices if on_cpu else 1)
 
-    # The bank is made with the first adapter. A GPU must keep room for it, and for its successor.
-    affordable = (rank for rank in LORA_RANKS if on_cpu or bank_bytes(model, rank) <= GPU_BANK_SHARE * free_bytes)
-    lora_rank = next(affordable, 0) if limits.lora_rank is None else limits.lora_rank
-    weights = weight_bytes(model, on_cpu=on_cpu) + (0 if on_cpu or not lora_rank else 2 * bank_bytes(model, lora_rank))
-    room = free_bytes if on_cpu else int(free_bytes * (1 - GPU_WORKSPACE_SHARE))
+    lora_rank = limits.lora_rank
+    if lora_rank is None:
+        lora_rank = LORA_RANKS[0] if on_cpu else gpu_lora_rank(model, free_bytes)
+    weights = weight_bytes(model, on_cpu=on_cpu) + (0 if on_cpu else adapter_bytes(model, lora_rank))
+    room = free_bytes - (0 if on_cpu else workspace_bytes(free_bytes))
     seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
-    seats = sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
-    if model.is_recurrent:
-        seats += max(sequences // SEQUENCES_PER_SAVED_STATE, 2)
+    sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
+    seats = seats_for(model, sequences)
     pages_that_fit = (room - weights - cache_of(0, seats)) // cache_of(1, 0)
     if limits.cache_tokens:
         pages = least = _pages(limits.cache_tokens / mesh.rows)
@@ -93,6 +95,26 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
         )
     return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens, sequences, lora_rank)
+
+
+def seats_for(model: Decoder, sequences: int) -> int:
+    """A recurrent model has more than its running sequences need, for the states of cached prefixes."""
+    return sequences + (max(sequences // SEQUENCES_PER_SAVED_STATE, 2) if model.is_recurrent else 0)
+
+
+def gpu_lora_rank(model: Decoder, free_bytes: int) -> int:
+    """The default: the largest that is affordable, or 0."""
+    affordable = (rank for rank in LORA_RANKS if bank_bytes(model, rank) <= GPU_BANK_SHARE * free_bytes)
+    return next(affordable, 0)
+
+
+def adapter_bytes(model: Decoder, rank: int) -> int:
+    """The bank is made with the first adapter. A GPU must keep room for it, and for its successor."""
+    return 2 * bank_bytes(model, rank) if rank else 0
+
+
+def workspace_bytes(free_bytes: int) -> int:
+    return math.ceil(free_bytes * GPU_WORKSPACE_SHARE)
 
 
 def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:

@@ -3,21 +3,25 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import jax.numpy as jnp
 import pytest
 
-from moemesh import CapacityError, InputError
+from moemesh import CapacityError, CheckpointError, InputError
 from moemesh.cli import main
+from moemesh.convert.hub import ModelFiles
+from moemesh.diagnostics.shapes import MXFP4_EXPERTS
 from moemesh.engine import runtime
 from moemesh.engine.forecast import Forecast, Traffic, plan
 from moemesh.engine.gpus import GPUS
-from moemesh.engine.sizing import weight_bytes
+from moemesh.engine.sizing import Limits, choose_sizes, weight_bytes
 from moemesh.engine.step import weights
 from moemesh.model.config import Config
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
-from tests.support import MODELS, load_tiny, published_file
+from tests.engine import published_shapes
+from tests.support import MODELS, copy_model, load_tiny, published_file
 
 QWEN3_30B = MODELS.parents[2] / "benchmarks" / "qwen3-30b-a3b"
 INSTRUCTION = re.compile(r" = \(?(\w+)\[([\d,]+)\]\S* (?:[^=]*\) )?([\w-]+)\(")
@@ -43,10 +47,126 @@ def test_without_devices_it_names_the_smallest_mesh(capsys):
     assert not plan(QWEN3_30B, devices=1)["fits"]
 
 
-def test_it_counts_the_weights_that_load_puts_on_a_device():
-    with load_tiny("deepseek_v3_fp8", devices=4, tp=2) as engine:
+@pytest.mark.parametrize(
+    ("model", "settings", "packed"),
+    [("deepseek_v3_fp8", {"devices": 4, "tp": 2}, "fp8"), ("granitemoe", {"devices": 2, "quantize": "int8"}, "int8")],
+)
+def test_it_counts_the_weights_that_load_puts_on_a_device(model, settings, packed):
+    with load_tiny(model, **settings) as engine:
         loaded = sum(array.addressable_shards[0].data.nbytes for array in weights(engine.model))
-    assert plan(MODELS / "deepseek_v3_fp8", devices=4, tp=2, dtype="float32")["weight_bytes_per_device"] == loaded
+    report = plan(MODELS / model, dtype="float32", **{"tp": 1} | settings)
+    assert report["weight_bytes_per_device"] == loaded
+    assert report["weight_formats"] == ["float32", packed]
+
+
+def saved(folder, config, name="config.json"):
+    (folder / name).write_text(json.dumps(config))
+    return folder / name
+
+
+@pytest.mark.parametrize("flags", [["--devices=1"], ["--devices=1", "--quantize=int8", "--context=4096"]])
+def test_the_lines_add_up_to_the_devices_memory(flags, capsys):
+    assert main(["plan", str(QWEN3_30B), *flags, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    memory = report.pop("memory_bytes_per_device")
+    assert sum(size for name, size in report.items() if name.endswith("_bytes_per_device")) == memory
+    assert report["fits"] == (report["free_bytes_per_device"] >= 0) == (len(flags) > 1)
+
+    assert main(["plan", str(QWEN3_30B), *flags]) == 0
+    lines = re.findall(r"^  \w+ +(\S+) ([kMG])B", capsys.readouterr().out, re.M)
+    total, *parts = (float(size) * {"k": 1e3, "M": 1e6, "G": 1e9}[unit] for size, unit in lines)
+    assert total == memory
+    assert sum(parts) == pytest.approx(total, abs=len(parts) * 0.05e9)  # each is rounded
+
+
+@pytest.mark.parametrize("config", [published_shapes.qwen3(48), published_shapes.glm_5_3_flash(8)], ids=["qwen", "glm"])
+def test_memory_is_free_exactly_as_far_as_load_would_find_room(config):
+    """With adapters, the page table, and a recurrent model's seats for cached prefixes."""
+    forecast = Forecast.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
+    page = forecast.budget.cache - replace(forecast, traffic=Traffic(8, 1024 - 16)).budget.cache
+    sizes = choose_sizes(forecast.model, Limits(max_sequences=8), int(84.9e9 * 0.92), on_cpu=False)
+    assert forecast.budget.adapters > 0
+    assert sizes.capacity.pages == forecast.needed.pages + forecast.budget.free // (page // 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--dtype=float32"], "no room even for its weights"),
+        ([], "the weights fit, but not the cache"),
+        (["--sequences=4096", "--context=1"], "would run 4,096 sequences"),
+    ],
+)
+def test_what_does_not_fit_gets_the_reason_and_no_speed(flags, reason, capsys):
+    assert main(["plan", str(QWEN3_30B), "--devices=1", *flags]) == 0
+    shown = capsys.readouterr().out
+    assert "does not fit" in shown and reason in shown and "tokens/s" not in shown
+    assert main(["plan", str(QWEN3_30B), "--devices=1", "--json", *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["memory_bound_tokens_per_second"] is report["compute_bound_tokens_per_second"] is None
+    assert reason in report["problem"]
+
+
+def test_it_says_when_the_default_context_is_too_long_or_quantize_is_idle(capsys):
+    assert main(["plan", str(MODELS / "llama"), "--quantize=int8"]) == 0
+    shown = capsys.readouterr().out
+    assert "the model's longest, 256 tokens" in shown and "has no experts" in shown
+
+
+def test_it_follows_jaxs_share_of_the_gpu(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    report = plan(QWEN3_30B, devices=1, context=16)
+    assert not report["fits"] and report["reserved_bytes_per_device"] == 84.9e9 / 2
+
+
+@pytest.mark.parametrize(("devices", "mesh"), [(None, (16, 16)), (32, (32, 16))])
+def test_a_tensor_group_spans_as_few_hosts_as_it_can(tmp_path, devices, mesh):
+    widths = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
+    dense = {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 126, **widths}  # 810 GB
+    report = plan(saved(tmp_path, dense), devices=devices, sequences=8, context=2048)
+    assert report["fits"] and (report["devices"], report["tp"]) == mesh
+    assert "cross the network" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "quant_algo='NVFP4'"),
+        ("quantize_config.json", {"bits": 4, "group_size": 128}, "bits=4"),
+        ("quant_config.json", {"w_bit": 4}, "w_bit=4"),
+    ],
+)
+def test_a_format_that_only_another_file_describes_is_refused(tmp_path, name, content, cause):
+    saved(copy_model(tmp_path, "qwen3_moe"), content, name)
+    for attempt, path in (plan, tmp_path), (plan, tmp_path / "config.json"), (load_tiny, tmp_path):
+        with pytest.raises(CheckpointError, match=f"{name}: .*{cause}"):
+            attempt(path)
+
+
+def test_an_outer_quantization_config_overrules_the_text_models(tmp_path):
+    config = json.loads((MODELS / "kimi_k25_int4" / "config.json").read_text())
+    assert plan(saved(tmp_path, config))["weight_formats"] == ["bfloat16", "int4"]
+    with pytest.raises(CheckpointError, match="quant_method='modelopt'"):
+        plan(saved(tmp_path, config | {"quantization_config": {"quant_method": "modelopt"}}))
+
+
+def test_only_the_modules_that_a_config_quantises_are_counted_as_packed(tmp_path):
+    def weights_with(targets, ignore):
+        group = {"targets": targets, "weights": {"group_size": 32}}
+        settings = MXFP4_EXPERTS | {"config_groups": {"all": group}, "ignore": ignore}
+        config = published_shapes.qwen3(2) | {"quantization_config": settings}
+        return plan(saved(tmp_path, config), devices=1)["weight_bytes_per_device"]
+
+    attention = 2 * 2048 * 128 * (32 + 4 + 4 + 32)  # weights, in both layers
+    experts_alone = weights_with(["Linear"], []) + attention * (2 - 1 / 2 - 1 / 32)
+    assert weights_with(["re:.*experts.*"], []) == experts_alone
+    assert weights_with(["Linear"], ["model.layers.*.self_attn"]) == experts_alone
+
+
+def test_a_revision_reaches_the_hub(monkeypatch, capsys):
+    monkeypatch.setattr(ModelFiles, "find", lambda model, revision: ModelFiles(MODELS / revision))
+    assert main(["plan", "owner/name", "--revision=deepseek_v3_fp8"]) == 0
+    assert "in bfloat16 and fp8" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -54,12 +174,15 @@ def test_it_counts_the_weights_that_load_puts_on_a_device():
     [
         ({"gpu": "v100"}, InputError, "a100, h100, h200, b200"),
         ({"devices": 6, "tp": 4}, InputError, "does not divide"),
+        ({"context": 40961}, InputError, "more than the model's 40960 positions"),
+        ({"quantize": "fp8"}, InputError, "int8"),
+        ({"revision": "main"}, InputError, "revision"),
         ({"sequences": 2**16, "context": 40000, "tp": 1}, CapacityError, "no mesh"),
     ],
 )
 def test_a_plan_that_cannot_be_made(arguments, error, cause):
     with pytest.raises(error, match=cause):
-        plan(QWEN3_30B, **arguments)
+        plan(QWEN3_30B / "config.json", **arguments)
 
 
 @pytest.mark.gpu_compile
