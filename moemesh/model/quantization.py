@@ -9,13 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from moemesh.defaults import QUANTIZATION_FILES
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import read_json_object
 from moemesh.kernels.packed import Code
 from moemesh.model.config import Config
 
-# ModelOpt, AutoGPTQ and AutoAWQ can describe their formats in these files alone, and leave config.json as it was.
-QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _OTHER_SECTIONS = ("quantization", "compression_config")  # MLX's, and that of early compressed-tensors
 _METHODS = ("fp8", "compressed-tensors")
 _NAMING_FIELDS = ("quant_method", "quant_algo", "kv_cache_quant_algo", "format", "mode", "bits", "w_bit")

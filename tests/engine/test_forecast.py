@@ -82,6 +82,7 @@ def test_the_lines_add_up_to_the_devices_memory(flags, capsys):
 @pytest.mark.parametrize("config", [published_shapes.qwen3(48), published_shapes.glm_5_3_flash(8)], ids=["qwen", "glm"])
 def test_memory_is_free_exactly_as_far_as_load_would_find_room(config):
     """With adapters, the page table, and a recurrent model's seats for cached prefixes."""
+    config = config | {"max_position_embeddings": 2**26}  # so that the cache takes all that is left
     forecast = Forecast.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
     page = forecast.budget.cache - replace(forecast, traffic=Traffic(8, 1024 - 16)).budget.cache
     sizes = choose_sizes(forecast.model, Limits(max_sequences=8), int(84.9e9 * 0.92), on_cpu=False)
