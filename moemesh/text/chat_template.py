@@ -1,97 +1,165 @@
-"""Chat templates, rendered in sandboxed Jinja with the helpers that transformers gives them."""
+"""Makes a prompt with a checkpoint's chat template, and sees that all of the conversation is in it."""
 
-import json
 from collections.abc import Mapping
-from datetime import datetime
-from functools import cache
-from typing import Any, ClassVar, NoReturn
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
-
-from moemesh.errors import CheckpointError, InputError
+from moemesh import checks
+from moemesh.errors import InputError, brief
+from moemesh.text.conversation import Message, read_conversation, refuse_own_tools
 from moemesh.text.messages import check_messages, map_strings
+from moemesh.text.templates import rewrites
+from moemesh.text.templates.declarations import Declarations, list_tools, protect_tags, trace_names
+from moemesh.text.templates.dialect import Dialect
+from moemesh.text.templates.jinja import Json, Template, TemplateRefusalError
+from moemesh.text.templates.probing import USER, learn_dialect
+from moemesh.text.templates.rewrites import Chat, Rewrite
+from moemesh.text.templates.tracing import Kind, Piece, Tracer, remove_tags
 from moemesh.text.tokenizer import ChatFormat, Tokenizer
-from moemesh.text.tools import FORMATS
+
+# What to try, mildest first, when a template loses a piece that it shows in other conversations.
+_REMEDIES: dict[Kind, tuple[Rewrite, ...]] = {
+    Kind.NAME: (rewrites.names_in_text,),
+    Kind.INSTRUCTION: (
+        rewrites.developer_as_system,
+        rewrites.one_leading_instruction,
+        rewrites.late_instructions_as_user,
+        rewrites.leading_instructions_as_user,
+    ),
+    Kind.USER_TEXT: (rewrites.alternate_roles,),
+    Kind.ASSISTANT_TEXT: (rewrites.text_before_calls, rewrites.alternate_roles),
+    Kind.CALL: (rewrites.one_call_a_turn, rewrites.text_before_calls, rewrites.calls_as_text),
+    Kind.RESULT: (rewrites.results_in_order, rewrites.stray_results_as_user, rewrites.results_as_user),
+}
+_AFTER_A_REFUSAL = (rewrites.text_before_calls, rewrites.stray_results_as_user, rewrites.results_as_user)
+_CUT = "\ufdd0\ufdd3"  # where a prompt that continues its last message ends; protected text never has it
 
 
 class ChatTemplate(ChatFormat):
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         """`sources` has the template "default", and perhaps "tool_use" for conversations with tools."""
-        self._sources, self._named_tokens = sources, named_tokens
-        self._compile = cache(_compile)
+        self._sources = sources
+        self._named_tokens = named_tokens
+        self._writers: dict[tuple[str, str], _PromptWriter] = {}  # made when first needed
 
-    def encode(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
-        source = self._sources["tool_use" if tools and "tool_use" in self._sources else "default"]
-        conversation = [_protect(tokenizer, message, "tool_calls" in source) for message in check_messages(messages)]
-        variables = {**self._named_tokens, "documents": None, "add_generation_prompt": True}
-        variables |= map_strings({**options, "tools": tools}, tokenizer._guard.protect) | {"messages": conversation}
-        template = self._compile(source)
-        try:
+    def encode(
+        self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
+    ) -> list[int]:
+        conversation = read_conversation([_protect(tokenizer, message) for message in check_messages(messages)])
+        tools = protect_tags(_check_tools(map_strings(tools, tokenizer._guard.protect)), tokenizer._guard)
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        key = name, tokenizer.tool_format
+        if key not in self._writers:
+            self._writers[key] = _PromptWriter(Template(self._sources[name], self._named_tokens), tokenizer.tool_format)
+        request = _Request(conversation, tools, map_strings(options, tokenizer._guard.protect), token_limit)
+        return tokenizer._encode_within(self._writers[key].write(request), False, token_limit)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """All of its text is protected."""
+
+    messages: list[Message]
+    tools: list[Json] | None
+    options: Json
+    token_limit: int | None
+
+
+class _PromptWriter:
+    def __init__(self, template: Template, tool_format: str) -> None:
+        self._template = template
+        self._tool_format = tool_format
+        self._dialect = learn_dialect(template, tool_format)
+        question = self._dialect.write(Chat([USER], tool_format))
+        self._declarations = Declarations(lambda tools: template.render(question, tools, {}))
+
+    def write(self, request: _Request) -> str:
+        if "tools" not in self._template.fields:
+            refuse_own_tools(request.messages)
+        if request.options.get("documents") and "documents" not in self._template.words:
+            raise InputError("the model's chat template does not read documents; put them in a message")
+        if checks.flag("continue_final_message", request.options.get("continue_final_message", False)):
+            return self._continue(request)
+        return self._write_with_tools(request)
+
+    def _continue(self, request: _Request) -> str:
+        """A prompt that stops at the end of the last message's text."""
+        *earlier, last = request.messages
+        if request.options.get("add_generation_prompt") or last.calls:
+            raise InputError("continue_final_message goes with neither add_generation_prompt nor a last call to a tool")
+        *parts, end = last.parts or ("",)
+        messages = [*earlier, replace(last, parts=(*parts, f"{end}{_CUT} "))]
+        options = request.options | {"add_generation_prompt": False}
+        kept, cut, rest = self._write_with_tools(replace(request, messages=messages, options=options)).rpartition(_CUT)
+        if not cut:
+            raise InputError("the model's chat template changes the last message too much for continue_final_message")
+        return kept if rest.startswith(" ") else kept.rstrip()  # the template trims messages
+
+    def _write_with_tools(self, request: _Request) -> str:
+        if not request.tools:
+            return self._write(request, "")
+        given, listed = self._declarations.divide(request.tools)
+        if given:
+            with suppress(_LostToolError):
+                return self._write(replace(request, tools=given), list_tools(listed, None) if listed else "")
+        return self._write(replace(request, tools=None), list_tools(request.tools, self._tool_format))
+
+    def _write(self, request: _Request, tool_list: str) -> str:
+        """`tool_list` declares the tools that the template does not."""
+        tracer = Tracer()
+        messages = request.messages
+        traced = tracer.trace_messages(messages)
+        traced_tools = list(trace_names(request.tools, tracer)) if request.tools else request.tools
+        if tool_list:
+            messages = rewrites.with_instruction(messages, tool_list)
+            traced = rewrites.with_instruction(traced, tracer.tag(Piece(Kind.INSTRUCTION, "the tools")))
+        dialect = self._fit(replace(request, messages=traced, tools=traced_tools), tracer)
+        return self._render(replace(request, messages=messages), dialect)
+
+    def _render(self, request: _Request, dialect: Dialect) -> str:
+        messages = dialect.write(Chat(request.messages, self._tool_format))
+        return self._template.render(messages, request.tools, request.options, request.token_limit)
+
+    def _fit(self, traced: _Request, tracer: Tracer) -> Dialect:
+        """The template's dialect, with whatever further rewrites it takes to show all of this conversation."""
+        dialect = self._dialect
+        failure: InputError | None = None
+        while True:
             try:
-                prompt = template.render(variables)
-            except TypeError:  # most templates take a call's arguments as a dict, but DeepSeek's join them as text
-                for call in (call for message in conversation for call in message.get("tool_calls", ())):
-                    call["function"]["arguments"] = _to_json(call["function"]["arguments"])
-                prompt = template.render(variables)
-        except Exception as error:  # a template is a program, and can fail in any way that Python can
-            raise InputError(f"the model's chat template refused these messages: {error}") from None
-        return tokenizer._encode_protected(prompt, add_special_tokens=False)
+                lost = tracer.find_lost(self._render(traced, dialect))
+            except TemplateRefusalError as refusal:
+                failure = failure or InputError(remove_tags(str(refusal)))
+                remedies: tuple[Rewrite, ...] = _AFTER_A_REFUSAL
+            else:
+                if not lost:
+                    return dialect
+                if lost[0].kind is Kind.TOOL:
+                    raise _LostToolError
+                failure = InputError(f"the model's chat template has no way to show {lost[0].label}")
+                remedies = _REMEDIES[lost[0].kind]
+            remedy = _first_useful(remedies, Chat(traced.messages, self._tool_format), dialect)
+            if remedy is None:
+                raise failure
+            dialect = dialect.adding(remedy)
 
 
-def _protect(tokenizer: Tokenizer, message: dict[str, Any], template_writes_calls: bool) -> dict[str, Any]:
-    content = "".join(message["content"])
-    protected = map_strings(message | {"content": content}, tokenizer._guard.protect)
-    if message["role"] == "assistant":
-        protected["content"] = tokenizer._reply_guard.protect(content)
-        if "tool_calls" in message and not template_writes_calls:
-            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in protected["tool_calls"]]
-            protected["content"] += FORMATS[tokenizer.tool_format].write_calls(calls) or ""
-    return protected
+class _LostToolError(Exception):
+    """The template shows a tool in other conversations, but not in this one."""
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _first_useful(remedies: tuple[Rewrite, ...], chat: Chat, dialect: Dialect) -> Rewrite | None:
+    present = rewrites.apply(chat, dialect.rewrites)
+    return next((remedy for remedy in remedies if rewrites.apply(chat, {*dialect.rewrites, remedy}) != present), None)
 
 
-def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    try:
-        return environment.from_string(source)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-        raise CheckpointError(f"the model's chat template is not valid Jinja: {error}") from None
+def _protect(tokenizer: Tokenizer, message: dict[str, Any]) -> dict[str, Any]:
+    guard = tokenizer._reply_guard if message["role"] == "assistant" else tokenizer._guard
+    protected = map_strings(message | {"content": None}, tokenizer._guard.protect)
+    return protected | {"content": [guard.protect(part) for part in message["content"]]}
 
 
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return _keep_breaks(text) if ensure_ascii else text
-
-
-def _keep_breaks(ascii_json: str) -> str:
-    """Spelt as escapes, the characters that protect markers would reach the model."""
-    return ascii_json.replace(r"\ufdd0\ufdd1", "\ufdd0\ufdd1").replace(r"\ufdd0\ufdd2", r"\ufdd0")
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _check_tools(tools: Any) -> list[Json] | None:
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise InputError(f"tools must be a list of function declarations, not {brief(tools)}")
+    return tools

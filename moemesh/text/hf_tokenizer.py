@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import tokenizers
 
 from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import read_text
+from moemesh.text.declared_tokens import DeclaredTokens
 from moemesh.text.markers import BREAK, ESCAPE, LITERAL_ESCAPE
 from moemesh.text.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, declared: DeclaredTokens) -> None:
         text = read_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
@@ -31,14 +31,16 @@ class HuggingFaceTokenizer(Tokenizer):
             raise CheckpointError(f"{path} is not a tokenizer: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        _add_tokens(self._backend, declared)
         added = self._backend.get_added_tokens_decoder()
         self._added_tokens = {token.content: token_id for token_id, token in added.items()}
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
-        eos = self._backend.token_to_id(named_tokens.get("eos_token", ""))
+        eos = self._backend.token_to_id(declared.named.get("eos_token", ""))
         self.eos_token_ids = () if eos is None else (eos,)
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
-        self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
+        self._is_byte_level = b'"ByteLevel"' in decoder
+        self._has_byte_tokens = b'"ByteFallback"' in decoder
 
     def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
         token = self._backend.id_to_token(token_id)
@@ -81,3 +83,20 @@ class HuggingFaceTokenizer(Tokenizer):
         own = [description["normalizer"]] if description["normalizer"] else []
         description["normalizer"] = {"type": "Sequence", "normalizers": steps + own}
         return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, declared: DeclaredTokens) -> None:
+    """As in transformers, a new token takes the next free id, whichever id it is declared with."""
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    named = set(declared.named.values())
+    changed = {}
+    for token in declared.numbered:
+        own = known.get(token.content)
+        if token.content in named or (own is not None and own.special):
+            token.special = True
+        if own is None or own.__getstate__() != token.__getstate__():
+            changed[token.content] = token
+    for token in declared.special:
+        if token.content not in known:
+            changed.setdefault(token.content, token)
+    backend.add_tokens(list(changed.values()))

@@ -1,14 +1,17 @@
 """Kimi-K3's chat format, which has no template: nested elements, each piece of which is tokenised apart."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError
+from moemesh.text.conversation import Call, Message, read_conversation, refuse_own_tools
+from moemesh.text.length import too_long
 from moemesh.text.messages import check_messages, map_strings
-from moemesh.text.tokenizer import ChatFormat, Tokenizer, check_text
+from moemesh.text.tokenizer import ChatFormat, Tokenizer
 
 OPEN, CLOSE, SEPARATOR, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 OPTIONS = ("thinking", "enable_thinking", "thinking_effort", "tool_choice", "response_format", "add_generation_prompt")
@@ -34,17 +37,22 @@ JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", di
 
 
 class KimiK3Chat(ChatFormat):
-    def encode(self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]:
+    def encode(
+        self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
+    ) -> list[int]:
         checks.known_names("template option", options, OPTIONS)
-        messages, tools, options = (map_strings(value, str) for value in (check_messages(messages), tools, options))
+        conversation = read_conversation(map_strings(check_messages(messages), str))
+        refuse_own_tools(conversation)
+        tools = map_strings(tools, str)
+        options = map_strings(options, str)
         thinks = checks.flag("thinking", options.get("thinking", options.get("enable_thinking", True)))
-        out = _Writer(tokenizer)
+        out = _Writer(tokenizer, token_limit)
         if tools:
             out.notice("tool-declare", TOOLS.format(_compact(tools)))
         if thinks:
             effort = checks.choice("thinking_effort", options.get("thinking_effort", "max"), ("low", "high", "max"))
             out.notice("thinking-effort", EFFORT.format(effort))
-        _write_conversation(out, messages, thinks)
+        _write_conversation(out, conversation, thinks)
         if notice := TOOL_CHOICES[checks.choice("tool_choice", options.get("tool_choice", "auto"), TOOL_CHOICES)]:
             out.notice("tool-choice", notice)
         if notice := _format_notice(options.get("response_format")):
@@ -69,16 +77,19 @@ def escape_attribute(value: str) -> str:
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, token_limit: int | None) -> None:
         self._tokenizer = tokenizer
+        self._token_limit = token_limit
         self.token_ids: list[int] = []
 
     def text(self, *pieces: str) -> None:
         for piece in pieces:
-            self.token_ids += self._tokenizer.encode(piece, add_special_tokens=False)
+            self.token_ids += self._tokenizer.encode(piece, add_special_tokens=False, token_limit=self._token_limit)
+            self._check_length()
 
     def marker(self, marker: str) -> None:
         self.token_ids.append(self._tokenizer._added_tokens[marker])
+        self._check_length()
 
     def tag(self, marker: str, tag: str, /, **attributes: Any) -> None:
         self.marker(marker)
@@ -96,61 +107,67 @@ class _Writer:
         if tag == "message":
             self.marker(END)
 
-    def element(self, tag: str, pieces: list[str], /, **attributes: Any) -> None:
+    def element(self, tag: str, pieces: Sequence[str], /, **attributes: Any) -> None:
         with self.inside(tag, **attributes):
             self.text(*pieces)
 
     def notice(self, kind: str, body: str) -> None:
         self.element("message", [body], role="system", type=kind)
 
+    def _check_length(self) -> None:
+        if self._token_limit is not None and len(self.token_ids) > self._token_limit:
+            raise too_long(f"at least {len(self.token_ids)} tokens", self._token_limit)
 
-def _write_conversation(out: _Writer, messages: list[dict[str, Any]], thinks: bool) -> None:
-    calls: list[dict[str, Any]] = []
-    results: list[dict[str, Any]] = []
-    for message in messages:
-        if message["role"] == "tool":
-            results.append(message)
+
+def _write_conversation(out: _Writer, messages: list[Message], thinks: bool) -> None:
+    calls: tuple[Call, ...] = ()  # of the latest turn that made any
+    for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
+        if are_results:
+            _write_results(out, list(group), calls)
             continue
-        _write_results(out, results, calls)
-        results, calls = [], [call | call["function"] for call in message.get("tool_calls", [])]
-        if message["role"] != "assistant":
-            role = "user" if message["role"] == "user" else "system"
-            out.element("message", message["content"], role=role, name=message.get("name"))
-            continue
-        with out.inside("message", role="assistant", name=message.get("name")):
-            if thinks:
-                reasoning = message.get("reasoning_content") or ""
-                out.element("think", [check_text("a message's reasoning", reasoning)])
-            out.element("response", message["content"])
-            if calls:
-                with out.inside("tools"):
-                    for index, call in enumerate(calls, 1):
-                        with out.inside("call", tool=call["name"], index=index):
-                            _write_arguments(out, call["arguments"])
-    _write_results(out, results, calls)
+        for message in group:
+            if message.role == "assistant":
+                _write_reply(out, message, thinks)
+                calls = message.calls or calls
+            else:
+                role = "user" if message.role == "user" else "system"
+                out.element("message", message.parts, role=role, name=message.name)
 
 
-def _write_arguments(out: _Writer, arguments: Any) -> None:
-    if not isinstance(arguments, dict):
-        out.element("json", [arguments if isinstance(arguments, str) else json.dumps(arguments)], type="object")
+def _write_reply(out: _Writer, message: Message, thinks: bool) -> None:
+    with out.inside("message", role="assistant", name=message.name):
+        if thinks:
+            out.element("think", [message.reasoning or ""])
+        out.element("response", message.parts)
+        if message.calls:
+            with out.inside("tools"):
+                for call in message.calls:
+                    with out.inside("call", tool=call.name, index=call.place + 1):
+                        _write_arguments(out, call.arguments)
+
+
+def _write_arguments(out: _Writer, arguments: dict[str, Any] | str) -> None:
+    if isinstance(arguments, str):
+        out.element("json", [arguments], type="object")
         return
     for key, value in arguments.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         out.element("argument", [text], key=key, type=JSON_TYPES.get(type(value), "null"))
 
 
-def _write_results(out: _Writer, results: list[dict[str, Any]], calls: list[dict[str, Any]]) -> None:
+def _write_results(out: _Writer, results: list[Message], calls: Sequence[Call]) -> None:
     """Ids never reach the model: they put the results in the order of the calls, and name their tools."""
-    ids = [call.get("id") for call in calls]
-    if all(result.get("tool_call_id") is not None and result["tool_call_id"] in ids for result in results):
-        placed = [(ids.index(result["tool_call_id"]), result) for result in results]
-    else:
-        placed = list(enumerate(results))
-    for index, result in sorted(placed, key=lambda pair: pair[0]):
-        name = calls[index]["name"] if index < len(calls) else result.get("name")
+    answered = {result.call.number for result in results if result.call}
+    unanswered = (call for call in calls if call.number not in answered)
+    placed = []
+    for position, result in enumerate(results):
+        call = result.call or next(unanswered, None)
+        name = call.name if call else result.name
         if name is None:
             raise InputError("a tool message must follow the assistant's call to that tool, or give its name")
-        out.element("message", result["content"], role="tool", tool=name, index=index + 1)
+        placed.append((call.place if call else position, name, result.parts))
+    for place, name, parts in sorted(placed, key=lambda entry: entry[0]):
+        out.element("message", parts, role="tool", tool=name, index=place + 1)
 
 
 def _format_notice(wanted: Any) -> str | None:

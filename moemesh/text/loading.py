@@ -1,5 +1,6 @@
 """Finds a checkpoint's tokenizer and chat template."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from moemesh import checks
 from moemesh.errors import CheckpointError
 from moemesh.files import read_json_object, read_text
 from moemesh.text.chat_template import ChatTemplate
+from moemesh.text.declared_tokens import read_declared_tokens
 from moemesh.text.hf_tokenizer import HuggingFaceTokenizer
 from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
 from moemesh.text.kimi_tokenizer import KimiTokenizer
@@ -22,15 +24,14 @@ def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | 
     has_tiktoken = (folder / "tiktoken.model").exists()
     if not has_tiktoken and not (folder / "tokenizer.json").exists():
         return None
-    settings = read_json_object(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json_object(folder / "tokenizer_config.json", optional=True)
-    named_tokens = _named_tokens(settings)
+    config = read_json_object(folder / "tokenizer_config.json", optional=True)
+    declared = read_declared_tokens(folder, config)
     tokenizer: Tokenizer
     if has_tiktoken:
-        tokenizer = KimiTokenizer(folder / "tiktoken.model", settings, named_tokens)
+        tokenizer = KimiTokenizer(folder / "tiktoken.model", config, declared.named)
     else:
-        tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", named_tokens)
-    sources = _template_sources(folder, settings)
+        tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", declared)
+    sources = _template_sources(folder, config)
     if not tool_format:
         template = "".join(sources.values())
         tool_format = detect_format(template, tokenizer._added_tokens)
@@ -39,27 +40,27 @@ def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | 
     if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
         tokenizer._chat_format = KimiK3Chat()
     elif "default" in sources:
-        tokenizer._chat_format = ChatTemplate(sources, named_tokens)
+        tokenizer._chat_format = ChatTemplate(sources, declared.named)
     return tokenizer
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, which are written as strings or as objects."""
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _template_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    """From the first of three places that has a template. The last is where multimodal models once kept it."""
     if (folder / TEMPLATE_FILES["default"]).exists():
         return {name: read_text(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
-    inline = settings.get("chat_template") or []
+    if config.get("chat_template"):
+        return _inline_sources(config["chat_template"], folder / "tokenizer_config.json")
+    path = folder / "chat_template.json"
+    return _inline_sources(read_json_object(path).get("chat_template"), path) if path.exists() else {}
+
+
+def _inline_sources(inline: Any, origin: Path) -> dict[str, str]:
+    if isinstance(inline, str):
+        return {"default": inline}
     try:
-        return {"default": inline} if isinstance(inline, str) else {t["name"]: str(t["template"]) for t in inline}
+        sources = inline if isinstance(inline, dict) else {entry["name"]: entry["template"] for entry in inline}
+        if not all(isinstance(source, str) for source in sources.values()):
+            raise TypeError
     except (KeyError, TypeError):
-        raise CheckpointError(
-            f"{folder / 'tokenizer_config.json'}: chat_template must be a string, or a list of named templates"
-        ) from None
+        raise CheckpointError(f"{origin}: chat_template must be a string, or a list of named templates") from None
+    return sources

@@ -7,6 +7,7 @@ still whole, and only then removes the breaks.
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 # Unicode reserves these noncharacters for a program's internal use. A user's own ESCAPE is escaped in turn.
 ESCAPE = "\ufdd0"
@@ -19,17 +20,26 @@ class MarkerGuard:
         markers = sorted(marker for marker in markers if len(marker) > 1)
         self._starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
         self._longest = max(map(len, markers), default=0)
-        # A lookahead matches overlapping markers too.
-        self._before_marker = re.compile(f"(?=(?:{'|'.join(map(re.escape, markers)) or '(?!)'}))(.)", re.DOTALL)
+        # Only a marker's first character is matched: overlapping markers are found, and other text is skipped fast.
+        choices = []
+        for first, group in groupby(markers, key=lambda marker: marker[0]):
+            rests = "|".join(re.escape(marker[1:]) for marker in group)
+            choices.append(f"{re.escape(first)}(?={rests})")
+        self._first_of_marker = re.compile("|".join(choices) or "(?!)")
 
     def protect(self, text: str) -> str:
-        text = self._before_marker.sub(rf"\1{BREAK}", text.replace(ESCAPE, LITERAL_ESCAPE))
+        text = self._first_of_marker.sub(rf"\g<0>{BREAK}", text.replace(ESCAPE, LITERAL_ESCAPE))
         # What follows in the prompt could complete a marker that this text only begins.
         end = len(text.rstrip())
         for start in reversed(range(max(end - self._longest, 0), end)):
             if text[start:end] in self._starts:
                 return text[:end] + BREAK + text[end:]
         return text
+
+    def protect_tag(self, name: str) -> str:
+        """For a protected name that a template may put in angle brackets, where `think` would make a marker."""
+        makes_marker = any(self._first_of_marker.match(tag) for tag in (f"<{name}>", f"</{name}>"))
+        return BREAK + name if makes_marker else name
 
 
 def unprotect(text: str) -> str:

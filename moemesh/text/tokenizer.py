@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
+from moemesh.text.length import check_characters, check_tokens, too_long
 from moemesh.text.markers import MarkerGuard
 from moemesh.text.reply import Piece
 
@@ -20,7 +21,9 @@ _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 
 class ChatFormat(ABC):
     @abstractmethod
-    def encode(self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any]) -> list[int]: ...
+    def encode(
+        self, tokenizer: "Tokenizer", messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
+    ) -> list[int]: ...
 
     def options_for(self, effort: str | None, must_call: bool, schema: Any) -> dict[str, Any]:
         """The template options that tell the model what a request wants."""
@@ -39,26 +42,41 @@ class Tokenizer(ABC):
     tool_format: str  # how the model writes calls to tools
     _format_doubt: "FormatDoubt | None" = None  # why `tool_format` is only a guess
 
-    def encode(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, markers: bool = False, add_special_tokens: bool = True, token_limit: int | None = None
+    ) -> list[int]:
         """The tokens of a text.
 
         Args:
             markers: whether the spelling of a control token, such as `<|end_of_text|>`, becomes that token.
                 Leave it off for text that you did not write.
             add_special_tokens: whether to add what the model expects around a prompt, such as a BOS token.
+            token_limit: a text with more tokens is refused, at little cost however long it is.
         """
+        if token_limit is not None:
+            check_characters(text, checks.integer("token_limit", token_limit, 0))
         check_text("the text", text)
         guard = self._no_guard if markers else self._guard
-        return self._encode_protected(guard.protect(text), add_special_tokens)
+        return self._encode_within(guard.protect(text), add_special_tokens, token_limit)
 
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
+        token_limit: int | None = None,
         **template_options: Any,
     ) -> list[int]:
-        """The prompt for the assistant's next turn. Text in the messages never becomes a control token."""
-        return self._need_chat_format().encode(self, messages, tools, template_options)
+        """The prompt for the assistant's next turn. Text in the messages never becomes a control token.
+
+        All that the messages and tools say is in it, except for reasoning that the model's format leaves out, or else
+        they are refused. `token_limit` is as in `encode`.
+        """
+        chat_format = self._need_chat_format()
+        if token_limit is not None:
+            check_characters([messages, tools, template_options], checks.integer("token_limit", token_limit, 0))
+            if isinstance(messages, Sequence) and not isinstance(messages, str) and len(messages) > token_limit:
+                raise too_long(f"{len(messages)} messages", token_limit)
+        return chat_format.encode(self, messages, tools, template_options, token_limit)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         pieces: list[bytes] = []
@@ -67,6 +85,16 @@ class Tokenizer(ABC):
             if not (skip_special_tokens and token in self._special_ids):
                 pieces.append(self.token_bytes(token, first=not pieces))
         return b"".join(pieces).decode(errors="replace")
+
+    def _encode_within(self, text: str, add_special_tokens: bool, token_limit: int | None) -> list[int]:
+        """`_encode_protected`, for a text that must have `token_limit` tokens at most."""
+        if token_limit is None:
+            return self._encode_protected(text, add_special_tokens)
+        check_tokens(text, lambda part: len(self._encode_protected(part, False)), token_limit)
+        token_ids = self._encode_protected(text, add_special_tokens)
+        if len(token_ids) > token_limit:
+            raise too_long(f"{len(token_ids)} tokens", token_limit)
+        return token_ids
 
     def _need_chat_format(self) -> ChatFormat:
         if self._chat_format is None:

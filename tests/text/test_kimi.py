@@ -12,6 +12,7 @@ from moemesh.text.reply import join
 from moemesh.text.stream import TextStream
 from moemesh.text.tools import KimiK3
 from tests.support import copy_model, load_tiny, published_file
+from tests.text.conversations import call, calling, result, say
 from tests.text.kimi_vocabulary import K2_TOKENS, SMALL, write_tokenizer
 from tests.text.test_tokenizer import user
 
@@ -93,6 +94,13 @@ def test_a_conversation_with_tools(k3):
         "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting.\n"
         f'The JSON data must match the following schema:\n```json\n{{"items":{{}},"type":"array"}}\n```{END}'
         '⟨message role="assistant"⟩⟨think⟩'
+    )
+
+
+def test_a_result_keeps_its_call_wherever_it_comes(k3):
+    messages = [calling(call("f", "a"), call("g", "b")), say("developer", "Wait."), result("b", "G"), result(None, "F")]
+    assert spelt(k3, k3.encode_chat(messages, add_generation_prompt=False)).endswith(
+        f'Wait.{END}⟨message role="tool" tool="f" index="1"⟩F{END}⟨message role="tool" tool="g" index="2"⟩G{END}'
     )
 
 

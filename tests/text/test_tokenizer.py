@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from moemesh import CheckpointError, InputError
 from moemesh.text.loading import load_tokenizer
 from tests.support import FIXTURES, run_script
+from tests.text.conversations import BYTE_LEVEL, control_tokens
 
-BYTE_LEVEL = FIXTURES / "tokenizers" / "byte_level"
 MARKER_PARTS = ["<|im_end|>", "<|im_", "start|>", "<think>", "</s>", "<", "/s>", "s>", " ", "a", "\ufdd0", "\ufdd1"]
 tricky_text = st.lists(st.sampled_from(MARKER_PARTS), max_size=6).map("".join)
 
@@ -24,17 +24,17 @@ def assert_same_as_transformers(tokenizer, expected_path):
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["decoded"]
     for case in expected["chats"]:
-        assert tokenizer.encode_chat(case["messages"], case.get("tools"), **case.get("options", {})) == case["ids"]
+        token_ids = tokenizer.encode_chat(case["messages"], case.get("tools"), **case.get("options", {}))
+        if "tools" in case and "weather" not in tokenizer.decode(case["ids"]):  # the template drops the tool
+            assert "weather" in tokenizer.decode(token_ids)
+        else:
+            assert token_ids == case["ids"]
 
 
 def with_template(folder, template):
     shutil.copytree(BYTE_LEVEL, folder, dirs_exist_ok=True)
     (folder / "chat_template.jinja").write_text(template)
     return load_tokenizer(folder)
-
-
-def control_tokens(tokenizer, token_ids):
-    return [token for token in token_ids if token in tokenizer._added_tokens.values()]
 
 
 def test_same_tokens_as_transformers(tokenizer, folder):
@@ -81,6 +81,41 @@ def test_named_templates_in_the_tokenizer_config(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode_chat([user("")]) == tokenizer.encode("plain")
     assert tokenizer.encode_chat([user("")], tools=[{}]) == [*tokenizer.encode("tools"), 2]
+
+
+def test_chat_template_json_serves_if_no_other_file_has_a_template(tmp_path):
+    shutil.copy(BYTE_LEVEL / "tokenizer.json", tmp_path)
+    for name in "chat_template.json", "tokenizer_config.json":
+        (tmp_path / name).write_text(json.dumps({"chat_template": name + "{{ messages[0].content }}"}), "utf-8-sig")
+        tokenizer = load_tokenizer(tmp_path)
+        assert tokenizer.decode(tokenizer.encode_chat([user("!")])) == name + "!"
+
+
+@pytest.mark.parametrize("case", json.loads((FIXTURES / "tokenizers" / "declared_tokens.json").read_text()))
+def test_tokens_declared_beside_the_vocabulary_are_read_as_transformers_reads_them(tmp_path, case):
+    shutil.copy(BYTE_LEVEL / "tokenizer.json", tmp_path)
+    for name, content in case["files"].items():
+        (tmp_path / name).write_text(json.dumps(content))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode(case["text"], markers=True) == case["ids"]
+    assert tokenizer.decode(case["ids"]) == case["decoded"]
+    assert tokenizer.eos_token_ids == (case["eos"],)
+    assert not control_tokens(tokenizer, tokenizer.encode(case["text"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("chat_template.json", {"template": "a"}, "chat_template must be a string"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"1": {"content": 1}}}, "must map ids to objects"),
+        ("added_tokens.json", {"<a>": "b"}, "must map each token's text to its id"),
+    ],
+)
+def test_damaged_declarations(tmp_path, name, content, cause):
+    shutil.copy(BYTE_LEVEL / "tokenizer.json", tmp_path)
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(CheckpointError, match=f"{name}.*{cause}"):
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__[1] }}", "{{ messages.append(1) }}"])

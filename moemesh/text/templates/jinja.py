@@ -1,0 +1,106 @@
+"""Runs a chat template in sandboxed Jinja, with the helpers that transformers gives it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import jinja2.visitor
+from jinja2 import nodes
+
+from moemesh.errors import CheckpointError, InputError
+from moemesh.text.length import join_within
+from moemesh.text.templates.typescript import declare_tools, sort_keys
+
+type Json = dict[str, Any]
+
+
+class TemplateRefusalError(InputError):
+    """The template raised an error, on purpose or not."""
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation])
+        environment.filters |= {"tojson": to_json, "own_list": _OwnList}
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            tree = environment.parse(source)
+            self.fields = _find_fields(tree)
+            self.words = self.fields | {node.name for node in tree.find_all(nodes.Name)}  # with its variables
+            self._compiled = environment.from_string(_MarkOwnLists().visit(tree).set_environment(environment))
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise CheckpointError(f"the model's chat template is not valid Jinja: {error}") from None
+        self._defaults = {**named_tokens, "documents": None, "add_generation_prompt": True}
+
+    def render(
+        self, messages: list[Json], tools: list[Json] | None, options: Json, token_limit: int | None = None
+    ) -> str:
+        return join_within(self._generate(messages, tools, options), token_limit)
+
+    def _generate(self, messages: list[Json], tools: list[Json] | None, options: Json) -> Iterator[str]:
+        try:
+            variables = {**self._defaults, **self._tool_variables(tools), **options, "messages": messages}
+            yield from self._compiled.generate(variables)
+        except Exception as error:  # a template is a program, and can fail in any way that Python can
+            raise TemplateRefusalError(f"the model's chat template refused these messages: {error}") from None
+
+    def _tool_variables(self, tools: list[Json] | None) -> Json:
+        """From K2.5 on, Kimi's templates count on their tokenizer's code to declare the tools in TypeScript."""
+        if not tools or "tools_ts_str" not in self.words:
+            return {"tools": tools}
+        tools = sort_keys(tools)
+        return {"tools": tools, "tools_ts_str": declare_tools(tools)}
+
+
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _keep_breaks(text) if ensure_ascii else text
+
+
+def _keep_breaks(ascii_json: str) -> str:
+    """Spelt as escapes, the characters that protect markers would reach the model."""
+    return ascii_json.replace(r"\ufdd0\ufdd1", "\ufdd0\ufdd1").replace(r"\ufdd0\ufdd2", r"\ufdd0")
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _find_fields(tree: nodes.Template) -> frozenset[str]:
+    """The attributes and whole strings in a template, among which are all the keys and roles that it knows."""
+    attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
+    strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    return frozenset(attributes + strings)
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _OwnList(list[Any]):
+    """A list that the template made with `[]`. Unlike its input it may change these, as one of Kimi-K2's does."""
+
+
+class _MarkOwnLists(jinja2.visitor.NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Filter(node, "own_list", [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
