@@ -15,7 +15,7 @@ from moemesh.model.router import Router
 from moemesh.model.weights import Scope
 from moemesh.sharding.exchange import Exchange, own_share
 from moemesh.sharding.mesh import Axis
-from moemesh.sharding.tensor_group import columns_to_share, join_shares, share_as_part, sum_parts
+from moemesh.sharding.tensor_group import columns_to_share, join_shares, sum_parts_and_shares
 
 
 class Bottleneck(nnx.Module):
@@ -81,7 +81,7 @@ class SparseMoE(nnx.Module):
             axis = 1
         if shared is None:
             return join_shares(share, x.shape[axis], dtype, axis), slots
-        return sum_parts(share_as_part(share, x.shape[axis], axis) + shared, dtype), slots
+        return sum_parts_and_shares(shared, share, dtype, axis), slots
 
     def _route(self, x: Array, site: Site) -> tuple[Array, Array, Array]:
         """For this device's share of the tokens: the experts' inputs, their slots and their weights."""

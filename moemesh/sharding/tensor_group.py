@@ -34,6 +34,23 @@ def share_as_part(share: Array, length: int, axis: int = 0) -> Array:
     return lax.slice_in_dim(share, 0, length, axis=axis)
 
 
+def sum_parts_and_shares(part: Array, share: Array, dtype: DTypeLike, axis: int = 0) -> Array:
+    """`sum_parts` plus `join_shares`, in one collective.
+
+    A GPU sends half as much by adding them first. The order of a token's sum then depends on whose share it is in,
+    and so on its place in the batch.
+    """
+    placed = share_as_part(share, part.shape[axis], axis)
+    if lax.axis_size(TENSOR) == 1:
+        return placed + part
+
+    def side_by_side() -> Array:
+        shares, parts = sum_parts(jnp.stack([placed, part]), dtype)
+        return shares + parts
+
+    return lax.platform_dependent(cpu=side_by_side, default=lambda: sum_parts(placed + part, dtype))
+
+
 def columns_to_share(columns: Array, width: int, dtype: DTypeLike) -> Array:
     """From this device's columns of all tokens [tokens, columns] to all `width` columns of its share of them."""
     tp = lax.axis_size(TENSOR)
