@@ -16,7 +16,8 @@ from moemesh.text.grammar import Constraint
 from moemesh.text.stream import TextStream
 from moemesh.text.tokenizer import EFFORTS
 from moemesh.text.tools import FORMATS
-from moemesh.text.tools.base import ToolFormat, Tools, read_tools
+from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import Tools, read_tools, strict_names
 
 CONTINUATION_TOKENS = 256  # a reply ends by itself, but a plain continuation need not
 POOLINGS = ("mean", "last")
@@ -58,11 +59,20 @@ class Intake:
     def replies(self, conversations: Sequence[Any], given: Mapping[str, Any]) -> list[Generation]:
         """`n` generations for each conversation."""
         chat = ChatOptions(*map(given.get, CHAT_OPTION_NAMES))
-        options, chat_format = self._options(given, {}), self.prompts.need_tokenizer("chat")._need_chat_format()
+        options = self._options(given, {})
+        tokenizer = self.prompts.need_tokenizer("chat")
+        chat_format = tokenizer._need_chat_format()
         choice, tools = choose_tools(read_tools(chat.tools), chat.tool_choice)
         many_calls = chat.parallel_tool_calls is None or checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
         must_call = choice in ("required", "named")
-        answer = replace(_answer_of(options), must_call=must_call, many_calls=many_calls and choice != "named")
+        answer = replace(
+            _answer_of(options),
+            must_call=must_call,
+            many_calls=many_calls and choice != "named",
+            strict_tools=strict_names(chat.tools).intersection(tools),
+        )
+        if tools and tokenizer._format_doubt:
+            tokenizer._format_doubt.report(is_enforced=must_call or answer.has_form)
         if not isinstance(chat.template_options, Mapping | None):
             raise InputError(f"template_options must be a dict, not {brief(chat.template_options)}")
         if chat.reasoning_effort is not None:
@@ -106,7 +116,7 @@ class Intake:
         requests: list[Generation] = []
         constraints: dict[bool, Constraint | None] = {}  # a grammar depends on the prompt only through `thinks`
         for prompt in prompts:
-            reply = None if tools is None else self._reply_format(prompt, tools)
+            reply = None if tools is None else self._reply_format(prompt, tools, answer)
             if (thinks := bool(reply and reply.thinks)) not in constraints:
                 constraints[thinks] = self._constraint(answer, reply, end_tokens)
             constraint, max_length = constraints[thinks], min(len(prompt) + (options.max_tokens or context), context)
@@ -121,10 +131,11 @@ class Intake:
                 requests.append(request)
         return requests
 
-    def _reply_format(self, prompt: list[int], tools: Tools) -> ToolFormat:
+    def _reply_format(self, prompt: list[int], tools: Tools, answer: Answer) -> ToolFormat:
         tokenizer = self.prompts.need_tokenizer("chat")
-        kind, end = FORMATS[tokenizer.tool_format], tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False)
-        return kind(tools, thinks=kind.opens_reasoning(end))
+        kind = FORMATS[tokenizer.tool_format]
+        end = tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False)
+        return kind(tools, thinks=kind.opens_reasoning(end), is_enforced=answer.needs_grammar)
 
     def _constraint(self, answer: Answer, reply: ToolFormat | None, end_tokens: frozenset[int]) -> Constraint | None:
         tokenizer, vocab_size = self.prompts.tokenizer, self.prompts.vocab_size

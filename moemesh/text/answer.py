@@ -23,25 +23,37 @@ class Answer:
     grammar: str | None = None
     must_call: bool = False
     many_calls: bool = True
+    strict_tools: frozenset[str] = frozenset()  # whose calls must be valid even if none is forced
 
     @property
     def has_form(self) -> bool:
         return (self.json_schema, self.regex, self.grammar) != (None, None, None)
 
+    @property
+    def needs_grammar(self) -> bool:
+        return self.has_form or self.must_call or bool(self.strict_tools)
+
     def write_grammar(
         self, tokenizer: Tokenizer, reply: ToolFormat | None, end_tokens: Collection[int], vocab_size: int
     ) -> str | None:
         """None if anything goes. `reply` is the format of a chat's reply, which may reason first."""
-        if not self.has_form and not self.must_call:
+        if not self.needs_grammar:
             return None
         lark = Lark(tokenizer._tokens_among(reply.all_markers() if reply else ()), end_tokens)
-        start = None if self.must_call else self._text_grammar(lark)
-        if reply is not None:
-            calls = reply.calls_grammar(lark, list(reply.tools), many=self.many_calls) if reply.tools else None
-            start = reply.reply_grammar(lark, start, calls)
-        assert start is not None
+        start = self._text_grammar(lark) if reply is None else self._reply_grammar(lark, reply)
         # Left to force the usual tokens for a fixed text, llguidance could insist on one that the model lacks.
         return lark.finish(start, forces_tokens=tokenizer.vocab_size <= vocab_size)
+
+    def _reply_grammar(self, lark: Lark, reply: ToolFormat) -> str:
+        if not self.has_form and not self.must_call:
+            tools = {
+                name: schema if name in self.strict_tools else {"type": "object"}
+                for name, schema in reply.tools.items()
+            }
+            return reply.free_reply_grammar(lark, tools, many=self.many_calls)
+        text = None if self.must_call else self._text_grammar(lark)
+        calls = reply.calls_grammar(lark, reply.tools, many=self.many_calls) if reply.tools else None
+        return reply.reply_grammar(lark, text, calls)
 
     def _text_grammar(self, lark: Lark) -> str:
         if self.json_schema is not None:

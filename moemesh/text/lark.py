@@ -6,20 +6,24 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from moemesh.text.schemas import Schema
+from moemesh.text.simple_schemas import simplify
 
 # Between JSON elements: a space, or a line break and an indent. An endless run would let a model never finish.
 JSON_SPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,20}"
 SPACE = r"/[ \n]{1,4}/?"
+ANYTHING = "/(?s:.*)/"
 
 
 class Lark:
     """Each method returns an expression, to be joined with others by spaces."""
 
     def __init__(self, marker_tokens: Mapping[str, int], end_tokens: Collection[int]) -> None:
-        self.marker_tokens, self._end_tokens = marker_tokens, end_tokens
+        self.marker_tokens = marker_tokens
+        self._end_tokens = end_tokens
         self._marker = re.compile(f"({'|'.join(map(re.escape, marker_tokens)) or '(?!)'})")
         self._rules: list[str] = []
         self._others: list[dict[str, Any]] = []
+        self._json_rules: dict[str, str] = {}  # by schema, since tools have many parameters of the same few types
 
     def markup(self, text: str) -> str:
         """A format's own text, whose markers are tokens where the vocabulary has them."""
@@ -29,9 +33,14 @@ class Lark:
     def anything_until(self, end: str, without: str = "") -> str:
         """Free text that lacks the marker `without`, and then `end`."""
         if not self._marker.match(end):
-            return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
-        barred = {*(self.marker_tokens[marker] for marker in self._marker.findall(end + without)), *self._end_tokens}
-        return f"<[^{','.join(map(str, barred))}]>* {self.markup(end)}"
+            return self.rule(f"{ANYTHING} {literal(end)}", "[lazy]")
+        return f"{self._tokens_but(end + without)} {self.markup(end)}"
+
+    def anything_then(self, trigger: str, sequel: str) -> str:
+        """Free text, which may end anywhere. If it comes to `trigger`, the grammar `sequel` must follow."""
+        if not self._marker.match(trigger):
+            return either(ANYTHING, f"{self.anything_until(trigger)} {sequel}")
+        return f"{self._tokens_but(''.join(self.marker_tokens))} ({self.markup(trigger)} {sequel})?"
 
     def terminal(self, expression: str) -> str:
         self._rules.append(f"TEXT_{len(self._rules)}: {expression}")
@@ -42,7 +51,14 @@ class Lark:
         return f"rule_{len(self._rules) - 1}"
 
     def json(self, schema: Schema) -> str:
-        return self._other({"json_schema": with_spacing(schema)})
+        return self.simple_json(simplify(schema))
+
+    def simple_json(self, schema: Schema) -> str:
+        """For a schema that has been through `simplify`."""
+        text = json.dumps(schema)
+        if text not in self._json_rules:
+            self._json_rules[text] = self._other({"json_schema": with_spacing(schema)})
+        return self._json_rules[text]
 
     def lark(self, grammar: str) -> str:
         return self._other({"lark_grammar": grammar})
@@ -55,6 +71,10 @@ class Lark:
         head = f"%llguidance {json.dumps({'no_forcing': not forces_tokens})}"
         main = {"name": "reply", "lark_grammar": f"{head}\n{self.text(start)}"}
         return json.dumps({"grammars": [main, *self._others]})
+
+    def _tokens_but(self, markers: str) -> str:
+        barred = {*(self.marker_tokens[marker] for marker in self._marker.findall(markers)), *self._end_tokens}
+        return f"<[^{','.join(map(str, barred))}]>*"
 
     def _other(self, grammar: dict[str, Any]) -> str:
         self._others.append({"name": f"other_{len(self._others)}", **grammar})

@@ -1,7 +1,7 @@
 """The parts of a reply: its text, its reasoning and its calls to tools."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +40,9 @@ class Reply:
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
         self.calls = 0
-        self._call, self._keys = ("", ""), 0
+        self._id = ""
+        self._name = ""
+        self._keys = 0
 
     def text(self, text: str) -> None:
         if text:
@@ -51,8 +53,16 @@ class Reply:
             self.pieces.append(Piece(reasoning=text))
 
     def start_call(self, name: str, call_id: str) -> None:
-        self._call, self._keys, self.calls = (call_id, name), 0, self.calls + 1
+        self._id = call_id
+        self._name = name
+        self._keys = 0
+        self.calls += 1
         self._add_to_call("")
+
+    def add_calls(self, calls: Iterable[ToolCall]) -> None:
+        for call in calls:
+            self.start_call(call.name, call.id)
+            self.arguments(call.arguments)
 
     def arguments(self, text: str) -> None:
         if text:
@@ -71,8 +81,53 @@ class Reply:
         self.arguments("}" if self._keys else "{}")
 
     def _add_to_call(self, text: str) -> None:
-        call = ToolCall(index=self.calls - 1, id=self._call[0], name=self._call[1], arguments=text)
+        call = ToolCall(index=self.calls - 1, id=self._id, name=self._name, arguments=text)
         self.pieces.append(Piece(tool_calls=(call,)))
+
+
+class Prose:
+    """Text or reasoning with markup taken out of it. The whitespace around the markup is kept only between words."""
+
+    def __init__(self, sink: Callable[[str], object]) -> None:
+        self._sink = sink
+        self._space: list[str] = []  # held back until words follow
+        self._space_before_gap: str | None = None  # None unless markup has come since the last words
+        self.has_words = False
+        self.is_in_code = False  # after an odd number of backticks
+        self.last = ""  # the character before the present place; empty after markup
+
+    @property
+    def is_in_gap(self) -> bool:
+        return self._space_before_gap is not None
+
+    def add(self, text: str) -> None:
+        self.is_in_code ^= text.count("`") % 2 == 1
+        self.last = text[-1:] or self.last
+        body = text.rstrip()
+        if body and self.is_in_gap:
+            words = body.lstrip()
+            space = self._space_before_gap or "".join(self._space) + body[: -len(words)] or "\n"
+            self._sink(space + words if self.has_words else words)
+        elif body:
+            self._sink("".join(self._space) + body)
+        if body:
+            self.has_words = True
+            self._space_before_gap = None
+            self._space.clear()
+        self._space.append(text[len(body) :])
+
+    def gap(self) -> None:
+        """Markup was here."""
+        if not self.is_in_gap:
+            self._space_before_gap = "".join(self._space)
+        self._space.clear()
+        self.last = ""
+
+    def flush(self) -> None:
+        """Passes on whitespace that no markup has touched."""
+        if not self.is_in_gap:
+            self._sink("".join(self._space))
+            self._space.clear()
 
 
 def to_json(value: object) -> str:

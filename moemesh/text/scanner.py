@@ -8,117 +8,218 @@ Such a token stands in the text as a lone surrogate, which no decoded text can h
 """
 
 import re
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from functools import lru_cache
 
 type Parsing[T] = Generator[None, None, T]
 type Sink = Callable[[str], object]
 
-_SURROGATES = 0xD800
-_STRUCTURE = re.compile(r"""[][{}(),"'\\\ud800-\udfff]""")
+STAND_INS = r"\ud800-\udfff"  # as a range in a regex's class
+_FIRST_STAND_IN = 0xD800
+_CHUNK = 128  # characters to read again at a time: `pending` is copied at each step, so it must stay short
+_SPACE = re.compile(r"\s*")
 
 
 class EndOfReply(Exception):
-    """Thrown into a parser, at the point where it waits."""
+    """Thrown into a parser, at the point where it waits.
+
+    If the model ended the reply, the scanner's methods return and the parser closes what the model left open.
+    If the reply was cut short, they raise this, so that half a call never looks like a whole one.
+    """
+
+    def __init__(self, *, is_complete: bool = False) -> None:
+        self.is_complete = is_complete
 
 
 class Scanner:
     def __init__(self, marker_tokens: Mapping[str, int]) -> None:
-        self._spellings = {_SURROGATES + index: marker for index, marker in enumerate(marker_tokens)}
+        self._markers = tuple(marker_tokens)
+        self._spellings = dict(enumerate(self._markers, _FIRST_STAND_IN))
         self.stand_ins = {marker_tokens[marker]: chr(code) for code, marker in self._spellings.items()}
-        self.pending = ""
+        self.pending = ""  # new text is added here
+        self._read: list[str] = []
+        self._unread: deque[str] = deque()  # what follows `pending`, after a rewind
+        self._end: EndOfReply | None = None
 
     def spelt(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._spellings)
 
-    def until(self, *ends: str, sink: Sink | None = None) -> Parsing[str]:
-        """Passes text on up to the first of `ends`, which it consumes and returns."""
-        sink, wanted = sink or len, {self._as_read(end): end for end in ends}
-        first_letters = {end[0] for end in wanted}
+    def is_token(self, marker: str) -> bool:
+        return self._as_read(marker) != marker
+
+    def find(self, *ends: str, sink: Sink | None = None) -> Parsing[str | None]:
+        """Passes text on up to the first of `ends`, which it returns and leaves unread. None if the reply ends."""
+        sink = sink or len
+        choices = _choices(ends, self._markers)
+        is_final = False
         while True:
-            certain = len(self.pending)
-            if not first_letters.isdisjoint(self.pending):
-                if found := [(at, -len(end), end) for end in wanted if (at := self.pending.find(end)) >= 0]:
-                    break
-                certain = min(start_of_partial(self.pending, end) for end in wanted)
-            sink(self.spelt(self.take(certain)))
-            try:
-                yield
-            except EndOfReply:
-                sink(self.spelt(self.take(len(self.pending))))
-                raise
-        at, _, end = min(found)
-        sink(self.spelt(self.take(at)))
-        self.take(len(end))
-        return wanted[end]
+            at, end = choices.search(self.pending, is_final)
+            if at:
+                sink(self.spelt(self.take(at)))
+            if end is not None or is_final:
+                return end
+            is_final = not (yield from self._wait())
 
-    def collect(self, *ends: str) -> Parsing[tuple[str, str]]:
-        """The text up to the first of `ends`, and that end."""
-        parts: list[str] = []
-        end = yield from self.until(*ends, sink=parts.append)
-        return "".join(parts), end
+    def until(self, *ends: str, sink: Sink | None = None) -> Parsing[str | None]:
+        """As `find`, but it reads the end too."""
+        end = yield from self.find(*ends, sink=sink)
+        self.skip(end or "")
+        return end
 
-    def is_next(self, *starts: str) -> Parsing[str | None]:
-        """Which of `starts` follows any whitespace. It consumes nothing."""
-        wanted = {self._as_read(start): start for start in starts}
-        while True:
-            text = self.pending.lstrip()
-            if found := next((start for read, start in wanted.items() if text.startswith(read)), None):
-                return found
-            if not any(read.startswith(text) for read in wanted):
-                return None
-            yield
-
-    def accept(self, *starts: str) -> Parsing[str | None]:
-        """As `is_next`, but it consumes what it finds."""
-        if found := (yield from self.is_next(*starts)):
-            self.pending = self.pending.lstrip()[len(self._as_read(found)) :]
+    def accept(self, *starts: str, after_space: bool = True) -> Parsing[str | None]:
+        """Reads any whitespace and the longest of `starts` that follows it, or else nothing."""
+        mark = self.mark()
+        if after_space:
+            yield from self.skip_space()
+        choices = _choices(starts, self._markers)
+        while choices.may_grow(self.pending) and (yield from self._wait()):
+            pass
+        found = choices.match(self.pending, 0)
+        if found is None:
+            self.rewind(mark)
+        else:
+            self.skip(found)
         return found
 
-    def skip_space(self) -> Parsing[None]:
-        while not (text := self.pending.lstrip()):
-            self.pending = ""
-            yield
-        self.pending = text
+    def accept_all(self, *starts: str) -> Parsing[None]:
+        while (yield from self.accept(*starts)):
+            pass
 
-    def read(self, count: int) -> Parsing[str]:
-        while len(self.pending) < count:
-            yield
-        return self.spelt(self.take(count))
+    def is_next(self, *starts: str) -> Parsing[str | None]:
+        """As `accept`, but it reads nothing."""
+        mark = self.mark()
+        found = yield from self.accept(*starts)
+        self.rewind(mark)
+        return found
 
-    def value(self, sink: Sink) -> Parsing[None]:
-        """Passes on one JSON or Python value, without checking it. A marker token outside a string ends it early."""
+    def is_at_end(self) -> Parsing[bool]:
+        """Whether only whitespace is left."""
+        mark = self.mark()
         yield from self.skip_space()
-        depth, quote = 0, None
+        is_at_end = not (yield from self.peek())
+        self.rewind(mark)
+        return is_at_end
+
+    def peek(self, count: int = 1) -> Parsing[str]:
+        """The next characters, or fewer at the reply's end. Marker tokens are not spelt."""
+        while len(self.pending) < count and (yield from self._wait()):
+            pass
+        return self.pending[:count]
+
+    def span(self, characters: re.Pattern[str], limit: int | None = None) -> Parsing[str]:
+        """Reads as much as a pattern of the form `[...]*` matches, up to `limit` characters."""
+        parts: list[str] = []
         while True:
-            match = _STRUCTURE.search(self.pending)
-            sink(self.take(match.start() if match else len(self.pending)))
-            if not match:
-                yield
-                continue
-            mark = match[0]
-            if not quote and (ord(mark) >= _SURROGATES or (mark in ",)]}" and not depth)):
-                return
-            sink((yield from self.read(2 if mark == "\\" else 1)))
-            if mark in "\"'" and quote in (None, mark):
-                quote = None if quote else mark
-            elif not quote:
-                depth += (mark in "([{") - (mark in ")]}")
-            if not quote and not depth:
-                return
+            match = characters.match(self.pending, 0, len(self.pending) if limit is None else limit)
+            parts.append(self.take(match.end() if match else 0))
+            if limit is not None:
+                limit -= len(parts[-1])
+            if self.pending or limit == 0 or not (yield from self._wait()):
+                return "".join(parts)
+
+    def skip_space(self) -> Parsing[str]:
+        return self.span(_SPACE)
+
+    def skip(self, found: str) -> None:
+        """Reads what `find` has just found."""
+        self.take(len(self._as_read(found)))
 
     def take(self, count: int) -> str:
-        taken, self.pending = self.pending[:count], self.pending[count:]
+        taken = self.pending[:count]
+        if taken:
+            self.pending = self.pending[count:]
+            self._read.append(taken)
         return taken
 
+    def take_rest(self) -> str:
+        """All that has arrived. Marker tokens are not spelt."""
+        self.pending += "".join(self._unread)
+        self._unread.clear()
+        return self.take(len(self.pending))
+
+    def mark(self) -> int:
+        """The present place, for `since` and `rewind`."""
+        return len(self._read)
+
+    def since(self, mark: int) -> str:
+        """Marker tokens are not spelt."""
+        return "".join(self._read[mark:])
+
+    def has_read(self, marker: str, mark: int) -> bool:
+        return self._as_read(marker) in self.since(mark)
+
+    def rewind(self, mark: int) -> None:
+        text = self.since(mark)
+        del self._read[mark:]
+        self.put_back(text)
+
+    def put_back(self, text: str) -> None:
+        """Makes `text` the next to be read."""
+        self.pending = text + self.pending
+        if len(text) > _CHUNK:
+            starts = range(_CHUNK, len(self.pending), _CHUNK)
+            self._unread.extendleft(self.pending[start : start + _CHUNK] for start in reversed(starts))
+            self.pending = self.pending[:_CHUNK]
+
+    def _wait(self) -> Parsing[bool]:
+        """Lets `pending` grow. False if the model has ended the reply."""
+        if self._unread:
+            self.pending += self._unread.popleft()
+            return True
+        if self._end is None:
+            try:
+                yield
+                return True
+            except EndOfReply as end:
+                self._end = end
+        if not self._end.is_complete:
+            raise EndOfReply
+        return False
+
     def _as_read(self, text: str) -> str:
-        for code, marker in self._spellings.items():
-            text = text.replace(marker, chr(code))
-        return text
+        return _with_stand_ins(text, self._markers)
 
 
-def start_of_partial(text: str, end: str) -> int:
-    """Where the longest ending of `text` that begins `end` starts; len(text) if there is none."""
-    start = text.find(end[0], max(len(text) - len(end), 0))
-    while start >= 0 and not end.startswith(text[start:]):
-        start = text.find(end[0], start + 1)
-    return start if start >= 0 else len(text)
+def _with_stand_ins(text: str, markers: tuple[str, ...]) -> str:
+    for code, marker in enumerate(markers, _FIRST_STAND_IN):
+        text = text.replace(marker, chr(code))
+    return text
+
+
+class _Choices:
+    """Strings to look for. There may be thousands, since some formats look for each tool's name."""
+
+    def __init__(self, strings: tuple[str, ...], markers: tuple[str, ...]) -> None:
+        self._spelt = {_with_stand_ins(string, markers): string for string in strings if string}
+        self._sorted = sorted(self._spelt)
+        self._lengths = sorted({len(string) for string in self._spelt}, reverse=True)
+        first_letters = "".join({re.escape(string[0]) for string in self._spelt})
+        self._first_letter = re.compile(f"[{first_letters}]" if first_letters else "(?!)")
+
+    def search(self, text: str, is_final: bool) -> tuple[int, str | None]:
+        """Where the first one starts, and which it is; or with None, where one could start once more text comes."""
+        for candidate in self._first_letter.finditer(text):
+            at = candidate.start()
+            if not is_final and self.may_grow(text[at : at + self._lengths[0]]):
+                return at, None
+            found = self.match(text, at)
+            if found is not None:
+                return at, found
+        return len(text), None
+
+    def match(self, text: str, at: int) -> str | None:
+        for length in self._lengths:
+            found = self._spelt.get(text[at : at + length])
+            if found is not None:
+                return found
+        return None
+
+    def may_grow(self, text: str) -> bool:
+        """Whether a longer one starts with `text`."""
+        after = bisect_right(self._sorted, text)
+        return after < len(self._sorted) and self._sorted[after].startswith(text)
+
+
+_choices = lru_cache(maxsize=256)(_Choices)

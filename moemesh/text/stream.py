@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from moemesh.text.reply import Piece, Reply, join
-from moemesh.text.scanner import EndOfReply, Parsing, Scanner, start_of_partial
+from moemesh.text.scanner import EndOfReply, Parsing, Scanner
+from moemesh.text.stops import StopFinder
 from moemesh.text.tokenizer import Tokenizer
 
 type Parser = Callable[[Scanner, Reply], Parsing[object]]
@@ -15,7 +16,7 @@ class TextStream:
     """The pieces that it returns join up to the whole reply, wherever the tokens cut characters or stops.
 
     Without a parser, or once it has returned, everything is text. Stop strings apply only to the text. Special tokens
-    have none, unless they are among the parser's `markers`.
+    have none, but a parser sees those among its `markers`, and a stop string may spell the others.
     """
 
     def __init__(
@@ -27,14 +28,19 @@ class TextStream:
         *,
         continues_text: bool = False,
     ) -> None:
-        self._tokenizer, self._is_first, self._stops = tokenizer, not continues_text, StopFinder(stops)
-        self._utf8, self._is_mid_character = codecs.getincrementaldecoder("utf-8")("replace"), False
+        self._tokenizer = tokenizer
+        self._plain_pieces = tokenizer._plain_pieces
+        self._stops = StopFinder(stops)
+        self._stop_letters = self._stops.first_letters
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._reply = Reply()
         self._scanner = Scanner(tokenizer._tokens_among(markers))
         self._parsing = parser(self._scanner, self._reply) if parser else None  # None once it has returned
-        self.stop: str | None = None  # the stop string that was found
-        self._plain_pieces, self._stop_letters = tokenizer._plain_pieces, self._stops.first_letters
+        self._is_first = not continues_text
+        self._is_mid_character = False
         self._is_settled = False  # no parser runs, and nothing is held back
+        self._spelt_in_stops: dict[int, str] = {}  # of each special token so far; empty if no stop spells it
+        self.stop: str | None = None  # the stop string that was found
 
     @property
     def is_plain(self) -> bool:
@@ -46,37 +52,44 @@ class TextStream:
         piece = self._plain_pieces[token_id]
         if piece and self._is_settled and self._stop_letters.isdisjoint(piece.text):
             return piece
-        is_whole = not (self._is_mid_character or self._is_first)
-        piece = self._parse(piece.text if piece and is_whole else self._decode(token_id))
+        if piece and not (self._is_mid_character or self._is_first):
+            piece = self._parse(piece.text)
+        else:
+            piece = self._parse(self._decode(token_id))
+            if self._stops.stops and token_id in self._tokenizer._special_ids:
+                piece = join([piece, Piece(self._pass_special(token_id))])
         self._is_settled = not (self._parsing or self._is_mid_character or self._is_first or self._stops.is_busy)
         return piece
 
     def add_plain(self, token_ids: Sequence[int]) -> Piece:
         """Many at once, when `is_plain`."""
-        pieces, self._is_settled = map(self._plain_pieces.__getitem__, token_ids), False
+        self._is_settled = False
+        pieces = map(self._plain_pieces.__getitem__, token_ids)
         texts = [
             piece.text if piece and not self._is_mid_character else self._decode(token)
             for token, piece in zip(token_ids, pieces, strict=True)
         ]
         return Piece("".join(texts))
 
-    def finish(self) -> Piece:
-        """What was held back."""
+    def finish(self, *, is_complete: bool = False) -> Piece:
+        """What was held back. `is_complete` says that the model ended the reply, and no limit cut it short."""
         pieces = [self._parse(self._utf8.decode(b"", final=True))]
         if self._parsing:
             with suppress(EndOfReply, StopIteration):
-                self._parsing.throw(EndOfReply())
+                self._parsing.throw(EndOfReply(is_complete=is_complete and self.stop is None))
+            self._end_parsing()
             pieces.append(self._take_reply())
         return join([*pieces, Piece(self._stops.release())])
 
     def _decode(self, token_id: int) -> str:
-        if stand_in := self._scanner.stand_ins.get(token_id):
+        if self._parsing and token_id in self._scanner.stand_ins:
             self._is_mid_character = False
-            return self._utf8.decode(b"", final=True) + (stand_in if self._parsing else self._scanner.spelt(stand_in))
+            return self._utf8.decode(b"", final=True) + self._scanner.stand_ins[token_id]
         if token_id in self._tokenizer._special_ids:
             return ""
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id, first=self._is_first))
-        self._is_first, self._is_mid_character = False, bool(self._utf8.buffer)
+        self._is_first = False
+        self._is_mid_character = bool(self._utf8.buffer)
         return text
 
     def _parse(self, text: str) -> Piece:
@@ -84,44 +97,36 @@ class TextStream:
             return Piece(self._pass_stops(text))
         self._scanner.pending += text
         if next(self._parsing, True):
-            self._parsing = None
-            self._reply.text(self._scanner.spelt(self._scanner.pending))
+            self._end_parsing()
         return self._take_reply()
 
+    def _end_parsing(self) -> None:
+        """What the parser left unread is text."""
+        self._parsing = None
+        rest = self._scanner.take_rest()
+        for token_id, stand_in in self._scanner.stand_ins.items():
+            if token_id in self._tokenizer._special_ids:
+                rest = rest.replace(stand_in, "")
+        self._reply.text(self._scanner.spelt(rest))
+
     def _take_reply(self) -> Piece:
-        pieces, self._reply.pieces = self._reply.pieces, []
+        pieces = self._reply.pieces
+        self._reply.pieces = []
         piece = pieces[0] if len(pieces) == 1 else join(pieces)
         return Piece(self._pass_stops(piece.text), *piece[1:]) if piece.text else piece
 
-    def _pass_stops(self, text: str) -> str:
+    def _pass_special(self, token_id: int) -> str:
+        """Unless some stop has the start of its spelling, a special token is skipped, and stops match across it."""
+        if self._parsing and token_id in self._scanner.stand_ins:
+            return ""
+        if token_id not in self._spelt_in_stops:
+            spelling = self._tokenizer.token_bytes(token_id).decode(errors="replace")
+            is_wanted = any(spelling[:2] in stop for stop in self._stops.stops)
+            self._spelt_in_stops[token_id] = spelling if is_wanted else ""
+        return self._pass_stops(self._spelt_in_stops[token_id], is_hidden=True)
+
+    def _pass_stops(self, text: str, *, is_hidden: bool = False) -> str:
         if self._stops.stops:
-            text, self.stop = self._stops.add(text), self._stops.found
+            text = self._stops.add(text, is_hidden=is_hidden)
+            self.stop = self._stops.found
         return text
-
-
-class StopFinder:
-    """Passes text through up to the first stop string to be completed, holding back what could begin one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.first_letters = stops, {stop[0] for stop in stops}
-        self._held = ""
-        self.found: str | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._held or self.found)
-
-    def add(self, text: str) -> str:
-        if self.found or (not self._held and self.first_letters.isdisjoint(text)):
-            return "" if self.found else text
-        text, self._held = self._held + text, ""
-        if matches := [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:
-            _, start, self.found = min(matches)
-            return text[:start]
-        certain = min(start_of_partial(text, stop) for stop in self.stops)
-        self._held = text[certain:]
-        return text[:certain]
-
-    def release(self) -> str:
-        held, self._held = self._held, ""
-        return held

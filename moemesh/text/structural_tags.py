@@ -6,6 +6,7 @@ from typing import Any
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.lark import SPACE, Lark, either, literal, regex, with_spacing
 from moemesh.text.schemas import read_schema
+from moemesh.text.simple_schemas import simplify
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tools import FORMATS
 
@@ -21,7 +22,8 @@ def tags_to_lark(description: Any, tokenizer: Tokenizer) -> str:
             case {"type": "const_string", "value": str(text)}:
                 return lark.markup(text)
             case {"type": "json_schema", "json_schema": schema} if part.get("style", "json") == "json":
-                return lark.rule(f"%json {json.dumps(with_spacing(read_schema('a schema in a tag', schema)))}")
+                simple = simplify(read_schema("a schema in a tag", schema))
+                return lark.rule(f"%json {json.dumps(with_spacing(simple))}")
             case {"type": "regex", "pattern": str(pattern)}:
                 return regex(pattern)
             case {"type": "sequence", "elements": list(parts)}:

@@ -10,12 +10,14 @@ import pytest
 
 from moemesh import InputError, LimitError, MoemeshError
 from moemesh.text.grammar import Constraint
+from moemesh.text.tools.detection import find_doubt
 from tests import k3_oracle
 from tests.schemas import WEATHER, bounded_schema, tool
 from tests.support import copy_model, load_tiny
 from tests.text.kimi_vocabulary import write_tokenizer
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
+NOW = {"name": "now"}
 WANDER = {"temperature": 1, "seed": 0, "max_tokens": 200}
 
 
@@ -79,6 +81,33 @@ def test_the_grammar_starts_after_the_reasoning(engine, monkeypatch, thinking, f
     assert bool(reply.reasoning) == bool(reply.reasoning_tokens) == (thinking != "off")
     assert reply.finish_reason == ("stop" if form == "schema" else "tool_calls")
     jsonschema.validate(json.loads(reply.text if form == "schema" else reply.tool_calls[0].arguments), schema)
+
+
+def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
+    def answer(is_strict):
+        declared = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}, "strict": is_strict}
+        (request,) = engine._intake.replies([MESSAGES], {"tools": [declared]})
+        return request.constraint
+
+    assert answer(False) is None
+    for arguments, is_valid in ('{"city": "Oslo"}', True), ('{"city": 1}', False):
+        call = engine.tokenizer.encode(f'Well. <tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>')
+        assert (answer(True)._matcher.validate_tokens(call) == len(call)) == is_valid
+
+
+def test_a_guessed_tool_format_is_reported_once_there_are_tools(engine, monkeypatch, caplog):
+    monkeypatch.setattr(engine.tokenizer, "_format_doubt", find_doubt("", []))
+    engine.chat(MESSAGES, max_tokens=1)
+    assert "tool_format" not in caplog.text
+    for _ in range(2):
+        engine.chat(MESSAGES, tools=[NOW], max_tokens=1)
+    assert caplog.text.count("tool_format") == 1
+
+    monkeypatch.setattr(engine.tokenizer, "_format_doubt", find_doubt("<|channel|>", []))
+    with pytest.raises(InputError, match=r"Harmony.*tool_format"):
+        engine.chat(MESSAGES, tools=[NOW], max_tokens=1)
+    for choice in "none", "required":
+        assert engine.chat(MESSAGES, tools=[NOW], tool_choice=choice, max_tokens=1).completion_tokens == 1
 
 
 def test_a_slow_grammar_delays_only_its_own_request(engine, monkeypatch):

@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moemesh.text.stream import StopFinder, TextStream
+from moemesh.engine.options import MAX_STOP_LENGTH
+from moemesh.text.stops import StopFinder
+from moemesh.text.stream import TextStream
 
 
 def stream_pieces(tokenizer, token_ids, *stops, **settings):
@@ -23,6 +25,41 @@ def test_only_what_could_begin_a_stop_is_held_back():
     finder = StopFinder(["END"])
     assert [finder.add(piece) for piece in ("an E", "N", "Try E")] == ["an ", "", "ENTry "]
     assert finder.release() == "E"
+
+
+def test_stops_that_overlap_cost_the_same_for_each_character():
+    class Counted(str):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counted.reads += 1
+            return super().__getitem__(index)
+
+        def startswith(self, *arguments):
+            Counted.reads += 1
+            return super().startswith(*arguments)
+
+    stops = [Counted("a" * (MAX_STOP_LENGTH // 2) + str(n).ljust(MAX_STOP_LENGTH // 2, "a")) for n in range(4)]
+    text = ("a" * MAX_STOP_LENGTH + "!") * 2
+    finder = StopFinder(stops)
+    assert "".join(map(finder.add, text)) == text
+    assert Counted.reads < 8 * len(text) * len(stops)
+
+
+def test_a_stop_may_spell_a_special_token(tokenizer):
+    (end,) = tokenizer.eos_token_ids
+    spelling = tokenizer.decode([end], skip_special_tokens=False)
+    tokens = tokenizer.encode(f"on{spelling}to{spelling}p", markers=True)
+    for stop, text, is_found in [
+        (spelling, "on", True),
+        (f"o{spelling}p", "ont", True),
+        (f"{spelling}x", "ontop", False),
+        ("nt", "o", True),  # across the token, which has no text
+        (spelling[2], "ontop", False),
+    ]:
+        stream = TextStream(tokenizer, [stop])
+        assert "".join(stream.add(token).text for token in tokens) + stream.finish().text == text
+        assert stream.stop == (stop if is_found else None)
 
 
 @pytest.mark.parametrize("text", ["한국어와 中文", "👩‍👩‍👧 🙂", "\ufffd" * 10_000], ids=["cjk", "emoji", "replacement"])

@@ -1,54 +1,40 @@
-"""What all tool formats share: the declared tools, and the shape of a reply around its calls."""
+"""What each tool format provides: a parser for one call, and a grammar for its calls."""
 
-import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.lark import SPACE, Lark, either
 from moemesh.text.reply import Reply
-from moemesh.text.scanner import EndOfReply, Parsing, Scanner, Sink
-from moemesh.text.schemas import Schema, read_schema
+from moemesh.text.scanner import Parsing, Scanner
+from moemesh.text.schemas import Schema
+from moemesh.text.tools.declarations import Names, Tools, is_name, read_tools
+from moemesh.text.tools.reply_parser import END_THINK, THINK, ReplyParser
 
-MAX_TOOLS = 1024
-THINK, END_THINK = "<think>", "</think>"
-_NAME = re.compile(r"[\w.:/-]{1,256}")
-
-type Tools = dict[str, Schema]  # each one's parameters
-
-
-def read_tools(declarations: Any) -> Tools:
-    """From OpenAI's declarations, or the bare functions in them."""
-    if not isinstance(declarations, list | tuple | None):
-        raise InputError(f"tools must be a list of function declarations, not {brief(declarations)}")
-    if len(declarations or ()) > MAX_TOOLS:
-        raise LimitError(f"a request may have {MAX_TOOLS} tools at most")
-    tools: Tools = {}
-    for declaration in declarations or ():
-        function = declaration.get("function", declaration) if isinstance(declaration, Mapping) else None
-        name = function.get("name") if isinstance(function, Mapping) else None
-        if function is None or not isinstance(name, str) or not _NAME.fullmatch(name) or name in tools:
-            raise InputError(
-                f"a tool needs a name of its own, in letters, digits and _.:/- only; got {brief(declaration)}"
-            )
-        nothing = {"properties": {}, "additionalProperties": False}
-        tools[name] = read_schema(f"the parameters of {name}", function.get("parameters") or nothing) | {
-            "type": "object"
-        }
-    return tools
+__all__ = ["ToolFormat", "Tools", "read_tools"]
 
 
 class ToolFormat(ABC):
-    """An instance serves one request, and keeps no state. `thinks` says whether its prompt opened the reasoning."""
+    """An instance serves one prompt's completions, and keeps nothing of any one.
 
-    markers: tuple[str, ...]
-    openers: tuple[str, ...]  # what may end the text and start the calls; the first is the usual one
-    separator = closer = ""
+    Args:
+        thinks: whether the prompt opened the reasoning.
+        is_enforced: whether a grammar governs the reply. Then only what the grammar takes for a call is one.
+    """
 
-    def __init__(self, tools: Tools, *, thinks: bool = False) -> None:
-        self.tools, self.thinks = tools, thinks
+    markers: tuple[str, ...]  # each may be one token of the vocabulary
+    tags: tuple[str, ...] = ()  # further markup, which is always spelt
+    openers: tuple[str, ...]  # the markers that announce a call; the first is the usual one
+    separator = ""  # between calls
+    closer = ""  # after the last
+    calls_while_thinking = False  # whether the model is trained to; others only draft their calls there
+
+    def __init__(self, tools: Tools, *, thinks: bool = False, is_enforced: bool = False) -> None:
+        self.tools = tools
+        self.thinks = thinks
+        self.is_enforced = is_enforced
 
     @classmethod
     def all_markers(cls) -> tuple[str, ...]:
@@ -63,63 +49,74 @@ class ToolFormat(ABC):
         """Earlier calls as the model wrote them, for the formats whose templates leave them out."""
         return None
 
-    def parse(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
-        try:
-            if (yield from scanner.accept(THINK)) or self.thinks:
-                yield from scanner.skip_space()
-                yield from trimmed(scanner, [END_THINK], reply.reasoning)
-                yield from scanner.skip_space()
-            if self.tools:
-                yield from self.parse_answer(scanner, reply)
-        except EndOfReply:
-            if not reply.calls:
-                reply.text(scanner.spelt(scanner.pending))
+    # Parsing
 
-    def parse_answer(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
-        while True:
-            opener = yield from trimmed(scanner, self.openers, reply.text)
-            if not (yield from self.parse_calls(scanner, reply)):
-                reply.text(opener)
-                continue
-            yield from scanner.skip_space()
+    def parse(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
+        return ReplyParser(self, scanner, reply).parse()
+
+    @cached_property
+    def bare_starts(self) -> tuple[str, ...]:
+        """What a call starts with when no opener announces it."""
+        return ()
+
+    @cached_property
+    def answer_starts(self) -> tuple[str, ...]:
+        """What a call may start with only at the start of the answer. These count under a grammar too."""
+        return ()
 
     @abstractmethod
-    def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[bool]:
-        """Reads on from an opener. False if no call follows, and the opener was only text."""
+    def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
+        """Reads on from an opener. If no call follows it writes nothing, and what it read is read again as text."""
+
+    def parse_bare_calls(self, scanner: Scanner, reply: Reply, is_first: bool) -> Parsing[None]:
+        """The same from a start that is still unread. `is_first` says that no text precedes it."""
+        return self.parse_calls(scanner, reply)
+
+    def start_call(self, reply: Reply, written: str, *, must_be_declared: bool = False) -> str | None:
+        """The call's name, or None if it is no call. A tool that was not declared is the caller's to refuse."""
+        name = self.names.find(written)
+        if name is None and is_name(written) and not must_be_declared:
+            name = written
+        if name is not None:
+            reply.start_call(name, self.new_id())
+        return name
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.tools)
 
     def new_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
 
+    # Grammars
+
     def reply_grammar(self, lark: Lark, text: str | None, calls: str | None) -> str:
         """Free reasoning if the model wants it, and then the one answer or the other."""
-        answer = either(*filter(None, (text, calls)))
-        if self.thinks:
-            return f"{lark.anything_until(END_THINK, THINK)} {SPACE} {answer}"
-        if THINK in lark.marker_tokens:
-            return f"({lark.markup(THINK)} {lark.anything_until(END_THINK, THINK)} {SPACE})? {answer}"
-        return answer
+        return self._after_reasoning(lark, either(*filter(None, (text, calls))), SPACE)
 
-    def calls_grammar(self, lark: Lark, names: Sequence[str], *, many: bool) -> str:
-        call = lark.rule(either(*(self.call_grammar(lark, name) for name in names)))
+    def free_reply_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
+        """Free reasoning and free text, and then perhaps calls."""
+        return self._after_reasoning(lark, self.free_answer_grammar(lark, tools, many=many), "")
+
+    def free_answer_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
+        return lark.anything_then(self.openers[0], self.after_opener_grammar(lark, tools, many=many))
+
+    def calls_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
+        return f"{lark.markup(self.openers[0])} {self.after_opener_grammar(lark, tools, many=many)}"
+
+    def after_opener_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
+        call = lark.rule(either(*(self.call_grammar(lark, name, schema) for name, schema in tools.items())))
         more = f"({lark.markup(self.separator)} {call})*" if many else ""
-        return f"{lark.markup(self.openers[0])} {call} {more} {lark.markup(self.closer)}"
+        return f"{call} {more} {lark.markup(self.closer)}"
 
     @abstractmethod
-    def call_grammar(self, lark: Lark, name: str) -> str: ...
+    def call_grammar(self, lark: Lark, name: str, parameters: Schema) -> str: ...
 
-
-def trimmed(scanner: Scanner, ends: Sequence[str], sink: Sink) -> Parsing[str]:
-    """`scanner.until`, without the whitespace that sets a marker off."""
-    held: list[str] = []
-
-    def pass_on(text: str) -> None:
-        if body := text.rstrip():
-            sink("".join(held) + body)
-            held.clear()
-        held.append(text[len(body) :])
-
-    try:
-        return (yield from scanner.until(*ends, sink=pass_on))
-    except EndOfReply:
-        sink("".join(held))
-        raise
+    def _after_reasoning(self, lark: Lark, answer: str, space: str) -> str:
+        if not self.thinks and THINK not in lark.marker_tokens:
+            return answer
+        # A model that would start a call inside its reasoning has to end the reasoning first.
+        reasoning = lark.anything_until(END_THINK, "".join([THINK, *(self.openers if self.tools else ())]))
+        if self.thinks:
+            return f"{reasoning} {space} {answer}"
+        return f"({lark.markup(THINK)} {reasoning} {space})? {answer}"

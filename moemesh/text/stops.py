@@ -1,0 +1,85 @@
+"""Finds stop strings in a text that arrives in pieces, in time that is linear in the text."""
+
+from collections.abc import Sequence
+
+_HIDDEN = "\ud800"  # holds the place of a character that is matched but never passed on; no decoded text has it
+
+
+class StopFinder:
+    """Passes text through up to the first stop string to be completed, holding back what could begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops = stops
+        self.first_letters = {stop[0] for stop in stops}
+        self.found: str | None = None
+        self._searches: list[_Search] = []  # made when first needed
+        self._held = ""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._held or self.found)
+
+    def add(self, text: str, *, is_hidden: bool = False) -> str:
+        """What is now certain to precede any stop. Hidden text can be part of a stop, but is never returned."""
+        if self.found:
+            return ""
+        if not self._held and self.first_letters.isdisjoint(text):
+            return "" if is_hidden else text
+        if not self._searches:
+            self._searches = [_Search(stop) for stop in sorted(self.stops, key=len, reverse=True)]
+
+        first_end = len(text) + 1
+        for search in self._searches:
+            end = search.advance(text)
+            if end is not None and end < first_end:  # of those that end together, the longest
+                first_end = end
+                self.found = search.stop
+        unsent = self._held + (_HIDDEN * len(text) if is_hidden else text)
+        if self.found:
+            certain = len(self._held) + first_end - len(self.found)
+            self._held = ""
+        else:
+            certain = len(unsent) - max(search.matched for search in self._searches)
+            self._held = unsent[certain:]
+        return unsent[:certain].replace(_HIDDEN, "")
+
+    def release(self) -> str:
+        held = self._held
+        self._held = ""
+        return held.replace(_HIDDEN, "")
+
+
+class _Search:
+    """Knuth, Morris and Pratt's search for one string. Its table grows only as far as the text has matched."""
+
+    __slots__ = ("_borders", "matched", "stop")
+
+    def __init__(self, stop: str) -> None:
+        self.stop = stop
+        self.matched = 0  # how much of the stop the text ends with
+        self._borders = [0, 0]  # for each length of a prefix, the longest shorter prefix that it ends with
+
+    def advance(self, text: str) -> int | None:
+        """Where in `text` the stop ends, if it does."""
+        stop = self.stop
+        matched = self.matched
+        if not matched and stop[0] not in text:
+            return None
+        for end, letter in enumerate(text, 1):
+            while matched and stop[matched] != letter:
+                matched = self._borders[matched]
+            if stop[matched] == letter:
+                matched += 1
+                if matched == len(stop):
+                    return end
+                if matched == len(self._borders):
+                    self._extend_borders()
+        self.matched = matched
+        return None
+
+    def _extend_borders(self) -> None:
+        letter = self.stop[len(self._borders) - 1]
+        border = self._borders[-1]
+        while border and self.stop[border] != letter:
+            border = self._borders[border]
+        self._borders.append(border + 1 if self.stop[border] == letter else 0)

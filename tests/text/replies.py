@@ -1,0 +1,106 @@
+"""Well-formed replies in each tool format, and ways to parse replies and to draw them from a grammar."""
+
+import itertools
+import json
+from contextlib import suppress
+
+import numpy as np
+
+from moemesh.text.answer import Answer
+from moemesh.text.grammar import Constraint
+from moemesh.text.loading import load_tokenizer
+from moemesh.text.reply import Reply, join
+from moemesh.text.scanner import EndOfReply, Scanner
+from moemesh.text.stream import TextStream
+from moemesh.text.tools import FORMATS
+from moemesh.text.tools.declarations import read_tools
+from tests.schemas import tool
+from tests.text.kimi_vocabulary import SMALL, write_tokenizer
+
+NOTE = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}, "required": ["text"]}
+TOOLS = read_tools([tool("note", NOTE), tool("now", None)])
+CALLS = [("note", {"text": "VALUE", "n": 12}), ("now", {})]
+ARGUMENTS = '{"text": "VALUE", "n": 12}'
+LIST = f'[{{"name": "note", "arguments": {ARGUMENTS}}}, {{"name": "now", "arguments": {{}}}}]'
+# `CALLS`, as each model's published chat template writes them.
+REPLIES = {
+    "qwen": f'<tool_call>\n{{"name": "note", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+    "qwen_coder": "<tool_call>\n<function=note>\n<parameter=text>\nVALUE\n</parameter>\n<parameter=n>\n12\n</parameter>"
+    "\n</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    "glm": "<tool_call>note\n<arg_key>text</arg_key>\n<arg_value>VALUE</arg_value>\n<arg_key>n</arg_key>\n"
+    "<arg_value>12</arg_value>\n</tool_call><tool_call>now</tool_call>",
+    "granite": f"<|tool_call|>{LIST}",
+    "mistral": f"[TOOL_CALLS] {LIST}",
+    "llama": f'{{"name": "note", "parameters": {ARGUMENTS}}};{{"name": "now", "parameters": {{}}}}',
+    "pythonic": '[note(text="VALUE", n=12), now()]',
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.note:0<|tool_call_argument_begin|>"
+    f"{ARGUMENTS}<|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    "<|tool_calls_section_end|>",
+    "deepseek": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>note<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>"
+    "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek_v3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>note\n```json\n{ARGUMENTS}\n```"
+    "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜>"
+    "<｜tool▁calls▁end｜>",
+    "kimi_k3": '<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool="note" index="1"<|sep|>'
+    '<|open|>argument key="text" type="string"<|sep|>VALUE<|close|>argument<|sep|>'
+    '<|open|>argument key="n" type="number"<|sep|>12<|close|>argument<|sep|><|close|>call<|sep|>'
+    '<|open|>call tool="now" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>',
+}
+WHOLE_ANSWER = ("llama", "pythonic")  # no text can precede their calls
+
+
+def tokenizer_for(name, marking, folder):
+    """`marking` says whether the format's markers are "special" tokens, "ordinary" ones or "spelt"."""
+    added = dict(enumerate(["[EOS]", *(() if marking == "spelt" else FORMATS[name].all_markers())]))
+    special = added if marking == "special" else [0]
+    return load_tokenizer(write_tokenizer(folder, added, special=special), name)
+
+
+def parse(name, text, tools=TOOLS, *, thinks=False, has_tokens=True, is_complete=True, step=4):
+    """Feeds the text to a parser, `step` characters at a time."""
+    kind = FORMATS[name](tools, thinks=thinks)
+    scanner = Scanner(dict(zip(kind.all_markers(), itertools.count())) if has_tokens else {})
+    reply = Reply()
+    parsing = kind.parse(scanner, reply)
+    text = scanner._as_read(text)
+    with suppress(StopIteration):
+        next(parsing)
+        for start in range(0, len(text), step):
+            scanner.pending += text[start : start + step]
+            next(parsing)
+        parsing.throw(EndOfReply(is_complete=is_complete))
+    return join(reply.pieces)
+
+
+def pieces_of(tokenizer, token_ids, tools=TOOLS, thinks=False, is_enforced=False):
+    kind = FORMATS[tokenizer.tool_format](tools, thinks=thinks, is_enforced=is_enforced)
+    stream = TextStream(tokenizer, (), kind.parse, kind.all_markers())
+    return [*map(stream.add, token_ids), stream.finish()]
+
+
+def calls_of(piece):
+    return [(call.name, json.loads(call.arguments)) for call in piece.tool_calls]
+
+
+def constrain(tokenizer, tools, thinks=False, **answer):
+    kind, ends = FORMATS[tokenizer.tool_format](tools, thinks=thinks), tokenizer.eos_token_ids
+    grammar = Answer(**answer).write_grammar(tokenizer, kind, ends, tokenizer.vocab_size)
+    return Constraint(tokenizer, grammar, tokenizer.vocab_size, ends)
+
+
+def allowed(constraint):
+    return np.flatnonzero(np.unpackbits(~constraint.banned.view(np.uint8), bitorder="little"))
+
+
+def wander(tokenizer, constraint, seed):
+    """Random tokens that a grammar allows, with markers likelier, until it ends."""
+    random, tokens = np.random.default_rng(seed), []
+    while len(tokens) < 5000:
+        options = allowed(constraint)
+        odds = np.where((options >= len(SMALL)) & (options < len(SMALL) + 12), 20, 1)
+        token = int(random.choice(options, p=odds / odds.sum()))
+        if token in tokenizer.eos_token_ids or tokens.append(token) or constraint.accept(token):
+            return tokens
+        constraint.update()
+    raise AssertionError(f"no end to {tokenizer.decode(tokens)[:500]!r}")
