@@ -156,6 +156,8 @@ def _first_useful(remedies: tuple[Rewrite, ...], chat: Chat, dialect: Dialect) -
 def _protect(tokenizer: Tokenizer, message: dict[str, Any]) -> dict[str, Any]:
     guard = tokenizer._reply_guard if message["role"] == "assistant" else tokenizer._guard
     protected = map_strings(message | {"content": None}, tokenizer._guard.protect)
+    for call in protected.get("tool_calls", ()):
+        call["function"]["arguments"] = protect_tags(call["function"]["arguments"], tokenizer._guard)
     return protected | {"content": [guard.protect(part) for part in message["content"]]}
 
 

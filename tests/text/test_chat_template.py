@@ -196,6 +196,12 @@ def test_the_developer_role_stays_where_the_template_shows_it(tmp_path):
     assert prompt_of(tokenizer, [ASK, say("developer", "D")]) == "(user:Q)(system:D)"
 
 
+def test_the_developer_role_is_system_everywhere_if_the_template_takes_it_for_that_once(tmp_path):
+    role = "{{ 'system' if loop.first and m.role == 'developer' else m.role }}"
+    tokenizer = around_template(tmp_path, turns("(" + role + ":{{ m.content }})"))
+    assert prompt_of(tokenizer, [ASK, say("developer", "D")]) == "(user:Q)(system:D)"
+
+
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
 @pytest.mark.parametrize("read", ["reasoning_content", "reasoning", "thinking"])
 def test_reasoning_under_any_of_its_names(tmp_path, key, read):
@@ -268,6 +274,9 @@ def test_a_key_that_a_template_puts_in_angle_brackets_stays_text(tmp_path, token
     tags = "{% for t in tools or [] %}{% for k, v in t.items() %}<{{ k }}>{{ v | tojson }}{% endfor %}{% endfor %}"
     tokenizer = around_template(tmp_path, turns(TURN, tags))
     token_ids = tokenizer.encode_chat([ASK], [tool("f") | {key: "x"}])
+    assert f"<{key}>" in tokenizer.decode(token_ids) and not control_tokens(tokenizer, token_ids)
+    tokenizer = around_template(tmp_path, turns(TURN + calls(CALL + "<{{ c.function.arguments | first }}>")))
+    token_ids = tokenizer.encode_chat([calling(call("f", "a", {key: 1}))])
     assert f"<{key}>" in tokenizer.decode(token_ids) and not control_tokens(tokenizer, token_ids)
     tokenizer = tokenizers["typescript"]
     token_ids = tokenizer.encode_chat([ASK], [tool("f", k={"type": "array", "items": {"type": key}})])

@@ -106,7 +106,7 @@ def trace_names(tools: list[Json], tracer: Tracer) -> Iterator[Json]:
 
 
 def protect_tags(value: Any, guard: MarkerGuard) -> Any:
-    """Some templates write a declaration's keys as XML tags."""
+    """Some templates write the keys of a declaration or of a call's arguments as XML tags."""
     if isinstance(value, list):
         return [protect_tags(item, guard) for item in value]
     if not isinstance(value, dict):

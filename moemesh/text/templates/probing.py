@@ -60,9 +60,9 @@ class _Probe:
     def learn_instructions(self) -> None:
         as_user = self.dialect.adding(rewrites.leading_instructions_as_user, rewrites.late_instructions_as_user)
         self._choose([SYSTEM, USER], [self._needing_parts("system"), as_user])
-        if "developer" in self._template.words:
+        if self._knows_developer():
             self._choose([DEVELOPER, USER], [self._needing_parts("developer")])
-        else:  # some templates write out any role, but their models have never seen this one
+        else:
             self.dialect = self.dialect.adding(rewrites.developer_as_system)
         self._rewrite_if_needed([SYSTEM, SYSTEM, USER], rewrites.one_leading_instruction)
         self._rewrite_if_needed([USER, ASSISTANT, SYSTEM, USER], rewrites.late_instructions_as_user)
@@ -114,6 +114,12 @@ class _Probe:
             if plain is not None and plain == self._render(sample, self._needing_parts(role)):
                 roles.add(role)
         self.dialect = replace(self.dialect, takes_parts=frozenset(roles))
+
+    def _knows_developer(self) -> bool:
+        """As a role of its own. Some templates write out any role, though their models have never seen this one."""
+        if "developer" not in self._template.fields:
+            return False
+        return self._render([DEVELOPER, USER], self.dialect) != self._render([SYSTEM, USER], self.dialect)
 
     def _pairs_by_id(self) -> bool:
         """Whether the prompt changes when two results swap their ids."""
