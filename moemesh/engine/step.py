@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh.engine.bank import bank_buffers
 from moemesh.engine.gpu_options import gpu_options
 from moemesh.engine.inputs import ON_DEVICE, Bucket
+from moemesh.engine.invariance import cpu_options
 from moemesh.engine.options import MAX_LOGIT_BIASES
 from moemesh.engine.sampler import SETTINGS_WORDS, Choice, Draws, Stages, sample
 from moemesh.kernels.usage import Usage, recording
@@ -69,6 +70,7 @@ class Programs:
         self.weights = [self.abstract(variable.buffer) for variable in _variables(state)]
         self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
         self.kernels = model.target.kernels
+        self._cpu_options = cpu_options(model)
         self.usage: Usage = {}  # of the programs lowered so far
         self._buffers = memory_buffers(model, capacity)
         self.memory = jax.tree.map(self.abstract, self._buffers)
@@ -177,7 +179,7 @@ class Programs:
         return self.lower(blank_memory, (), _shardings(self.memory))
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(gpu_options() if self.mesh.devices.flat[0].platform == "gpu" else None)
+        return lowered.compile(gpu_options() if self.mesh.devices.flat[0].platform == "gpu" else self._cpu_options)
 
     def lower(self, function: Any, arguments: tuple, results: Any, donate: tuple[int, ...] = ()) -> jax.stages.Lowered:
         inputs = jax.tree.map(lambda array: array.sharding.spec, arguments)

@@ -47,17 +47,35 @@ def delta_rule(
             usage.record("delta_rule", version)
             return delta_rule_on_gpu(inputs, states, layer, sequences, version)
     usage.record("delta_rule", XLA)
-    tokens = len(inputs.q)
-    tile = min(tokens, TILE)
     if version == DIFFERENTIABLE:
+        tile = min(len(inputs.q), TILE)
         tiles = [x.reshape(-1, tile, *x.shape[1:]).swapaxes(1, 2) for x in inputs]
         _, outputs = lax.scan(lambda state, own: _many_tokens(state, *own), states[layer, 0], tiles)
         return outputs.swapaxes(1, 2).reshape(inputs.v.shape), states
-    padded = jax.tree.map(lambda x: jnp.pad(x, ((0, tile), (0, 0), (0, 0))), inputs)
+    arguments = inputs, states, layer, sequences
+    return lax.platform_dependent(cpu=partial(_by_tokens, *arguments), default=partial(_by_tiles, *arguments))
 
-    def run_decode(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
-        state, output = _one_token(state, *(x[sequence] for x in inputs))
-        return state, outputs.at[sequence].set(output)
+
+def _by_tokens(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
+    """For a CPU. Tiles would round according to where the batch cuts a prompt, which its other members decide."""
+
+    def run_token(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        state, outputs = carry
+        state, output = _one_token(state, *(x[token] for x in inputs))
+        return state, outputs.at[token].set(output)
+
+    def run_sequence(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
+        first = sequences.first_query[sequence]
+        return lax.fori_loop(first, first + sequences.queries[sequence], run_token, (state, outputs))
+
+    return _advance(run_sequence, 0, jnp.zeros_like(inputs.v), states, layer, sequences)
+
+
+def _by_tiles(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
+    """For a GPU, which does best to make few launches."""
+    tokens = len(inputs.q)
+    tile = min(tokens, TILE)
+    padded = jax.tree.map(lambda x: jnp.pad(x, ((0, tile), (0, 0), (0, 0))), inputs)
 
     def run_chunk(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
         count = sequences.queries[sequence]
@@ -72,26 +90,31 @@ def delta_rule(
 
         return lax.fori_loop(0, -(-count // tile), run_tile, (state, outputs))
 
-    def advance(
-        run: Callable[..., tuple[Array, Array]], sequence: Array, carry: tuple[Array, Array]
-    ) -> tuple[Array, Array]:
-        (outputs, states), seat = carry, sequences.seats[sequence]
+    decoded, states = all_decodes(inputs, states, layer, sequences)
+    outputs = jnp.zeros_like(padded.v).at[: len(decoded)].set(decoded)
+    if tokens > 1:
+        outputs, states = _advance(run_chunk, sequences.decodes, outputs, states, layer, sequences)
+    return outputs[:tokens], states
+
+
+def _advance(
+    run: Callable[[Array, Array, Array], tuple[Array, Array]],
+    first: Array | int,
+    outputs: Array,
+    states: Array,
+    layer: Array | int,
+    sequences: Sequences,
+) -> tuple[Array, Array]:
+    """Calls `run(sequence, state, outputs)` for each sequence from the `first` on, and stores its new state."""
+
+    def advance(sequence: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        outputs, states = carry
+        seat = sequences.seats[sequence]
         is_new = sequences.length[sequence] == sequences.queries[sequence]
         state, outputs = run(sequence, jnp.where(is_new, 0, states[layer, seat]), outputs)
         return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, seat, 0, 0, 0))
 
-    def decodes_in_turn(outputs: Array, states: Array) -> tuple[Array, Array]:
-        return lax.fori_loop(0, sequences.decodes, partial(advance, run_decode), (outputs, states))
-
-    def decodes_at_once(outputs: Array, states: Array) -> tuple[Array, Array]:
-        decoded, states = all_decodes(inputs, states, layer, sequences)
-        return outputs.at[: len(decoded)].set(decoded), states
-
-    # A CPU does best to touch only the states in use, and a GPU to make few launches.
-    carry = lax.platform_dependent(jnp.zeros_like(padded.v), states, cpu=decodes_in_turn, default=decodes_at_once)
-    if tokens > 1:
-        carry = lax.fori_loop(sequences.decodes, sequences.size, partial(advance, run_chunk), carry)
-    return carry[0][:tokens], carry[1]
+    return lax.fori_loop(first, sequences.size, advance, (outputs, states))
 
 
 def all_decodes(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:

@@ -60,6 +60,18 @@ def recurrence(inputs, before, sequences):
     return outputs, after
 
 
+def test_xlas_tiles_for_a_gpu_match_the_recurrence(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
+    random = np.random.default_rng(0)
+    inputs = hard_inputs(random, 3, 8, 5)
+    before = dirty_seats(random, 3, 8, 5)
+
+    results = jax.jit(partial(delta_rule, version=XLA))(inputs, before, 1, SEQUENCES)
+
+    for got, want in zip(results, recurrence(inputs, before, 5), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-5, equal_nan=False)
+
+
 @pytest.mark.parametrize(("version", "heads", "key", "value"), [(XLA, 3, 8, 5), INTERPRETED(2, 64, 32)])
 def test_delta_rule_matches_the_recurrence(version, heads, key, value, no_races):
     random = np.random.default_rng(0)
