@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import moemesh
-from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, GPU_NAMES
+from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES
 
 ALIASES = {"redundant_experts": ["--ep-num-redundant-experts"]}  # SGLang's
 # Each flag is the keyword of the same name, with its argparse settings.
@@ -71,15 +71,6 @@ SERVE_FLAGS: dict[str, dict[str, Any]] = {
     "tls_key": {"metavar": "FILE", "help": "its private key"},
     "max_queue": {"type": int, "help": "most sequences in hand, running or waiting (default: 4096)"},
     "drain_seconds": {"type": float, "help": "how long requests may go on after SIGTERM (default: 30)"},
-}
-PLAN_FLAGS: dict[str, dict[str, Any]] = {
-    "gpu": {"choices": GPU_NAMES, "help": "default: h100"},
-    "devices": {"type": int, "help": "default: the fewest that fit"},
-    "tp": {"type": int, "help": "default: the best of 1, 2, 4 and 8"},
-    "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
-    "context": {"type": int, "help": "tokens in each of them (default: 8192)"},
-    **{name: LOAD_FLAGS[name] for name in ("dtype", "redundant_experts", "exchange")},
-    "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and count what they do"},
 }
 
 

@@ -224,7 +224,9 @@ def _generation_defaults(
     name = "generation_config.json"
     generation = Config(files.read_json(name, optional=True), files.label(name))
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
-    return checkpoint_defaults(generation.fields), frozenset([*ends, *(tokenizer.eos_token_ids if tokenizer else ())])
+    return checkpoint_defaults(generation.fields, generation.origin), frozenset(
+        [*ends, *(tokenizer.eos_token_ids if tokenizer else ())]
+    )
 
 
 def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:

@@ -114,12 +114,12 @@ def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     return {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
 
 
-def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+def checkpoint_defaults(generation_config: Mapping[str, Any], origin: str = "generation_config.json") -> dict[str, Any]:
     """The options that a generation_config.json sets. Unless it asks for sampling, decoding is greedy."""
     try:
         return _read_defaults({key: value for key, value in generation_config.items() if value is not None})
     except InputError as error:
-        raise CheckpointError(f"generation_config.json: {error}") from None
+        raise CheckpointError(f"{origin}: {error}") from None
 
 
 def _read_defaults(given: dict[str, Any]) -> dict[str, Any]:

@@ -120,7 +120,9 @@ class Generation(Request):
         if stream is not None and self._is_quiet:
             unread = self.tokens[self.prompt_length + len(self._pieces) :]
             piece = stream.add_plain(unread[:-1] if token_ids and unread[-1] in self.end_tokens else unread)
-        self._pieces.append(piece := join([piece, stream.finish()]) if stream else piece)
+        if stream is not None:
+            piece = join([piece, stream.finish(is_complete=reason == "stop")])
+        self._pieces.append(piece)
         whole, generated = join(self._pieces), self.tokens[self.prompt_length :]
         stop = (stream and stream.stop) or next((token for token in token_ids if token in self.end_tokens), None)
         reason = "stop" if stop is not None else reason

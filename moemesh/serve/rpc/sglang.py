@@ -15,6 +15,7 @@ import moemesh
 from moemesh import checks
 from moemesh.convert.hub import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
 from moemesh.errors import InputError, brief
+from moemesh.redaction import without_secrets
 from moemesh.serve.rpc import sglang_messages as messages
 from moemesh.serve.rpc.sglang_loads import Loads
 from moemesh.serve.service import Service
@@ -129,7 +130,8 @@ class SglangService:
         adapters = []
         for name in self._engine.adapters:
             given = self._adapter_requests.get(name) or proto.LoadLoRAAdapterRequest()
-            fields = {"lora_id": given.lora_id or name, "lora_path": given.lora_path, "pinned": given.pinned}
+            path = without_secrets(given.lora_path)
+            fields = {"lora_id": given.lora_id or name, "lora_path": path, "pinned": given.pinned}
             adapters.append(proto.LoadedLoRAAdapter(lora_name=name, **fields))
         return adapters
 
