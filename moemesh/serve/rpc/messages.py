@@ -13,10 +13,11 @@ from moemesh.engine.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.text.messages import check_messages
+from moemesh.text.messages import check_messages, map_strings
 from moemesh.text.reply import ToolCall
 from moemesh.text.tokenizer import check_text
 
+_MESSAGE_TEXTS = ("role", "name", "reasoning_content", "tool_call_id")
 _LISTS_WITH_DEFAULTS = ("stop", "suppress_tokens")
 
 
@@ -59,10 +60,14 @@ def read_options(options: proto.Options) -> dict[str, Any]:
 def write_conversation(messages: Any) -> proto.Conversation:
     conversation = proto.Conversation()
     for message in check_messages(messages):
-        names = ("role", "name", "reasoning_content", "tool_call_id")
-        texts = {name: check_text(f"a message's {name}", message[name]) for name in names if name in message}
+        texts = {name: message.pop(name) for name in _MESSAGE_TEXTS if name in message}
         written = conversation.messages.add(content="".join(message["content"]), **texts)
-        for call in message.get("tool_calls", ()):
+        calls = message.pop("tool_calls", ())
+        if len(message["content"]) <= 1:
+            del message["content"]
+        if message:
+            written.other_fields = json.dumps(map_strings(message, str))
+        for call in calls:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             text = arguments if isinstance(arguments, str) else json.dumps(arguments)
             written.tool_calls.add(id=call.get("id"), name=name, arguments=text)
@@ -72,7 +77,11 @@ def write_conversation(messages: Any) -> proto.Conversation:
 def read_conversation(conversation: proto.Conversation) -> list[dict[str, Any]]:
     def read(message: proto.Message) -> dict[str, Any]:
         calls = [{"id": call.id or None, "name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-        return {field.name: value for field, value in message.ListFields()} | {"tool_calls": calls}
+        fields = {field.name: value for field, value in message.ListFields()} | {"tool_calls": calls}
+        others = checks.json_value("a message's other_fields", fields.pop("other_fields", "{}"))
+        if not isinstance(others, dict):
+            raise InputError(f"a message's other_fields must be a JSON object, not {brief(others)}")
+        return fields | others
 
     return [read(message) for message in conversation.messages]
 
