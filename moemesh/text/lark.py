@@ -34,13 +34,18 @@ class Lark:
         """Free text that lacks the marker `without`, and then `end`."""
         if not self._marker.match(end):
             return self.rule(f"{ANYTHING} {literal(end)}", "[lazy]")
-        return f"{self._tokens_but(end + without)} {self.markup(end)}"
+        barred = {*(self.marker_tokens[marker] for marker in self._marker.findall(end + without)), *self._end_tokens}
+        return f"<[^{','.join(map(str, barred))}]>* {self.markup(end)}"
 
-    def anything_then(self, trigger: str, sequel: str) -> str:
-        """Free text, which may end anywhere. If it comes to `trigger`, the grammar `sequel` must follow."""
-        if not self._marker.match(trigger):
-            return either(ANYTHING, f"{self.anything_until(trigger)} {sequel}")
-        return f"{self._tokens_but(''.join(self.marker_tokens))} ({self.markup(trigger)} {sequel})?"
+    def anything_then(self, sequels: Mapping[str, str]) -> str:
+        """Free text, which may end anywhere. If it comes to one of the keys, that key's grammar must follow."""
+        options = [ANYTHING]
+        for trigger, sequel in sequels.items():
+            if trigger in self.marker_tokens:
+                options.append(f"{ANYTHING} {self.markup(trigger)} {sequel}")
+            else:
+                options.append(f"{self.anything_until(trigger)} {sequel}")
+        return either(*options)
 
     def terminal(self, expression: str) -> str:
         self._rules.append(f"TEXT_{len(self._rules)}: {expression}")
@@ -71,10 +76,6 @@ class Lark:
         head = f"%llguidance {json.dumps({'no_forcing': not forces_tokens})}"
         main = {"name": "reply", "lark_grammar": f"{head}\n{self.text(start)}"}
         return json.dumps({"grammars": [main, *self._others]})
-
-    def _tokens_but(self, markers: str) -> str:
-        barred = {*(self.marker_tokens[marker] for marker in self._marker.findall(markers)), *self._end_tokens}
-        return f"<[^{','.join(map(str, barred))}]>*"
 
     def _other(self, grammar: dict[str, Any]) -> str:
         self._others.append({"name": f"other_{len(self._others)}", **grammar})

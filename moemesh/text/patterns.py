@@ -39,7 +39,8 @@ _CALENDAR_SPAN = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _MAIL_WORD = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_URI_LETTER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+_URI_LETTER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=-]|%{_HEX}{{2}})"
+_SEGMENT = f"(?:{_URI_LETTER}|[:@])"
 
 
 def _uuid(version: str = _HEX, variant: str = _HEX) -> str:
@@ -52,6 +53,12 @@ def _ipv6() -> str:
 
     shortened = [f"{groups(before, before)}::(?:{groups(1, 7 - before)})?" for before in range(1, 7)]
     return "|".join([groups(8, 8), f"::(?:{groups(1, 7)})?", f"{groups(7, 7)}::", *shortened])
+
+
+def _uri() -> str:
+    authority = rf"//(?:(?:{_URI_LETTER}|:)*@)?(?:{_URI_LETTER}*|\[(?:{_ipv6()})\])(?::[0-9]*)?"
+    tail = f"(?:{_SEGMENT}|[/?])*"
+    return rf"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{authority}|/?{_SEGMENT}+)(?:/{_SEGMENT}*)*(?:\?{tail})?(?:#{tail})?"
 
 
 def _base64(letters: str) -> str:
@@ -69,7 +76,7 @@ STRING_FORMATS = {
     "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
     "ipv6": _ipv6(),
     "ipvanyaddress": rf"{_BYTE}(?:\.{_BYTE}){{3}}|{_ipv6()}",
-    "uri": f"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_LETTER}*(?:#{_URI_LETTER}*)?",
+    "uri": _uri(),
     "uuid": _uuid(),
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     "base64": _base64("[A-Za-z0-9+/]"),

@@ -19,13 +19,12 @@ logger = logging.getLogger(__name__)
 DEFINITIONS = "#/$defs/"
 MAX_UNIQUE_VALUES = 5  # up to 326 arrays, each of which is spelt out
 MAX_NUMBER = 2**53 - 1  # llguidance holds bounds as floats
-REFUSED = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas")
+_REFUSED = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _COPIED = ("type", "enum", "const", "required", "multipleOf", *_BOUNDS, *_SIZES)
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
-_LLGUIDANCE_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 
 
 def simplify(schema: Schema, *, for_grammar: bool = True) -> Schema:
@@ -68,7 +67,9 @@ class _Simplifier:
                 simple[key] = self._rewrite_any(value)
             elif key in NAMED_SUBSCHEMAS and isinstance(value, dict):
                 simple[key] = {name: self._rewrite_any(part) for name, part in value.items()}
-            elif key in (*REFUSED, *NAMED_SUBSCHEMAS) and value != {}:
+            elif key in NAMED_SUBSCHEMAS and self._for_grammar:
+                raise InputError(f"the schema cannot be used: its {key} must be an object")
+            elif key in _REFUSED and (value or not key.startswith("depend")):
                 self._refuse(key)
         steps = self._references_of, self._strings, self._key_names, self._unevaluated, self._unique, self._unions
         for step in steps:
@@ -102,9 +103,7 @@ class _Simplifier:
             if not is_exact:
                 self._leave("look-around in a pattern")
         name = str(schema.get("format"))
-        if name in _LLGUIDANCE_FORMATS:
-            simple["format"] = name
-        elif name in STRING_FORMATS:
+        if name in STRING_FORMATS:
             patterns.append(f"^(?:{STRING_FORMATS[name]})$")
         if patterns:
             simple["pattern"] = patterns[0]

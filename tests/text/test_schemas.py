@@ -83,6 +83,7 @@ class Collections(pydantic.BaseModel):
     pet: Cat | Dog = Field(discriminator="kind")
     step: int = Field(ge=-(2**63), le=2**63 - 1, multiple_of=5)
     either: Annotated[int, Field(ge=1, le=3)] | Annotated[str, Field(pattern=r"^\d$")] | None
+    only_numbers: Annotated[int, Field(ge=1, le=3)] | Annotated[str, Field(pattern=r"^[1-9]$")]
 
 
 def record(*required, **properties):
@@ -223,9 +224,20 @@ def test_a_strict_tool_leaves_the_model_free_but_for_its_arguments(name, marking
     assert (reply.text, calls_of(reply)) == (words, CALLS)
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("qwen_coder", "<tool_call>\n", ""), ("granite", "<|tool_call|>", "<tool_call>")]
+)
+def test_a_strict_call_with_its_models_usual_slip_is_enforced_too(name, old, new, tmp_path):
+    tokenizer = tokenizer_for(name, "ordinary", tmp_path)
+    text = "Let me see.\n\n" + REPLIES[name].replace(old, new, 1)
+    assert is_allowed(tokenizer, text, strict_tools=frozenset(["note"]))
+    assert not is_allowed(tokenizer, text.replace("12", "[]"), strict_tools=frozenset(["note"]))
+    assert calls_of(join(pieces_of(tokenizer, tokenizer.encode(text, markers=True), is_enforced=True))) == CALLS
+
+
 def test_under_a_grammar_a_call_that_escaped_it_is_text(tmp_path):
-    tokenizer = tokenizer_for("qwen_coder", "ordinary", tmp_path)
-    text = "<function=note>\n</function>"
+    tokenizer = tokenizer_for("qwen", "ordinary", tmp_path)
+    text = '{"name": "note", "arguments": {}}'
     assert join(pieces_of(tokenizer, tokenizer.encode(text), is_enforced=True)) == (text, "", ())
 
 

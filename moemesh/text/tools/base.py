@@ -59,6 +59,11 @@ class ToolFormat(ABC):
         """What a call starts with when no opener announces it."""
         return ()
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The openers and bare starts that a grammar takes for the start of a call."""
+        return self.openers[:1]
+
     @cached_property
     def answer_starts(self) -> tuple[str, ...]:
         """What a call may start with only at the start of the answer. These count under a grammar too."""
@@ -99,7 +104,8 @@ class ToolFormat(ABC):
         return self._after_reasoning(lark, self.free_answer_grammar(lark, tools, many=many), "")
 
     def free_answer_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
-        return lark.anything_then(self.openers[0], self.after_opener_grammar(lark, tools, many=many))
+        calls = lark.rule(self.after_opener_grammar(lark, tools, many=many))
+        return lark.anything_then(dict.fromkeys(self.triggers, calls))
 
     def calls_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
         return f"{lark.markup(self.openers[0])} {self.after_opener_grammar(lark, tools, many=many)}"

@@ -79,6 +79,10 @@ class Granite(Qwen):
     separator = ","
     closer = "]"
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        return self.openers
+
     @classmethod
     def write_calls(cls, calls: Sequence[tuple[str, Any]]) -> str:
         return cls.openers[0] + to_json([{"name": name, "arguments": arguments} for name, arguments in calls])

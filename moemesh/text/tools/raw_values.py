@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from moemesh.errors import InputError, brief
 from moemesh.text.lark import ANYTHING, either, literal, regex
-from moemesh.text.patterns import STRING_FORMATS, whole_match
+from moemesh.text.patterns import whole_match
 from moemesh.text.reply import Reply, to_json
 from moemesh.text.tools.loose_json import container, scalar, unquoted
 from moemesh.text.tools.parameters import Choice
@@ -93,8 +93,6 @@ def string_grammar(choice: Choice, rivals: Sequence[Choice]) -> str:
             terms.append(f"/(?s:.){{{low},{high}}}/")
         if "pattern" in part:
             terms.append(regex(whole_match(part["pattern"])))
-        if "format" in part:
-            terms.append(regex(STRING_FORMATS[part["format"]]))
     if choice.values is not None:
         return " & ".join([either(*(literal(str(value)) for value in choice.values)), *terms[1:]])
     for kind in sorted({rival.type for rival in rivals if rival.parts and rival.type in _LOOKS}):

@@ -70,7 +70,7 @@ class ReplyParser:
         if form.answer_starts and (yield from scanner.is_next(*form.answer_starts)):
             yield from self._parse_calls(None, self._reply)
         if form.is_enforced:
-            starts = form.openers[:1]
+            starts = form.triggers
             markup = (*starts, form.closer) if form.closer in form.markers else starts
         else:
             markup = (*form.all_markers(), *form.tags, *form.openers)

@@ -20,6 +20,10 @@ class UnmarkedFormat(ToolFormat):
     def arguments_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
         """All of a call that follows its heading."""
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        return ()
+
     @cached_property
     def answer_starts(self) -> tuple[str, ...]:
         return tuple(self.bracket + self.heading(name) for name in self.tools)

@@ -3,11 +3,11 @@
 import re
 from functools import cached_property, partial
 
-from moemesh.text.lark import Lark, literal
+from moemesh.text.lark import Lark, either, literal
 from moemesh.text.reply import Reply
 from moemesh.text.scanner import STAND_INS, Parsing, Scanner
 from moemesh.text.schemas import Schema
-from moemesh.text.tools.declarations import MAX_NAME
+from moemesh.text.tools.declarations import MAX_NAME, Tools
 from moemesh.text.tools.json_objects import FENCES, parse_arguments, parse_objects, read_name
 from moemesh.text.tools.keyed_calls import KeyedFormat
 
@@ -32,6 +32,10 @@ class QwenCoder(KeyedFormat):
     @cached_property
     def bare_starts(self) -> tuple[str, ...]:
         return ("<function=",)
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        return *self.openers, *self.bare_starts
 
     def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
         is_fenced = yield from scanner.accept("```xml", *FENCES)
@@ -95,8 +99,18 @@ class QwenCoder(KeyedFormat):
         return key in unused or (tag.startswith("\n") and not self.signatures.keys(name))
 
     def call_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
-        arguments = self.arguments_grammar(lark, name, parameters)
-        return f"{literal(f'\n<function={name}>')} {arguments} {literal('\n</function>\n')}"
+        return f"{literal('\n<function=')} {self._from_name_grammar(lark, name, parameters)}"
+
+    def free_answer_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
+        """After some text the model often leaves out the opener, and that call must be valid too."""
+        call = lark.rule(either(*(self._from_name_grammar(lark, name, schema) for name, schema in tools.items())))
+        function = literal("\n<function=")
+        more = f"({lark.markup(self.separator)} {function} {call})*" if many else ""
+        calls = lark.rule(f"{call} {more} {lark.markup(self.closer)}")
+        return lark.anything_then({self.openers[0]: f"{function} {calls}", "<function=": calls})
+
+    def _from_name_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
+        return f"{literal(f'{name}>')} {self.arguments_grammar(lark, name, parameters)} {literal('\n</function>\n')}"
 
     def before_value(self, lark: Lark, key: str, kind: str) -> str:
         return lark.terminal(f"{literal('\n<parameter=')} {key} {literal('>\n')}")
