@@ -71,11 +71,15 @@ class Scanner:
     def accept(self, *starts: str, after_space: bool = True) -> Parsing[str | None]:
         """Reads any whitespace and the longest of `starts` that follows it, or else nothing."""
         mark = self.mark()
-        if after_space:
-            yield from self.skip_space()
         choices = _choices(starts, self._markers)
-        while choices.may_grow(self.pending) and (yield from self._wait()):
-            pass
+        try:
+            if after_space:
+                yield from self.skip_space()
+            while choices.may_grow(self.pending) and (yield from self._wait()):
+                pass
+        except EndOfReply:
+            self.rewind(mark)
+            raise
         found = choices.match(self.pending, 0)
         if found is None:
             self.rewind(mark)

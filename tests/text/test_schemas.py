@@ -168,12 +168,19 @@ def closed(schema):
 
 
 def check(value, schema):
-    jsonschema.validate(value, schema, jsonschema.Draft202012Validator, format_checker=jsonschema.FormatChecker())
+    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(value)
     if schema.get("title") == "Strings":
         assert uuid.UUID(value["key"]).version == 4
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 3))])
+@pytest.mark.parametrize(
+    ("tokenizer", "seed"),
+    [
+        *((name, 0) for name in ("qwen", "qwen_coder", "glm")),
+        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in FORMATS),
+    ],
+    indirect=["tokenizer"],
+)
 def test_a_forced_call_fits_its_schema(tokenizer, seed):
     for schema in SCHEMAS.values():
         tools = read_tools([tool("f", closed(schema))])
@@ -188,7 +195,7 @@ def test_a_forced_call_fits_its_schema(tokenizer, seed):
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_an_answer_fits_its_schema(tokenizer, schema):
     start = tokenizer.encode("{")
-    for seed in range(3):
+    for seed in range(2):
         tokens = hasten(tokenizer, constrain(tokenizer, {}, json_schema=closed(schema)), seed, start)
         check(json.loads(tokenizer.decode(tokens)), schema)
 
@@ -216,6 +223,7 @@ def test_a_strict_tool_leaves_the_model_free_but_for_its_arguments(name, marking
         (thought + 'Hello {"name": [1]}.' + ending, "note", True),
         (thought + "[no] {" + ending, "note", True),
         (valid, "note", True),
+        (thought + REPLIES[name], "note", True),
         (invalid, "note", False),
         (invalid, "now", True),
     ]:

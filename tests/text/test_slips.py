@@ -259,6 +259,13 @@ def test_prose_about_tools_is_only_text(name):
         assert parse(name, text) == parse(name, text, has_tokens=False, step=1) == (text, "", ())
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_that_is_cut_short_loses_nothing(name):
+    for text in " \n<thin", "thinking of note(text", ' {"name": "Alice", "age": 3} [now', "```json\n[ {", "a <functi":
+        for end in range(len(text) + 1):
+            assert parse(name, text[:end], is_complete=False) == (text[:end], "", ())
+
+
 def test_an_example_in_json_is_only_text_where_calls_have_markers():
     for text in f"Send this:\n{OBJECT}", f"{OBJECT}\nis an example.":
         assert parse("qwen", text) == (text, "", ())

@@ -85,9 +85,10 @@ def test_a_marker_that_is_spelt_in_a_string_stays_text(name, marking, tokenizer)
     assert calls_of(join(pieces_of(tokenizer, tokens))) == [("note", {"text": value, "n": 12}), CALLS[1]]
 
 
-@pytest.mark.parametrize("text", ["a < b\n", " [1, 2]", '{"city": 1}', "<tool", "<thin", ""])
+@pytest.mark.parametrize("text", ["a < b\n", " [1, 2]", '{"city": 1}', "<tool", " <thin", ""])
 def test_plain_text_is_left_whole(tokenizer, text):
-    assert join(pieces_of(tokenizer, tokenizer.encode(text))) == (text, "", ())
+    for tools in TOOLS, {}:
+        assert join(pieces_of(tokenizer, tokenizer.encode(text), tools)) == (text, "", ())
 
 
 def test_the_grammar_accepts_what_the_model_writes(name, tokenizer):

@@ -61,11 +61,7 @@ class KimiK3(KeyedFormat):
         reasoning = Prose(reply.reasoning)
         prose = reasoning if self.thinks else text
         with suppress(EndOfReply):
-            while True:
-                yield from scanner.accept(*_UNOPENED_TAGS, after_space=False)
-                marker = yield from scanner.find(*self.markers, sink=prose.add)
-                if marker is None:
-                    break
+            while marker := (yield from self._parse_prose(scanner, prose)):
                 calls_before = reply.calls
                 yield from self.parse_calls(scanner, reply)
                 if reply.calls > calls_before:
@@ -79,6 +75,15 @@ class KimiK3(KeyedFormat):
                     prose = reasoning if (marker, tag.name) == (OPEN, "think") else text
         prose.flush()
         scanner.take_rest()  # at most the start of a tag
+
+    def _parse_prose(self, scanner: Scanner, prose: Prose) -> Parsing[str | None]:
+        """Up to the next marker, which it returns."""
+        try:
+            yield from scanner.accept(*_UNOPENED_TAGS, after_space=False)
+            return (yield from scanner.find(*self.markers, sink=prose.add))
+        except EndOfReply:
+            prose.add(scanner.take_rest())
+            raise
 
     def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
         """Calls in a row, with or without the element around them."""

@@ -108,10 +108,11 @@ class ReplyParser:
         if not self._made_in_reasoning:
             return (yield from self._parse_calls(start, self._reply))
         trial = Reply()  # a model that has made a call in its reasoning often makes it again
-        has_read = yield from self._parse_calls(start, trial)
-        calls = join(trial.pieces).tool_calls
-        self._reply.add_calls(call for call in calls if _essence(call) not in self._made_in_reasoning)
-        return has_read
+        try:
+            return (yield from self._parse_calls(start, trial))
+        finally:
+            calls = join(trial.pieces).tool_calls
+            self._reply.add_calls(call for call in calls if _essence(call) not in self._made_in_reasoning)
 
     def _parse_calls(self, start: str | None, reply: Reply) -> Parsing[bool]:
         """Whether it read anything."""
