@@ -2,9 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from moemesh.text.lark import SPACE, Lark, either
 from moemesh.text.reply import Reply
@@ -43,11 +41,6 @@ class ToolFormat(ABC):
     @classmethod
     def opens_reasoning(cls, end_of_prompt: str) -> bool:
         return end_of_prompt.rstrip().endswith(THINK)
-
-    @classmethod
-    def write_calls(cls, calls: Sequence[tuple[str, Any]]) -> str | None:
-        """Earlier calls as the model wrote them, for the formats whose templates leave them out."""
-        return None
 
     # Parsing
 

@@ -1,9 +1,7 @@
 """The formats in which a call is one JSON object, with its name and its arguments."""
 
 import secrets
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from moemesh.text.lark import SPACE, Lark, literal
 from moemesh.text.reply import Reply, to_json
@@ -82,10 +80,6 @@ class Granite(Qwen):
     @property
     def triggers(self) -> tuple[str, ...]:
         return self.openers
-
-    @classmethod
-    def write_calls(cls, calls: Sequence[tuple[str, Any]]) -> str:
-        return cls.openers[0] + to_json([{"name": name, "arguments": arguments} for name, arguments in calls])
 
     def after_opener_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
         return f'{SPACE} "[" {super().after_opener_grammar(lark, tools, many=many)}'

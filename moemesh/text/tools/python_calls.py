@@ -1,9 +1,7 @@
 """Calls written as Python: [f(a=1), g(b="x")]. Nothing is evaluated."""
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from moemesh.text.lark import Lark, either, literal
 from moemesh.text.reply import Reply, join
@@ -25,13 +23,6 @@ class Pythonic(UnmarkedFormat):
     bracket = "["
     separator = ", "
     closer = "]"
-
-    @classmethod
-    def write_calls(cls, calls: Sequence[tuple[str, Any]]) -> str:
-        def keywords(arguments: Any) -> str:
-            return ", ".join(f"{k}={v!r}" for k, v in arguments.items()) if isinstance(arguments, dict) else ""
-
-        return f"[{', '.join(f'{name}({keywords(arguments)})' for name, arguments in calls)}]"
 
     @cached_property
     def bare_starts(self) -> tuple[str, ...]:
