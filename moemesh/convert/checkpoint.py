@@ -9,7 +9,7 @@ import numpy as np
 from moemesh.convert.hub import INDEX_FILE, MANIFEST_FILE, ModelFiles
 from moemesh.convert.manifest import Manifest
 from moemesh.convert.safetensors import Tensor, read_header
-from moemesh.errors import CheckpointError
+from moemesh.errors import CheckpointError, brief
 from moemesh.files import check_inside
 
 SINGLE_FILE = "model.safetensors"
@@ -31,18 +31,19 @@ class Checkpoint:
         self._homes: dict[str, str] = {}  # each tensor's file
         self._open_files: set[str] = set()
         self._is_converted = only_file is None and (files.folder / MANIFEST_FILE).exists()
-        if only_file:
-            files.fetch([only_file])
-            files.watch([only_file])
-            self._open_safetensors([only_file])
+        named = None if self._is_converted else only_file or _named_weights(files)
+        if named and named != INDEX_FILE:
+            files.fetch([named])
+            files.watch([named])
+            self._open_safetensors([named])
         elif self._is_converted:
             manifest = Manifest.read(files)
             self.headers = manifest.headers
             self.tensors = dict(manifest.stored_tensors())
             self._homes = {name: tensor.file for name, tensor in self.tensors.items() if tensor and tensor.file}
-        elif _has_single_file(files):  # transformers too prefers it to an index
+        elif not named and _has_single_file(files):  # transformers too prefers it to an index
             self._open_safetensors([SINGLE_FILE])
-        elif files.exists(INDEX_FILE):
+        elif named or files.exists(INDEX_FILE):
             self._homes = _read_index(files)
             self.tensors = dict.fromkeys(self._homes)
         else:
@@ -114,6 +115,18 @@ def check_same_copies(samples: Sequence[Mapping[str, int]]) -> None:
             other, expected = first.setdefault(part, (process, checksum))
             if checksum != expected:
                 raise CheckpointError(f"processes {other} and {process} have different files: {part} differ")
+
+
+def _named_weights(files: ModelFiles) -> str | None:
+    """A config can name the file that transformers reads, whatever others lie beside it."""
+    name = files.read_json("config.json", optional=True).get("transformers_weights")
+    if name is None:
+        return None
+    label = files.label("config.json")
+    if name != INDEX_FILE and not (isinstance(name, str) and name.endswith(".safetensors")):
+        raise CheckpointError(f"{label}: transformers_weights must be {INDEX_FILE} or safetensors, not {brief(name)}")
+    check_inside([name], label)
+    return name
 
 
 def _has_single_file(files: ModelFiles) -> bool:

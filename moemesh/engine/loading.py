@@ -222,11 +222,17 @@ def _generation_defaults(
 ) -> tuple[dict[str, Any], frozenset[int]]:
     """The checkpoint's default options, and the tokens that end a completion."""
     name = "generation_config.json"
-    generation = Config(files.read_json(name, optional=True), files.label(name))
+    generation = Config(files.read_json(name), files.label(name)) if files.exists(name) else _legacy_generation(config)
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
     return checkpoint_defaults(generation.fields, generation.origin), frozenset(
         [*ends, *(tokenizer.eos_token_ids if tokenizer else ())]
     )
+
+
+def _legacy_generation(config: Config) -> Config:
+    """With no generation_config.json, transformers finds its fields in config.json, and the outer ones come first."""
+    outer = {name: value for name, value in config.fields.items() if value is not None}
+    return Config({**config.section("text_config").fields, **outer}, config.origin)
 
 
 def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:

@@ -23,6 +23,7 @@ class Attention(nnx.Module):
         *,
         qk_norm: bool = False,
         output_bias: bool = True,  # whether `attention_bias` covers the output too
+        partial_rope: bool = False,
         scale: float | None = None,
     ) -> None:
         hidden = Axis("hidden", config.integer("hidden_size"))
@@ -41,7 +42,7 @@ class Attention(nnx.Module):
         self.o_proj = Linear(scope / "o_proj", hidden, query_axis, bias=bias and output_bias)
         self.q_norm = RMSNorm(scope / "q_norm", width, epsilon) if qk_norm else nnx.data(None)
         self.k_norm = RMSNorm(scope / "k_norm", width, epsilon) if qk_norm else nnx.data(None)
-        self.rope = Rope.read(config, width)
+        self.rope = Rope.read(config, width, is_partial=partial_rope)
         self.scale = width**-0.5 if scale is None else scale
         self.scope, self.heads, self.kv_heads, self.width = scope, heads, kv_heads, width
 

@@ -17,6 +17,7 @@ class Config:
 
     fields: Mapping[str, Any]
     origin: str = "config.json"
+    implied: frozenset[str] = frozenset()  # the fields that hold a family's default, because the file has none
 
     def has(self, name: str) -> bool:
         return self.fields.get(name) is not None
@@ -31,7 +32,9 @@ class Config:
         return self._read(names, default, lambda name, value: checks.number(name, value, 0, 1e30, above=True))
 
     def flag(self, *names: str, default: bool) -> bool:
-        return self._read(names, default, checks.flag)
+        """As in transformers, null is false."""
+        is_null = any(name in self.fields for name in names)
+        return self._read(names, False if is_null else default, checks.flag)
 
     def choice(self, *names: str, among: Collection[str], default: str | None = None) -> str:
         return self._read(names, default, lambda name, value: checks.choice(name, value, among))
@@ -40,7 +43,7 @@ class Config:
         """A list of integers, or a single one; empty when unset."""
 
         def check(name: str, values: Any) -> list[int]:
-            return [checks.integer(name, n, 0) for n in (values if isinstance(values, list) else [values])]
+            return [checks.integer(name, _whole(n), 0) for n in (values if isinstance(values, list) else [values])]
 
         return self._read([name], [], check)
 
@@ -76,7 +79,8 @@ class Config:
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """A field that is null stays unset: transformers gives null a meaning of its own."""
-        return Config({**defaults, **self.fields}, self.origin)
+        implied = self.implied | (defaults.keys() - self.fields.keys())
+        return Config({**defaults, **self.fields}, self.origin, implied)
 
     def overriding(self, **fields: Any) -> "Config":
         """Sets these fields, in a nested text model too."""

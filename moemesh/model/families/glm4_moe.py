@@ -9,6 +9,7 @@ from moemesh.model.weights import Scope
 DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
     "partial_rotary_factor": 0.5,
     "first_k_dense_replace": 1,
     "routed_scaling_factor": 1.0,
@@ -18,7 +19,9 @@ DEFAULTS = {
 
 
 def glm4_moe(root: Scope, config: Config) -> Decoder:
-    config, body = config.with_defaults(**DEFAULTS), root / "model"
-    scope, qk_norm = body.in_layers(config.layers) / "self_attn", config.flag("use_qk_norm", default=False)
-    attention = Attention(scope, config, qk_norm=qk_norm, output_bias=False)
+    config = config.with_defaults(**DEFAULTS)
+    body = root / "model"
+    scope = body.in_layers(config.layers) / "self_attn"
+    qk_norm = config.flag("use_qk_norm", default=False)
+    attention = Attention(scope, config, qk_norm=qk_norm, output_bias=False, partial_rope=True)
     return Decoder(body, config, [attention], dense_then_sparse(body, config))

@@ -24,14 +24,26 @@ LAYER_TYPES = ("linear_attention", "deepseek_sparse_attention", "indexed_attenti
 
 
 def glm5_next(root: Scope, config: Config) -> Decoder:
-    config, body = config.with_defaults(**DEFAULTS), root / ("model.language_model", "model")
+    config = _with_safe_gate(config.with_defaults(**DEFAULTS))
+    body = root / ("model.language_model", "model")
     config.require(mhc=True, mla_use_nope=True, qk_rope_head_dim=0, index_topk_freq=1, index_topk_pattern=None)
     if config.has("indexer_types"):  # a layer that borrows another's choice of tokens is not supported
         config.per_layer("indexer_types", among=["full"])
     kinds = config.per_layer("layer_types", among=LAYER_TYPES)
     linear = [layer for layer in config.layers if kinds[layer] == "linear_attention"]
     recurrent, sparse = (scope / "self_attn" for scope in body.split_layers(config.layers, linear))
-    indexer, epsilon = Indexer(sparse / "indexer", config), config.positive("rms_norm_eps")
+    indexer = Indexer(sparse / "indexer", config)
+    epsilon = config.positive("rms_norm_eps")
     attention = LatentAttention(sparse, config, rotary=False, epsilon=epsilon, indexer=indexer)
     mixers = [DeltaAttention(recurrent, config), attention]
     return Decoder(body, config, mixers, dense_then_sparse(body, config), residual=HyperConnections(body, config))
+
+
+def _with_safe_gate(config: Config) -> Config:
+    """In a `linear_attn_config`, a null bound of the forget gate means the default, unless `safe_gate` is off."""
+    nested = config.section("linear_attn_config")
+    bound = nested.fields.get("gate_lower_bound", config.fields["linear_lower_bound"])
+    if bound is None and config.has("linear_attn_config") and nested.flag("safe_gate", default=True):
+        safe = {**nested.fields, "gate_lower_bound": DEFAULTS["linear_lower_bound"]}
+        return config.overriding(linear_attn_config=safe)
+    return config

@@ -11,9 +11,10 @@ from moemesh.model.weights import Scope
 
 
 def mixtral(root: Scope, config: Config) -> Decoder:
-    config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=131072, rope_theta=1e6)
-    if config.integer("sliding_window", default=config.max_positions) < config.max_positions:
-        config.require(sliding_window=None)
+    config = config.with_defaults(
+        rms_norm_eps=1e-5, max_position_embeddings=131072, rope_theta=1e6, num_key_value_heads=8
+    )
+    config = config.overriding(use_sliding_window=True)  # it has no such switch: a window that is set applies
     body = root / "model"
     layers = body.in_layers(config.layers)
     moe = layers / ("block_sparse_moe", "mlp")

@@ -11,7 +11,8 @@ from moemesh.model.weights import Scope
 
 
 def qwen3(root: Scope, config: Config) -> Decoder:
-    config, body = config.with_defaults(head_dim=128), root / "model"
+    config = config.with_defaults(head_dim=128, num_key_value_heads=32)
+    body = root / "model"
     return _decoder(body, config, [FeedForward(body.in_layers(config.layers) / "mlp", config)])
 
 
@@ -26,7 +27,7 @@ def qwen3_moe(root: Scope, config: Config) -> Decoder:
 
 
 def _decoder(body: Scope, config: Config, feed_forwards: list[FeedForward | SparseMoE]) -> Decoder:
-    config = config.with_defaults(rms_norm_eps=1e-6, max_position_embeddings=32768)
+    config = config.with_defaults(rms_norm_eps=1e-6, max_position_embeddings=32768, use_sliding_window=False)
     config.require(use_sliding_window=False, layer_types=["full_attention"] * len(config.layers))
     attention = Attention(body.in_layers(config.layers) / "self_attn", config, qk_norm=True)
     return Decoder(body, config, [attention], feed_forwards)
