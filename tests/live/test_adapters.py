@@ -5,15 +5,27 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from moemesh import CapacityError, CheckpointError, InputError
-from tests.support import ADAPTERS, FIXTURES, assert_close, assert_matches_reference, load_tiny, no_compilations
+from moemesh import CapacityError, CheckpointError, InputError, Lora
+from tests.support import (
+    ADAPTERS,
+    FIXTURES,
+    MODELS,
+    assert_close,
+    assert_matches_reference,
+    load_tiny,
+    no_compilations,
+    read_tensors,
+)
 
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+ALL_LINEAR = sorted(path.name for path in (ADAPTERS / "all_linear").iterdir())
 
 
 def assert_matches_peft(engine, name, folder):
     reference = np.load(folder / "expected.npz")
-    assert_close(engine.logits(reference["token_ids"], adapter=name), reference["logits"])
+    logits = engine.logits(reference["token_ids"], adapter=name)
+    assert_close(logits[-len(reference["logits"]) :], reference["logits"])
 
 
 def changed_adapter(folder, change=None, source="fused", **settings):
@@ -42,6 +54,52 @@ def test_other_layouts_match_peft(adapter, model, tp):
     with load_tiny(model, devices=4, tp=tp, lora_rank=3) as engine:
         engine.load_adapter("x", ADAPTERS / adapter)
         assert_matches_peft(engine, "x", ADAPTERS / adapter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ALL_LINEAR)
+def test_all_linear_matches_peft_in_every_family(model):
+    with load_tiny(model, lora_rank=2, max_batch_tokens=32, one_bucket=True) as engine:
+        engine.load_adapter("x", ADAPTERS / "all_linear" / model)
+        assert_matches_peft(engine, "x", ADAPTERS / "all_linear" / model)
+
+
+def test_all_linear_loads_with_forget_gates_and_a_vision_tower():
+    with load_tiny("glm5_next", lora_rank=2) as engine:
+        engine.load_adapter("x", ADAPTERS / "all_linear" / "glm5_next")
+        assert engine.adapters == ["x"]
+
+
+def test_factors_of_layers_that_are_never_called_must_be_zero(engine, tmp_path):
+    def with_query(value):
+        module = "base_model.model.model.output_attn_res_proj"
+        factors = {f"{module}.lora_A.weight": np.ones((3, 40)), f"{module}.lora_B.weight": np.full((1, 3), value)}
+        return changed_adapter(tmp_path, lambda tensors: tensors | factors)
+
+    engine.load_adapter("a", with_query(0.0))
+    with pytest.raises(CheckpointError, match=r"such as model\.output_attn_res_proj"):
+        engine.load_adapter("a", with_query(0.1))
+
+
+def test_the_forget_gate_is_exported_under_the_name_that_peft_gives_it(tmp_path):
+    with load_tiny("kimi_linear") as engine:
+        lora = Lora(engine, rank=1, targets=["f_a_proj", "f_b_proj"])
+        exported = load_file(lora.export(lora.init(), tmp_path) / WEIGHTS)
+    assert set(exported) == {key for key in load_file(ADAPTERS / "all_linear/kimi_linear" / WEIGHTS) if ".f_" in key}
+
+
+@pytest.mark.parametrize("module", ["model.embed_tokens", "lm_head", "lm_head.modules_to_save", "lm_head.base_layer"])
+def test_a_copy_of_the_embedding_or_the_head_must_be_unchanged(engine, tmp_path, module):
+    copy = read_tensors(MODELS / "granitemoe")["model.embed_tokens.weight"]
+
+    def with_copy(tensors):
+        return tensors | {f"base_model.model.{module}.weight": copy}
+
+    engine.load_adapter("a", changed_adapter(tmp_path, with_copy, modules_to_save=["embed_tokens", "lm_head"]))
+    copy[-1, -1] += 1
+    with pytest.raises(CheckpointError, match=f"{module}.weight differs from the model's"):
+        engine.load_adapter("a", changed_adapter(tmp_path, with_copy))
+    assert_matches_peft(engine, "a", ADAPTERS / "fused")
 
 
 def test_square_experts_in_both_of_pefts_layouts(tmp_path):
@@ -92,6 +150,7 @@ def test_bad_adapters_leave_the_loaded_one(engine, tmp_path):
         (lambda t: {}, {}, "no tensors"),
         (None, {"target_parameters": None}, "fit no matrix"),
         (None, {"use_dora": True}, "use_dora is not supported"),
+        (None, {"modules_to_save": ["norm"]}, "modules_to_save is not supported for 'norm'"),
         (None, {"peft_type": "IA3"}, "peft_type"),
         (None, {"alpha_pattern": {"(": 1}}, "pattern"),
     ]:
