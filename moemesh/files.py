@@ -100,7 +100,7 @@ def write_json(path: str | os.PathLike[str], content: Any) -> None:
         draft.replace(target)
     except OSError as error:
         draft.unlink(missing_ok=True)
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {without_secrets(str(path))}: {error.strerror}") from None
 
 
 @contextmanager

@@ -120,7 +120,7 @@ class Lora:
         if isinstance(completion, str):
             tokenizer = prompts.need_tokenizer("a text completion")
             ends = [*tokenizer.eos_token_ids[-1:]] if is_conversation(prompt) else []
-            completion = tokenizer.encode(completion, add_special_tokens=False) + ends
+            completion = tokenizer.encode(completion, add_special_tokens=False, token_limit=prompts.max_context) + ends
         return prompts.encode(tokens + prompts.encode(completion), new_tokens=0), len(tokens)
 
     def _add_loss_and_gradients(self, total: Any, params: Params, *inputs: Any) -> Any:
