@@ -6,6 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from moemesh import InputError
+from tests.convert.hosting import hub
+from tests.convert.versions import scaled_model
 from tests.support import (
     MODELS,
     assert_close,
@@ -94,6 +96,36 @@ while True:
     hits, compilations, tokens = run_and_kill(1)
     assert first_hits == 0 and hits >= compilations > 0
     assert tokens == first_tokens
+
+
+@pytest.mark.slow
+def test_two_processes_read_one_commit_of_a_moving_branch_and_refuse_copies_that_differ(tmp_path):
+    """Each has a cache and a working folder of its own, as hosts with their own disks do."""
+    commits = {str(factor) * 40: scaled_model(tmp_path / str(factor), factor) for factor in (1, 2, 4, 8)}
+    history = iter(commits)
+    for process, factor in enumerate([4, 8]):
+        scaled_model(tmp_path / f"host-{process}" / "copy", factor)
+    script = f"""
+import os, sys
+os.chdir({str(tmp_path)!r} + "/host-" + sys.argv[-1])
+os.environ.update(HF_HOME=os.getcwd(), HF_HUB_CACHE="cache", HF_HUB_OFFLINE="0", HF_ENDPOINT=sys.argv.pop(1))
+{LOAD}
+engine.update_weights("owner/name")
+try:
+    engine.update_weights("copy")
+except moemesh.CheckpointError as error:
+    print(json.dumps([str(error), engine.stats().weight_version]))
+"""
+    with hub(commits, lambda revision: next(history)) as url, two_processes(script, url, "owner/name") as processes:
+        (first, log), _ = (process.communicate(timeout=400) for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], log
+
+    for process in "01":
+        snapshots = tmp_path / f"host-{process}" / "cache" / "models--owner--name" / "snapshots"
+        assert sorted(path.name for path in snapshots.iterdir()) == list(commits)[:2]
+    problem, version = printed(first)[-1]
+    assert problem.startswith("processes 0 and 1 have different files")
+    assert version == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+from huggingface_hub import constants
+
+import moemesh
+from moemesh import CheckpointError, InputError
+from moemesh.cli import main
+from tests.convert.hosting import hub
+from tests.convert.versions import final_norm, scaled_model
+from tests.support import MODELS, read_tensors
+
+OLD = "a" * 40
+NEW = "b" * 40
+NORM = read_tensors(MODELS / "llama")["model.norm.weight"]
+
+
+@pytest.fixture
+def branches(tmp_path, monkeypatch):
+    """The commits that each branch has at its next look-ups. It stays at the last."""
+    branches = {"main": [NEW], "tuned": [OLD]}
+
+    def resolve(revision):
+        history = branches.get(revision, [None])
+        return history.pop(0) if len(history) > 1 else history[0]
+
+    with hub({OLD: MODELS / "llama", NEW: scaled_model(tmp_path / "new", 2)}, resolve) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield branches
+
+
+def load(**arguments):
+    return moemesh.load("owner/name", devices=1, cache_tokens=256, lora_rank=0, **arguments)
+
+
+def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, monkeypatch):
+    branches["tuned"] = [OLD, NEW]
+    branches["main"] = [OLD]
+    with load(revision="tuned") as engine:
+        assert (final_norm(engine) == NORM).all()
+        engine.update_weights("owner/name")
+        assert (final_norm(engine) == 2 * NORM).all()
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for revision, factor in (OLD, 1), ("tuned", 2):
+        with load(revision=revision) as engine:
+            assert (final_norm(engine) == factor * NORM).all()
+
+
+def test_convert_takes_a_revision(branches, tmp_path):
+    assert main(["convert", "owner/name", str(tmp_path / "copy"), "--to", "safetensors", "--revision", "tuned"]) == 0
+    assert (read_tensors(tmp_path / "copy")["model.norm.weight"] == NORM).all()
+
+
+def test_a_revision_that_is_not_there(branches):
+    with pytest.raises(CheckpointError, match="at revision 'v9'") as error:
+        load(revision="v9")
+    assert error.value.__context__ is None
+
+
+@pytest.mark.parametrize("model", [MODELS / "llama", os.fspath(MODELS / "llama"), "memory://llama"])
+def test_only_a_hub_id_has_revisions(model):
+    with pytest.raises(InputError, match="needs a hub id"):
+        moemesh.load(model, revision="main")
