@@ -43,3 +43,7 @@ class Budget:
     def free(self) -> int:
         """Negative if memory is short."""
         return self.share - self.weights - self.cache - self.adapters - self.workspace
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.free + self.cache >= 0

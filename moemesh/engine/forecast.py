@@ -99,10 +99,10 @@ class Forecast:
     def problem(self) -> str | None:
         """Why it does not fit."""
         budget = self.budget
-        if budget.free + budget.cache < 0:
-            return f"each device is {_gigabytes(-budget.free)} short, and has no room even for its weights"
+        if not budget.holds_weights:
+            return f"each device is {_amount(-budget.free)} short, and has no room even for its weights"
         if budget.free < 0:
-            return f"each device is {_gigabytes(-budget.free)} short; the weights fit, but not the cache"
+            return f"each device is {_amount(-budget.free)} short; the weights fit, but not the cache"
         if self.needed.seats > GPU_STEP_TOKENS:
             return f"each data row would run {self.needed.seats:,} sequences, and a step takes {GPU_STEP_TOKENS:,}"
         return None
@@ -248,16 +248,16 @@ def _with_compiled_steps(report: dict[str, Any], forecast: Forecast, config: Con
     report = report | {"compiled": steps, "peak_bytes_per_device": peak}
     problem = forecast.problem
     if problem is None and peak > forecast.budget.share:
-        problem = f"a compiled step needs {_gigabytes(peak - forecast.budget.share)} more than JAX has of each device"
+        problem = f"a compiled step needs {_amount(peak - forecast.budget.share)} more than JAX has of each device"
     return _not_fitting(report, problem) if problem else report
 
 
 def _not_fitting(report: dict[str, Any], problem: str) -> dict[str, Any]:
     """What cannot run has no speed."""
-    report = report | {"fits": False, "problem": problem} | dict.fromkeys(SPEEDS)
+    changes: dict[str, Any] = {"fits": False, "problem": problem, **dict.fromkeys(SPEEDS)}
     if "compiled" in report:
-        report["compiled"] = {name: step | dict.fromkeys(STEP_TIMES) for name, step in report["compiled"].items()}
-    return report
+        changes["compiled"] = {name: step | dict.fromkeys(STEP_TIMES) for name, step in report["compiled"].items()}
+    return report | changes
 
 
 def _weight_formats(model: Decoder) -> list[str]:
@@ -266,8 +266,8 @@ def _weight_formats(model: Decoder) -> list[str]:
     return [jnp.dtype(model.target.dtype).name, *sorted(codes)]
 
 
-def _gigabytes(count: float) -> str:
-    return f"{math.ceil(count / 1e8) / 10:,.1f} GB"
+def _amount(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
 
 
 def memory_figures(program: jax.stages.Compiled) -> dict[str, int]:
@@ -394,5 +394,8 @@ def _best(forecasts: list[Forecast]) -> Forecast:
     def cost(forecast: Forecast) -> tuple[int, float]:
         return math.ceil(forecast.mesh.tp / GPUS_PER_HOST), decode_bytes(forecast.model, forecast.traffic)
 
+    def nearness(forecast: Forecast) -> tuple[bool, int]:
+        return forecast.budget.holds_weights, forecast.budget.free
+
     fitting = [forecast for forecast in forecasts if forecast.fits]
-    return min(fitting, key=cost) if fitting else max(forecasts, key=lambda forecast: forecast.budget.free)
+    return min(fitting, key=cost) if fitting else max(forecasts, key=nearness)
