@@ -33,7 +33,7 @@ def published_file(name, folder="kimi"):
     """Others' files are not ours to distribute. docs/development.md says where tests look for them."""
     path = Path(os.environ.get("MOEMESH_TEST_FILES") or Path(__file__).parents[2] / "shared", folder, name)
     if not path.exists():
-        pytest.skip(f"needs the published {name}")
+        pytest.skip(f"needs the published {folder}/{name}, in the folder that MOEMESH_TEST_FILES names")
     return path
 
 
@@ -59,6 +59,11 @@ def assert_close(logits, reference):
 def assert_matches_reference(engine, model):
     reference = expected(model)
     assert_close(engine.logits(reference["token_ids"]), reference["logits"])
+
+
+def bfloat16_errors(logits, reference):
+    """The quartiles over the positions, as rounding sends a few tokens to another expert, of the error's size."""
+    return np.quantile(np.sqrt(np.mean((logits - reference) ** 2, axis=1)), [0.25, 0.5, 0.75])
 
 
 def log_softmax(logits):
