@@ -24,6 +24,7 @@ from tests.engine import published_shapes
 from tests.support import MODELS, copy_model, load_tiny, published_file
 
 QWEN3_30B = MODELS.parents[2] / "benchmarks" / "qwen3-30b-a3b"
+OWN_K3 = "the widths of kimi-k3"  # the case that needs no published file, and so never skips for want of one
 INSTRUCTION = re.compile(r" = \(?(\w+)\[([\d,]+)\]\S* (?:[^=]*\) )?([\w-]+)\(")
 # These name an array, or update it in place.
 NO_COPY = {"parameter", "get-tuple-element", "bitcast", "tuple", "while", "scatter", "dynamic-update-slice"}
@@ -211,6 +212,7 @@ def large_results(program, smallest):
 @pytest.mark.parametrize(
     ("name", "gpu", "devices", "tp"),
     [
+        (OWN_K3, "h100", 32, 8),
         ("kimi-k3", "h100", 32, 8),
         ("kimi-k3", "h200", 16, 8),
         ("kimi-k2", "h100", 24, 4),
@@ -218,7 +220,10 @@ def large_results(program, smallest):
     ],
 )
 def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devices, tp, spilled_bytes, tmp_path):
-    config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
+    if name == OWN_K3:
+        config = Config(published_shapes.kimi_k3(92))
+    else:
+        config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
     forecast = Forecast.of(
         config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192)
     )
@@ -229,9 +234,11 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
         figures = forecast.step_figures(step, compiled)
         print(name, gpu, step, figures)
         assert figures["host_syncs"] == 0
-        if (name, devices) == ("kimi-k3", 32):
+        if "kimi-k3" in name and devices == 32:
             assert figures["launches_per_layer"] <= (50 if step == "decode" else 130)
-            assert figures["bytes_to_other_hosts_per_layer"] <= 15e6
+            assert 0 < figures["bytes_to_other_hosts_per_layer"] <= 15e6
+            # Only the sampler's, over a long history. One among the layers would make the counts above too low.
+            assert figures["loops_of_unknown_length"] == 1
         assert "mosaic_gpu" in text and re.search(r" all-to-all(-start)?\(", text)
         assert figures["peak_bytes"] < GPUS[gpu].memory * runtime.GPU_MEMORY_FRACTION
         assert figures["weight_bytes"] == pytest.approx(weight_bytes(forecast.model), rel=0.02)

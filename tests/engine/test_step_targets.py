@@ -1,11 +1,11 @@
-"""What the steps of published shapes may cost, compiled for GPUs."""
+"""What the steps of published shapes may cost, compiled for GPUs. Kimi-K3's targets are in `test_forecast.py`."""
 
 import json
 
 import pytest
 
 from moemesh.engine.forecast import plan
-from tests.engine.published_shapes import glm_5_3_flash, kimi_k3, qwen3
+from tests.engine.published_shapes import glm_5_3_flash, qwen3
 
 pytestmark = [pytest.mark.gpu_compile, pytest.mark.slow]
 
@@ -33,15 +33,6 @@ def test_qwen_on_an_h100(steps):
 
 def test_qwen_on_an_a100(steps):
     steps(qwen3(3), gpu="a100", devices=1)
-
-
-def test_kimi_k3_on_32_h100s(steps):
-    decode, prefill = steps(kimi_k3(92), devices=32, tp=8)
-    assert decode["launches_per_layer"] <= 50
-    assert prefill["launches_per_layer"] <= 130
-    assert 0 < prefill["bytes_to_other_hosts_per_layer"] <= 15e6
-    # Only the sampler's, over a long history. One among the layers would make the counts above too low.
-    assert decode["loops_of_unknown_length"] == prefill["loops_of_unknown_length"] == 1
 
 
 def test_glm_5_3_flash_on_8_h100s(steps):

@@ -30,6 +30,7 @@ def test_it_equals_floats_that_are_rounded_alike_after_a_load_and_after_an_updat
         assert engine.model.moe.experts.up_proj.weight.dtype == np.uint8
         for source in (jax.device_put(tensors), MODELS / model):
             engine.update_weights(other_weights(tensors, 0))
+            assert np.abs(engine.logits(tokens) - want).max() > 0.1
             engine.update_weights(source)
             assert_close(engine.logits(tokens), want)
 

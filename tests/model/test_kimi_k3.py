@@ -1,12 +1,12 @@
 """Kimi-K3 against the NumPy oracle, on checkpoints in the published layout."""
 
 import json
-import time
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moemesh import CheckpointError
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config
@@ -14,9 +14,12 @@ from moemesh.model.families import build_model
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from tests import k3_oracle
+from tests.engine import published_shapes
 from tests.support import (
+    FIXTURES,
     assert_close,
     assert_decoding_equals_full_pass,
+    bfloat16_errors,
     load_tiny,
     log_softmax,
     needs_wgmma_interpreter,
@@ -81,8 +84,12 @@ def test_through_the_interpreted_gpu_kernels(tmp_path, no_races):
 
 def test_bfloat16_stays_near_the_oracle(k3):
     with load_tiny(k3, dtype="bfloat16") as engine:
-        error = engine.logits(TOKENS) - k3_oracle.logits(k3, TOKENS)
-    assert np.sqrt(np.mean(error**2)) < 0.19  # what Moonshot's own code gives in bfloat16
+        logits = engine.logits(TOKENS)
+    reference = k3_oracle.logits(k3, TOKENS)
+    assert np.sqrt(np.mean((logits - reference) ** 2)) < 0.19  # what Moonshot's own code gives in bfloat16
+    # A few tokens that change experts make most of that. K3's nearest relative in transformers bounds the rest.
+    relative = json.loads((FIXTURES / "bfloat16_errors.json").read_text())["kimi_linear"]
+    np.testing.assert_array_less(bfloat16_errors(logits, reference), relative)
 
 
 def test_random_packed_weights(k3):
@@ -99,18 +106,38 @@ def assert_expects_the_oracles_tensors(config):
     return tensors
 
 
+def assert_misses_only_a_removed_tensor(config, tensors, mesh):
+    last = max(name for name in tensors if name.endswith("_packed"))
+    tensors = {name: tensor for name, tensor in tensors.items() if name != last}
+    model = build_model(Config(config), Target(mesh=mesh), tensors)
+    with pytest.raises(CheckpointError, match=f"config.json: {last} is missing$"):
+        check_tensors(bind_weights(model, tensors), tensors, model.skipped)
+
+
 def test_expected_tensors(k3):
-    assert_expects_the_oracles_tensors(json.loads((k3 / "config.json").read_text()))
+    config = json.loads((k3 / "config.json").read_text())
+    assert_misses_only_a_removed_tensor(config, assert_expects_the_oracles_tensors(config), MeshShape(8, tp=2))
 
 
 def test_expected_tensors_of_the_published_config():
     config = json.loads(published_file("configs/kimi-k3.json").read_text())
     tensors = assert_expects_the_oracles_tensors(config)
     assert len(tensors) == 497_052
-    start = time.process_time()
-    model = build_model(Config(config), Target(mesh=MeshShape(32, tp=8)), tensors)
-    check_tensors(bind_weights(model, tensors), tensors, model.skipped)
-    print("seconds to plan:", time.process_time() - start)
+    assert_misses_only_a_removed_tensor(config, tensors, MeshShape(32, tp=8))
+
+
+def gigabytes_of(config):
+    return sum(buffer.shard_bytes(MeshShape()) for buffer in weight_buffers(build_model(config, Target()))) / 1e9
+
+
+@pytest.mark.parametrize(
+    ("fields", "gigabytes"),
+    [(published_shapes.kimi_k3(92), 1560), (published_shapes.glm_5_3_flash(42), 320)],
+    ids=["kimi-k3", "glm-5.3-flash"],
+)
+def test_the_published_shapes_weigh_what_their_checkpoints_do(fields, gigabytes):
+    """They lack only the few layers that have no experts."""
+    assert gigabytes_of(Config(fields)) == pytest.approx(gigabytes, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -120,5 +147,4 @@ def test_expected_tensors_of_the_published_config():
 def test_published_configs_build_without_memory(name, moe_shape, gigabytes):
     config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
     assert build_model(config, Target(mesh=MeshShape(32, tp=8))).moe_shape == moe_shape
-    size = sum(buffer.shard_bytes(MeshShape()) for buffer in weight_buffers(build_model(config, Target())))
-    assert size / 1e9 == pytest.approx(gigabytes, rel=0.01)
+    assert gigabytes_of(config) == pytest.approx(gigabytes, rel=0.01)

@@ -61,7 +61,8 @@ def test_config_variants(tmp_path, model, variant):
 
 def test_replicas():
     with load_tiny(devices=4, redundant_experts=6) as engine:
-        assert np.bincount(engine.placement.physical_to_logical[0]).sum() == 16
+        copies = np.bincount(engine.placement.physical_to_logical[0])
+        assert (len(copies), copies.min(), copies.sum()) == (10, 1, 16)
         assert_matches_reference(engine, "granitemoe")
 
 
