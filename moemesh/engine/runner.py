@@ -20,6 +20,7 @@ from moemesh.engine.inputs import (
     pack_biases,
     pack_step,
 )
+from moemesh.engine.invariance import smallest_cpu_bucket
 from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.results import TokenLogprob
 from moemesh.engine.sampler import Choice, Draws, Stages, stages_for
@@ -86,7 +87,7 @@ class Runner:
             sizes.step_tokens,
             sizes.sequences,
             has_adapters=sizes.lora_rank > 0,
-            smallest=SMALLEST_GPU_BUCKET if is_gpu else 1,
+            smallest=SMALLEST_GPU_BUCKET if is_gpu else smallest_cpu_bucket(weights.model),
         )
         self._samplers = list(Stages) if is_gpu else [Stages.ALL]
         self._no_extras: dict[int, list[jax.Array]] = {}
