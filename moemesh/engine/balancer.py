@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from moemesh import checks
+from moemesh.engine.changes import Change
 from moemesh.engine.results import Rebalance
 from moemesh.engine.worker import Worker
 from moemesh.errors import InputError, MoemeshError, brief, one_line
@@ -74,36 +75,38 @@ class Balancer:
     def rebalance(
         self, load: np.ndarray, placement: Placement | None = None, max_moves: int | None = None
     ) -> Rebalance:
-        with self._worker.changing:
-            current = self._worker.weights.placement
-            new = placement or self._plan(load, current=current, max_moves=max_moves)
-            check_placement(new, len(load), load.shape[1], self._devices)
-            old, table = current.physical_to_logical, new.physical_to_logical
-            if table.shape != old.shape:
-                raise InputError(f"the placement has {table.shape[1]} slots, but the engine has {old.shape[1]}")
-            if layers := np.flatnonzero((old != table).any(1)).tolist():
-                self._move(layers, table)
-            moved = int((old != table).sum())
-            self.rebalances, self.moved_slots, self.error = (
-                self.rebalances + bool(moved),
-                self.moved_slots + moved,
-                None,
-            )
+        changes = self._worker.changes
+        change = Change("moves")
+        with changes.queued(change):
+            changes.wait(change, change.has_turn)
+            with changes.locked(change):
+                current = self._worker.weights.placement
+                new = placement or self._plan(load, current=current, max_moves=max_moves)
+                check_placement(new, len(load), load.shape[1], self._devices)
+                moved = self._move(change, current.physical_to_logical, new.physical_to_logical)
+                self.rebalances += bool(moved)
+                self.moved_slots += moved
+                self.error = None
         before, after = (utilization(device_loads(load, one, self._devices)) for one in (current, new))
         return Rebalance(moved_slots=moved, utilization_before=before, utilization_after=after)
 
-    def _move(self, layers: list[int], table: np.ndarray) -> None:
-        worker, weights = self._worker, self._worker.weights
+    def _move(self, change: Change, old: np.ndarray, table: np.ndarray) -> int:
+        """From one table of [moe_layers, slots] to another. Returns the number of slots that changed."""
+        if table.shape != old.shape:
+            raise InputError(f"the placement has {table.shape[1]} slots, but the engine has {old.shape[1]}")
+        layers = np.flatnonzero((old != table).any(1)).tolist()
+        if not layers:
+            return 0
+        worker = self._worker
         try:
-            weights.stage("moves")
-            worker.change(partial(weights.commit, {}))
+            worker.changes.stage(change)
+            worker.commit(partial(worker.weights.commit, {}))
             for chunk in map(list, itertools.batched(layers, self._policy.layers_per_step)):
-                jax.block_until_ready(worker.change(partial(weights.move, chunk, table[chunk])))
+                jax.block_until_ready(worker.commit(partial(worker.weights.move, chunk, table[chunk])))
         except Exception as error:
             self.error = f"moving experts failed: {one_line(error)}"
             raise MoemeshError(self.error) from error
-        finally:
-            weights.discard()
+        return int((old != table).sum())
 
     def _start_if_due(self) -> None:
         if self._worker.steps >= self._due and not (self._thread and self._thread.is_alive()):

@@ -2,18 +2,20 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from moemesh import checks
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.updates import split_arrays
 from moemesh.engine.balancer import Balancer, read_placement
+from moemesh.engine.changes import Change
 from moemesh.engine.intake import POOLINGS, Intake
 from moemesh.engine.prompts import Messages, Prompt, as_list, is_batch, is_conversation
 from moemesh.engine.requests import Generation, Reading, Request, is_last
@@ -39,7 +41,7 @@ class Description:
     expert_bytes_read: list[int]
 
 
-class _WeightsChanged(MoemeshError):
+class WeightsChanged(MoemeshError):
     pass
 
 
@@ -113,7 +115,7 @@ class Engine:
         """float32 [tokens, vocab]: the logits that follow each token, computed by the serving step."""
         while True:
             (reading,) = self._results(self._intake.readings([token_ids], adapter=adapter))
-            with suppress(_WeightsChanged):
+            with suppress(WeightsChanged):
                 return self._logits_of(reading, reading.result)
 
     def embed(
@@ -178,24 +180,17 @@ class Engine:
         Args:
             source: a checkpoint, an Orbax checkpoint, or a mapping from checkpoint names to NumPy or JAX arrays.
         """
-        on_host, on_devices = (os.fspath(source), {}) if isinstance(source, str | os.PathLike) else split_arrays(source)
-        described = {name: (array.dtype.name, array.shape) for name, array in on_devices.items()}
-        with self._worker.changing:
-            self._commit(("weights", on_host, described), lambda request: True, on_devices)
-            return self._worker.weights.version
+        return self._update_weights(source)
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Loads a PEFT adapter from a folder, hub id or URL. Started requests on its namesake finish first."""
         if not check_text("an adapter's name", name) or not isinstance(source, str | os.PathLike):
             raise InputError(f"an adapter needs a name and a folder, hub id or URL; got {brief(name)}, {brief(source)}")
-        self._commit(("adapter", name, os.fspath(source)), lambda request: request.options.adapter == name)
+        self._apply(Change("adapter", (name, os.fspath(source)), adapter=name))
 
     def unload_adapter(self, name: str) -> None:
         """The requests in hand that use it finish first."""
-        with self._worker.changing:
-            if name not in self.adapters:
-                raise InputError(f"the adapter {brief(name)} is not loaded; {brief(self.adapters)} are")
-            self._commit(("adapter", name, None), lambda r: r.options.adapter == name, lets_waiting_finish=True)
+        self._apply(Change("adapter", (name, None), adapter=name, unloads=True))
 
     def warm_up(self) -> None:
         """Compiles every program now, so that no request waits for one."""
@@ -216,7 +211,7 @@ class Engine:
                 waiting=len(scheduler.waiting),
                 preemptions=scheduler.preemptions,
                 steps=worker.steps,
-                prompt_tokens=worker.prompt_tokens,
+                prompt_tokens=scheduler.prompt_tokens,
                 cached_tokens=scheduler.reused_tokens,
                 generated_tokens=worker.generated_tokens,
                 drafted_tokens=worker.drafted_tokens,
@@ -252,25 +247,50 @@ class Engine:
         n = requests[0].options.n
         return completions if n == 1 else [completions[i : i + n] for i in range(0, len(completions), n)]
 
-    def _commit(self, change: tuple[Any, ...], affects: Any, on_devices: Any = None, **how: bool) -> None:
-        """Stages a change in every process, and then applies it between two steps."""
-        worker, weights = self._worker, self._worker.weights
+    def _update_weights(self, source: Any, *, aborts: bool = False) -> int:
+        """With `aborts`, the requests in hand are ended once the update has passed its checks."""
+        on_host, on_devices = (os.fspath(source), {}) if isinstance(source, str | os.PathLike) else split_arrays(source)
+        if on_devices:
+            assert not isinstance(on_host, str)
+            self._worker.check_running()
+            self._worker.weights.check_arrays(on_host, on_devices)
+        described = {name: (array.dtype.name, array.shape) for name, array in on_devices.items()}
+        return self._apply(Change("weights", (on_host, described), aborts=aborts), on_devices)
 
-        def commit() -> None:
+    def _apply(self, change: Change, on_devices: Mapping[str, jax.Array] | None = None) -> int:
+        """Stages a change in every process, waits for its requests, and commits it. Returns the weights' version."""
+        worker = self._worker
+        changes = worker.changes
+
+        def commit() -> int:
+            changes.check(change)
+            for name, array in (on_devices or {}).items():
+                if array.is_deleted():
+                    raise InputError(f"the array for {name} was deleted while the update waited")
             try:
-                weights.commit(on_devices or {})
+                worker.weights.commit(on_devices or {})
             except Exception as error:  # only a failing device gets here, and the weights may now be mixed
-                worker.abort(f"a change to its weights failed: {error}")
-                weights.cluster.fail(error)
+                worker.abort(f"a change to its weights failed: {error}", error)
+                worker.weights.cluster.fail(error)
                 raise MoemeshError(worker.failure) from error
+            return worker.weights.version
 
-        with worker.changing:
-            worker.call(lambda: None)  # refuses if the engine has stopped
-            try:
-                weights.stage(*change)
-                worker.change(commit, affects, **how)
-            finally:
-                weights.discard()
+        with changes.queued(change), ExitStack() as holds:
+            if change.aborts and not change.has_turn.is_set():  # those ahead may wait for the very requests it ends
+                changes.stage(change)
+                changes.check(change)
+                holds.enter_context(worker.holding(change))
+            changes.wait(change, change.has_turn)
+            if change.unloads and change.adapter not in self.adapters:
+                worker.check_running()
+                raise InputError(f"the adapter {brief(change.adapter)} is not loaded; {brief(self.adapters)} are")
+            changes.stage(change)
+            changes.check(change)
+            is_drained = holds.enter_context(worker.holding(change))
+            changes.wait(change, is_drained)
+            with changes.locked(change):
+                changes.stage(change)
+                return worker.commit(commit)
 
     def _load_totals(self) -> np.ndarray:
         return self._worker.call(self._worker.ledger.totals)
@@ -278,7 +298,7 @@ class Engine:
     def _logits_of(self, reading: Reading, hidden: np.ndarray) -> np.ndarray:
         def project() -> np.ndarray:
             if self._worker.weights.version != reading.weight_version:
-                raise _WeightsChanged("the weights changed during the request; send it again")
+                raise WeightsChanged("the weights changed during the request; send it again")
             return self._worker.runner.logits(hidden)
 
         return self._worker.call(project)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from moemesh.engine.requests import Generation
 
@@ -17,9 +16,12 @@ class Masks:
     Once one has been slow, that request's masks are made on other threads, and it sits out the steps meanwhile.
     """
 
-    def __init__(self, post: Callable[[Any], None], fail: Callable[[Generation, Exception], None]) -> None:
+    def __init__(
+        self, post: Callable[[Callable[[], None]], None], fail: Callable[[Generation, BaseException], None]
+    ) -> None:
         """`post` runs a function on the engine's thread."""
-        self._post, self._fail = post, fail
+        self._post = post
+        self._fail = fail
         self._pool = ThreadPoolExecutor(32, thread_name_prefix="moemesh-grammar")
 
     def update(self, request: Generation) -> None:
@@ -39,9 +41,10 @@ class Masks:
     def _take(self, request: Generation, seconds: Callable[[], float]) -> None:
         try:
             request.masks_to_watch = PROBATION if seconds() > SLOW_SECONDS else max(request.masks_to_watch - 1, 0)
-        except Exception as error:
+        except BaseException as error:
             self._fail(request, error)
-        request.is_held, request.runs_ahead = False, not request.masks_to_watch
+        request.is_held = False
+        request.runs_ahead = not request.masks_to_watch
 
 
 def _timed_update(request: Generation) -> float:

@@ -60,7 +60,8 @@ class Scheduler[S: Sequence]:
         self.page_size, self.seats, self.step_tokens, self._is_recurrent = page_size, seats, step_tokens, saved_states
         self.rows = [Row[S](Pages(pages, page_size, range(seats, seats + saved_states)), seats) for _ in range(rows)]
         self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.preemptions = self.reused_tokens = 0
+        self.preemptions = 0
+        self.prompt_tokens = self.reused_tokens = 0  # of the sequences that have started
         self._homes: dict[S, Row[S]] = {}
 
     def __contains__(self, sequence: S) -> bool:
@@ -101,16 +102,22 @@ class Scheduler[S: Sequence]:
         step, budgets = {}, {}
         for row in self.rows:
             step[row], budgets[row] = self._continue_running(row)
-        while self.waiting:
-            sequence = next(iter(self.waiting))
+        admitted = []
+        for sequence in self.waiting:
+            if sequence.is_held or not lets_start(sequence):
+                continue  # it keeps its place, and those behind it go ahead
             # A preempted sequence waits for its last token, which its old seat held, to reach the host.
-            if sequence.in_flight or sequence.is_held or not lets_start(sequence):
+            if sequence.in_flight:
                 break
             offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_seats])
             if offer is None or not self._admit(sequence, offer):
                 break
-            step[offer.row].chunks.append(chunk := self._take_chunk(offer.row, sequence, budgets[offer.row]))
+            admitted.append(sequence)
+            chunk = self._take_chunk(offer.row, sequence, budgets[offer.row])
+            step[offer.row].chunks.append(chunk)
             budgets[offer.row] -= chunk.stop - chunk.start
+        for sequence in admitted:
+            del self.waiting[sequence]
         for row, work in step.items():
             for chunk in work.chunks:
                 if chunk.samples and chunk.sequence.is_regular:
@@ -187,13 +194,14 @@ class Scheduler[S: Sequence]:
         source = row.pages.state_seat(path[cached // self.page_size - 1]) if self._is_recurrent and cached else NO_SEAT
         if any(save.target == source for save in row.saves):
             return False
-        del self.waiting[sequence]
         self._homes[sequence], row.running[sequence] = row, row.pages.lease(sequence.cache_space, path)
         sequence.pages, sequence.seat, sequence.cached = row.running[sequence].pages, row.free_seats.pop(), cached
         if cached:
             row.copies.append(SeatCopy(source, sequence.seat, list(sequence.pages)))
         if sequence.reused is None:
-            sequence.reused, self.reused_tokens = cached, self.reused_tokens + cached
+            sequence.reused = cached
+            self.reused_tokens += cached
+            self.prompt_tokens += len(sequence.tokens)
         if self._is_recurrent and sequence.cache_space is not None:
             # Where it parts from an earlier prompt, and where the next turn of its conversation will.
             last = (sequence.length - 1) // self.page_size

@@ -141,3 +141,14 @@ def test_sequences_are_spread_over_the_rows():
     for _ in range(6):
         scheduler.add(Sequence([0], 2))
     assert [work.tokens for work in scheduler.schedule()] == [2, 2, 2]
+
+
+def test_a_sequence_that_may_not_start_keeps_its_place_and_holds_up_nobody():
+    scheduler = Scheduler(rows=1, pages=100, page_size=4, seats=4, step_tokens=8)
+    barred, held, free = (Sequence([token] * 2, 9) for token in range(3))
+    held.is_held = True
+    for sequence in (barred, held, free):
+        scheduler.add(sequence)
+    (work,) = scheduler.schedule(lambda sequence: sequence is not barred)
+    assert (work.sequences, list(scheduler.waiting)) == ([free], [barred, held])
+    assert scheduler.prompt_tokens == 2  # or a long queue would lower the share of cached tokens
