@@ -11,6 +11,7 @@ from moemesh import MoemeshError
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
 from moemesh.convert.hub import ModelFiles
+from moemesh.convert.updates import split_arrays
 from moemesh.engine.step import weights
 from tests.live.conftest import MESH
 from tests.support import (
@@ -81,9 +82,12 @@ def test_there_and_back_is_bit_for_bit_in_every_format(tmp_path, model):
     with load_tiny(model, **MESH) as engine:
         loaded, want = bits(engine), fresh_bits(engine, tmp_path, second, model)
         on_devices = jax.device_put(second)
+        on_host, left_on_devices = split_arrays(on_devices)
+        assert not on_host and all(left_on_devices[name] is array for name, array in on_devices.items())
         engine.update_weights(on_devices)
         assert bits(engine) == want != loaded
-        assert not any(array._npy_value is not None for array in on_devices.values())  # JAX keeps any host copy
+        if jax.default_backend() != "cpu":  # only there does a read on the host leave a copy behind
+            assert all(array._npy_value is None for array in on_devices.values())
         engine.update_weights(MODELS / model)
         assert bits(engine) == loaded
 
