@@ -9,6 +9,13 @@ from typing import Any
 
 from moemesh.errors import InputError, LimitError, brief, one_line
 
+# The parser's C code never lets go of the interpreter's lock, but Python code that it calls does.
+_PYTHON_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+    "object_hook": lambda fields: fields,
+}
+
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
@@ -37,9 +44,10 @@ def choice(name: str, value: object, allowed: Collection[str]) -> str:
     return value
 
 
-def json_value(name: str, text: str | bytes) -> Any:
+def json_value(name: str, text: str | bytes, *, shares_interpreter: bool = False) -> Any:
+    """With `shares_interpreter` it is slower, but other threads can run meanwhile."""
     try:
-        return json.loads(text)
+        return json.loads(text, **(_PYTHON_HOOKS if shares_interpreter else {}))
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {one_line(error)}") from None
     except RecursionError:
@@ -49,6 +57,6 @@ def json_value(name: str, text: str | bytes) -> Any:
 def known_names(kind: str, names: Collection[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            close = get_close_matches(name, known, n=1)
+            close = get_close_matches(str(name)[:100], known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the {kind}s are {', '.join(known)}"
             raise InputError(f"unknown {kind} {brief(name)}; {hint}")

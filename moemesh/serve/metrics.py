@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from moemesh.engine.engine import Engine
-from moemesh.engine.results import Completion
+from moemesh.engine.requests import Generation
+from moemesh.errors import MoemeshError
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]
 # Each is a field of `Stats`.
@@ -22,8 +23,8 @@ _GAUGES = {
     "weight_version": "Updates that the weights have had",
 }
 _COUNTERS = {
-    "prompt_tokens": "Tokens in prompts",
-    "cached_tokens": "Tokens of prompts that the prefix cache had",
+    "prompt_tokens": "Tokens in the prompts of the sequences that have started",
+    "cached_tokens": "Of those, the ones that the prefix cache had",
     "generated_tokens": "Tokens generated",
     "preemptions": "Times that a sequence gave up its pages",
     "steps": "Steps run",
@@ -44,20 +45,24 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def observe(self, completion: Completion, arrival: float, first_token: float | None) -> None:
-        if first_token is not None:
-            self._first.observe(first_token - arrival)
-            if completion.completion_tokens > 1:
-                self._each.observe((time.monotonic() - first_token) / (completion.completion_tokens - 1))
+    def observe_start(self, request: Generation, arrival: float) -> None:
+        if request.first_token_time is not None:
+            self._first.observe(request.first_token_time - arrival)
+
+    def observe_end(self, request: Generation) -> None:
+        later_tokens = len(request.tokens) - request.prompt_length - 1
+        if request.first_token_time is not None and later_tokens > 0:
+            self._each.observe((time.monotonic() - request.first_token_time) / later_tokens)
 
     def render(self) -> bytes:
         """Waits for the step in hand."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Any]:
-        if self._engine._worker.has_stopped:
+        try:
+            stats = self._engine.stats()
+        except MoemeshError:  # it has stopped
             return
-        stats = self._engine.stats()
         for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning in fields.items():
                 yield family(f"moemesh_{name}", meaning, value=getattr(stats, name))

@@ -53,6 +53,8 @@ def describe(error: Exception) -> tuple[Status, str]:
     """An error that we did not raise on purpose goes to the log, and not to the client."""
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     if isinstance(error, MoemeshError):
+        if status.http == 500 and error.__cause__ is not None:
+            logger.error("A request failed: %s", error, exc_info=error.__cause__)
         return status, str(error).encode(errors="backslashreplace").decode()[:1000]
     logger.error("A request failed unexpectedly.", exc_info=error)
     return status, "an internal error; see the server's log"

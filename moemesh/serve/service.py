@@ -1,62 +1,47 @@
 """The one request path under both protocols. All of it runs on the server's event loop."""
 
 import asyncio
+import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from moemesh import checks
-from moemesh.engine.engine import Engine
+from moemesh.engine.changes import caller_has_left
+from moemesh.engine.engine import Engine, WeightsChanged
 from moemesh.engine.intake import POOLINGS
-from moemesh.engine.requests import Generation, Request, is_last
-from moemesh.engine.results import Completion, Delta
+from moemesh.engine.requests import Generation, Request
+from moemesh.engine.results import TokenLogprob
 from moemesh.errors import InputError, LimitError, brief
+from moemesh.serve.jobs import Job, Jobs
 from moemesh.serve.metrics import Metrics
 from moemesh.serve.refusals import Forbidden, NotFound, QueueFull, Unauthenticated, Unavailable
 from moemesh.serve.settings import MAX_N, Settings, bears_key
 
 THREADS = 64  # that tokenise and compile grammars; enough that a few slow requests hold up nobody
-
-
-class Job:
-    """One client's requests. Iterating over it gives their events; a slow reader only lets its own queue grow."""
-
-    def __init__(self, request_id: str, size: int, metrics: Metrics) -> None:
-        self.request_id, self.size, self._metrics, self._start = request_id, size, metrics, time.monotonic()
-        self.requests: Sequence[Any] = ()
-        self.events: asyncio.Queue[Any] = asyncio.Queue()
-        self.is_aborted = False
-
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        unfinished = len(self.requests)
-        while unfinished:
-            if isinstance(event := await self.events.get(), Exception):
-                raise event
-            unfinished -= is_last(event)
-            yield event
-
-    def receive(self, event: Any) -> None:
-        if isinstance(event, Delta) and event.completion:
-            self._metrics.observe(event.completion, self._start, self.requests[event.index].first_token_time)
-        self.events.put_nowait(event)
-
-    async def completions(self) -> list[Completion]:
-        whole = {delta.index: delta.completion async for delta in self}
-        return [whole[index] for index in range(len(whole))]
+CONTROL_THREADS = 4
+MAX_CHANGES = 256  # in hand at once
 
 
 class Service:
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine, self.settings, self.started = engine, settings, int(time.time())
+        self.engine = engine
+        self.settings = settings
+        self.started = int(time.time())
         self.name = settings.served_model_name or engine._description.files.name
-        self.metrics, self.is_draining = Metrics(engine), False
-        self._loop, self._pool = asyncio.get_running_loop(), ThreadPoolExecutor(THREADS, "moemesh-request")
-        self._jobs: dict[str, set[Job]] = defaultdict(set)
-        self._sequences = 0
+        self.metrics = Metrics(engine)
+        self.jobs = Jobs(settings.max_queue, self.metrics, engine._worker)
+        self.is_draining = False
+        self._loop = asyncio.get_running_loop()
+        self._pool = ThreadPoolExecutor(THREADS, "moemesh-request")
+        self._controls = ThreadPoolExecutor(CONTROL_THREADS, "moemesh-control")
+        self._changes = 0
         self._mail: deque[tuple[Job, Any]] = deque()
         self._is_mail_announced = False
 
@@ -85,16 +70,45 @@ class Service:
             raise NotFound(f"the model {brief(model)} is not served here; {self.name!r} is")
         return adapter
 
-    async def administer(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Changes wait for each other, so they get threads of their own. One goes on even if its client leaves."""
-        return await asyncio.shield(asyncio.to_thread(function, *arguments))
+    async def administer[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        """For a change to the model, which may wait long, so each has a thread. It is dropped if its client leaves."""
+        if self._changes >= MAX_CHANGES:
+            raise QueueFull(f"{MAX_CHANGES} changes to the model are waiting already; try again later")
+        has_left = threading.Event()
+        outcome: Future[T] = Future()
+
+        def change() -> None:
+            caller_has_left.set(has_left)
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function(*arguments))
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        self._changes += 1
+        try:
+            threading.Thread(target=change, name="moemesh-change", daemon=True).start()
+            return await asyncio.wrap_future(outcome)
+        finally:
+            has_left.set()
+            self._changes -= 1
+
+    def control[T](self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """For what waits only for the step in hand, such as a pause. No request or change can delay it."""
+        return self._loop.run_in_executor(self._controls, function, *arguments)
 
     def run[T](self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        """For whatever may take long, or wait for the engine."""
+        """For a request's work that may take long."""
         return self._loop.run_in_executor(self._pool, function, *arguments)
 
     @asynccontextmanager
-    async def generate(
+    async def generate(self, inputs: Sequence[Any], options: Mapping[str, Any], **how: Any) -> AsyncIterator[Job]:
+        """A started job whose events are `Delta`s. The arguments are those of `admit_generations`."""
+        async with self.admit_generations(inputs, options, **how) as job:
+            self.start(job)
+            yield job
+
+    def admit_generations(
         self,
         inputs: Sequence[Any],
         options: Mapping[str, Any],
@@ -103,35 +117,78 @@ class Service:
         is_streamed: bool = False,
         may_think: bool = False,
         request_id: str = "",
-    ) -> AsyncIterator[Job]:
-        """A job whose events are `Delta`s. `inputs` are prompts or conversations."""
-        n, intake = 1 if options.get("n") is None else options["n"], self.engine._intake
-        if type(n) is int and n > MAX_N:
-            raise LimitError(f"n may be {MAX_N} at most, not {brief(n)}")
+    ) -> AbstractAsyncContextManager[Job]:
+        """`inputs` are prompts or conversations."""
+        intake = self.engine._intake
 
         def build() -> list[Generation]:
             make = intake.replies if is_chat else partial(intake.continuations, may_think=may_think)
-            for request in (requests := make(inputs, options)):
+            requests = make(inputs, options)
+            for request in requests:
                 request.is_streamed = is_streamed
             return requests
 
-        async with self._job(build, len(inputs) * checks.integer("n", n, 1, MAX_N), request_id) as job:
+        return self.admit(build, self.count_sequences(inputs, options), request_id)
+
+    @asynccontextmanager
+    async def admit(
+        self, build: Callable[[], Sequence[Request]], size: int, request_id: str = ""
+    ) -> AsyncIterator[Job]:
+        """A job that has its places in the queue and its checked requests, and has yet to `start`."""
+        if self.is_draining or self.engine._worker.has_stopped:
+            raise Unavailable(self.problem)
+        if not size:
+            raise InputError("the request has no prompt")
+        with self.jobs.open(request_id, size) as job:
+            job.requests = await self.run(build)
             yield job
+
+    def start(self, job: Job) -> None:
+        if job.has_failed:
+            return
+        self.engine._worker.submit(job.requests, partial(self._post, job))
+        if job.is_aborted:
+            self.engine._worker.cut_short(job.requests)
+
+    def count_sequences(self, inputs: Sequence[Any], options: Mapping[str, Any]) -> int:
+        n = 1 if options.get("n") is None else options["n"]
+        if type(n) is int and n > MAX_N:
+            raise LimitError(f"n may be {MAX_N} at most, not {brief(n)}")
+        return len(inputs) * checks.integer("n", n, 1, MAX_N)
 
     async def read(
         self, prompts: Sequence[Any], pooling: Any = None, adapter: Any = None, request_id: str = ""
     ) -> Sequence[Any]:
         """A finished `Reading` of each prompt."""
         pooling = None if pooling is None else checks.choice("pooling", pooling, POOLINGS)
-        async with self._job(
-            partial(self.engine._intake.readings, prompts, pooling, adapter), len(prompts), request_id
-        ) as job:
-            async for _ in job:
-                pass
+        build = partial(self.engine._intake.readings, prompts, pooling, adapter)
+        async with self.admit(build, len(prompts), request_id) as job:
+            await self._finish(job)
             return job.requests
 
+    async def score(
+        self, prompts: Sequence[list[int]], top: int, adapter: str | None
+    ) -> list[tuple[list[TokenLogprob], int]]:
+        """For an admitted job: the scores of each prompt's tokens but the first, and the weights' version."""
+        scored: list[tuple[list[TokenLogprob], int]] = []
+        while rest := prompts[len(scored) :]:
+            with self.jobs.open("", len(rest), takes_places=False) as job, suppress(WeightsChanged):
+                job.requests = await self.run(self.engine._intake.readings, rest, None, adapter)
+                await self._finish(job)
+                for reading in job.requests:
+                    scored.append((await self.run(self.engine._score, reading, top), reading.weight_version))
+        return scored
+
+    async def route(self, prompts: Sequence[list[int]], adapter: str | None) -> list[np.ndarray]:
+        """For an admitted job: the experts of each prompt's tokens."""
+        options = {"max_tokens": 1, "return_experts": True, "adapter": adapter}
+        with self.jobs.open("", len(prompts), takes_places=False) as job:
+            job.requests = await self.run(self.engine._intake.continuations, prompts, options)
+            self.start(job)
+            return [completion.experts for completion in await job.completions()]
+
     def abort(self, request_id: str) -> bool:
-        jobs = self._jobs.get(request_id, set()) if request_id else set()
+        jobs = self.jobs.named(request_id)
         for job in jobs:
             job.is_aborted = True
             self.engine._worker.cut_short(job.requests)
@@ -139,45 +196,22 @@ class Service:
 
     async def drain(self) -> None:
         """Takes no more requests, and waits for those in hand. Any that outlast the limit get an error."""
-        self.is_draining, deadline = True, time.monotonic() + self.settings.drain_seconds
-        while self._jobs and time.monotonic() < deadline:
+        self.is_draining = True
+        deadline = time.monotonic() + self.settings.drain_seconds
+        while self.jobs.all() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        for job in (job for jobs in self._jobs.values() for job in jobs):
-            job.receive(Unavailable("the server shut down before the request finished"))
+        for job in self.jobs.all():
+            self.jobs.deliver(job, Unavailable("the server shut down before the request finished"))
 
     def close(self) -> None:
+        self.jobs.close()
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._controls.shutdown(wait=False, cancel_futures=True)
 
-    @asynccontextmanager
-    async def _job(self, build: Callable[[], Sequence[Request]], size: int, request_id: str) -> AsyncIterator[Job]:
-        """However the block ends, the requests leave the engine."""
-        self._check_room(size)
-        job, worker = Job(request_id, size, self.metrics), self.engine._worker
-        self._jobs[request_id].add(job)
-        self._sequences += size
-        try:
-            job.requests = await self.run(build)
-            worker.submit(job.requests, partial(self._post, job))
-            if job.is_aborted:
-                worker.cut_short(job.requests)
-            yield job
-        finally:
-            worker.cancel(job.requests)
-            self._sequences -= size
-            self._jobs[request_id].remove(job)
-            if not self._jobs[request_id]:
-                del self._jobs[request_id]
-
-    def _check_room(self, size: int) -> None:
-        limit = self.settings.max_queue
-        if self.is_draining or self.engine._worker.has_stopped:
-            raise Unavailable(self.problem)
-        if not size:
-            raise InputError("the request has no prompt")
-        if size > limit:
-            raise LimitError(f"the request has {size} sequences, and the queue holds {limit}; send fewer at once")
-        if self._sequences + size > limit:
-            raise QueueFull(f"the queue is full, with {self._sequences} of {limit} sequences; try again later")
+    async def _finish(self, job: Job) -> None:
+        self.start(job)
+        async for _ in job:
+            pass
 
     def _post(self, job: Job, event: Any) -> None:
         """Called on the engine's thread. All the events of a step share one wake-up of the loop."""
@@ -189,6 +223,5 @@ class Service:
 
     def _deliver_mail(self) -> None:
         self._is_mail_announced = False
-        while self._mail:
-            job, event = self._mail.popleft()
-            job.receive(event)
+        for _ in range(len(self._mail)):  # any later mail has a wake-up of its own
+            self.jobs.deliver(*self._mail.popleft())

@@ -12,6 +12,7 @@ from moemesh import checks
 from moemesh.errors import InputError, brief, one_line
 
 MAX_MESSAGE_BYTES = 32 * 2**20  # a million tokens, as text or as ids, with room to spare
+LARGE_MESSAGE_BYTES = 2**16  # a larger one is read off the event loop
 MAX_N = 128
 
 

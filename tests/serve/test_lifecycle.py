@@ -1,13 +1,11 @@
 """Cancelling, guarding, overloading, failing and stopping."""
 
-import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
 import openai
@@ -18,21 +16,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moemesh
 from moemesh import InputError, RpcError
+from moemesh.engine.gate import Gate
 from moemesh.engine.runner import Runner
 from moemesh.engine.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
-from tests.serve.conftest import ENDLESS, LOCAL
+from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
 from tests.support import fresh_environment, load_tiny, two_processes, wait_until
-
-
-def post_and_keep_open(server, body):
-    connection, content = socket.socket(), json.dumps(body)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    connection.sendall(
-        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
-    )
-    return connection
 
 
 def health(server):
@@ -68,13 +57,6 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, m
             assert was_cancelled.wait(30)
     assert was_cancelled.wait(30)
     assert engine.stats().free_pages == engine.stats().total_pages and len(launches) == after_steps + 1
-
-
-def test_a_slow_reader_stalls_nobody(engine, server, client):
-    before, body = engine.stats().generated_tokens, {"prompt": "a", "n": 8, "logprobs": 20, "stream": True}
-    with post_and_keep_open(server, body | {"ignore_eos": True, "max_tokens": 900}):  # about 7 MB
-        wait_until(lambda: engine.stats().generated_tokens == before + 7200, 200)
-        assert client.generate("a", max_tokens=2).token_ids
 
 
 def test_a_key_and_tls_guard_both_protocols(engine, tmp_path):
@@ -132,7 +114,41 @@ def test_when_the_engine_fails_health_turns_bad_and_everyone_hears(served_model,
                     list(stream)
             assert health(server) == (503, "NOT_SERVING")
         assert client.generate("a", max_tokens=1) and health(server) == (200, "SERVING")
+        failed_streams = 'moemesh_requests_total{route="/v1/completions",status="500"} 1.0'
+        assert failed_streams in requests.get(f"{server.url}/metrics").text
         engine.close()
+        assert health(server) == (503, "NOT_SERVING") and requests.get(f"{server.url}/metrics").ok
+
+
+@pytest.mark.parametrize("death", [ZeroDivisionError, SystemExit])
+def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypatch, death):
+    def start_without_a_step(self, step):
+        for request in step[0].sequences:
+            request.is_held = True
+
+    def die(self):
+        is_dying.set()
+        wait_until(lambda: len(engine._worker._calls) == 2)
+        raise death("of old age")
+
+    is_dying = threading.Event()
+    monkeypatch.setattr(Runner, "launch", start_without_a_step)
+    with ThreadPoolExecutor(9) as pool, load_tiny(served_model) as engine, moemesh.Server(engine, **LOCAL) as server:
+        client = moemesh.Client(server.grpc_address)
+        calls = [pool.submit(engine.generate, "a"), pool.submit(client.generate, "a")]
+        wait_until(lambda: engine.stats().running == 2)
+        calls += [pool.submit(one.update_weights, served_model) for one in (engine, client)]
+        wait_until(lambda: engine._worker.gate._holds and len(engine._worker.changes._queue) == 2)
+        calls.append(pool.submit(engine.embed, "a"))
+        wait_until(lambda: engine.stats().waiting)
+        monkeypatch.setattr(Gate, "announce_drained", die)
+        engine._worker.cancel([])  # wakes it
+        assert is_dying.wait(30)
+        calls += [pool.submit(engine.pause), pool.submit(client.flush_cache)]
+        wait(calls, 30)
+        calls += [pool.submit(engine.generate, "a"), pool.submit(engine.unload_adapter, "a"), pool.submit(engine.stats)]
+        for call in calls:
+            assert "its thread failed: of old age" in str(call.exception(30))
         assert health(server) == (503, "NOT_SERVING") and requests.get(f"{server.url}/metrics").ok
 
 

@@ -6,16 +6,17 @@ from aiohttp import web
 
 from moemesh import checks
 from moemesh.engine.engine import Engine
-from moemesh.serve.http.wire import Json, error_body, json_response, read_body, required
+from moemesh.errors import InputError
+from moemesh.serve.http.wire import Json, error_body, read_body, required, send_json
 from moemesh.serve.service import Service
 from moemesh.text.tokenizer import check_text
 
 
 def _update_weights(engine: Engine, body: Json) -> Json:
     source = check_text("model_path", required(body, "model_path"))
-    if checks.flag("abort_all_requests", body.get("abort_all_requests", False)):
-        engine._worker.cut_short(engine._worker.call(lambda: engine._worker.scheduler.sequences))
-    return {"weight_version": engine.update_weights(source)}
+    checks.choice("load_format", body.get("load_format", "auto"), ("auto", "safetensors"))
+    aborts = checks.flag("abort_all_requests", body.get("abort_all_requests", False))
+    return {"weight_version": engine._update_weights(source, aborts=aborts)}
 
 
 def _load_adapter(engine: Engine, body: Json) -> Json:
@@ -40,20 +41,24 @@ ROUTES: dict[str, tuple[Callable[[Engine, Json], Json | None], tuple[str, ...]]]
     "/stop_expert_distribution_record": (lambda engine, body: engine.stop_expert_record(), ()),
     "/dump_expert_distribution_record": (lambda engine, body: engine.dump_expert_record(), ()),
 }
+_CHANGES = (_update_weights, _load_adapter, _unload_adapter)
 
 
 def methods_of(path: str) -> tuple[str, ...]:
     return ("GET", "POST") if path.endswith(("_cache", "_record")) else ("POST",)
 
 
-async def administer(service: Service, request: web.Request) -> web.Response:
+async def administer(service: Service, request: web.Request) -> web.StreamResponse:
     assert request.match_info.route.resource is not None
     action, fields = ROUTES[request.match_info.route.resource.canonical]
     try:
-        result = await service.administer(action, service.engine, await read_body(request, fields))
+        if misplaced := [name for name in fields if name in request.query]:
+            raise InputError(f"{misplaced[0]} belongs in the JSON body, not in the URL")
+        body = await read_body(service, request, fields)
+        result = await (service.administer if action in _CHANGES else service.control)(action, service.engine, body)
     except web.HTTPException:
         raise
     except Exception as error:
         status, body = error_body(error)
         return web.json_response({"success": False, "message": body["error"]["message"], **body}, status=status)
-    return json_response({"success": True, "message": "done", **(result or {})})
+    return await send_json(request, {"success": True, "message": "done", **(result or {})})

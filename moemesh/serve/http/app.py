@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from moemesh.errors import LimitError, brief
 from moemesh.serve.http import admin, completions, embeddings, responses
-from moemesh.serve.http.wire import error_body
+from moemesh.serve.http.wire import EventStream, error_body
 from moemesh.serve.refusals import Unavailable
 from moemesh.serve.service import Service
 from moemesh.serve.settings import MAX_MESSAGE_BYTES
@@ -26,7 +26,7 @@ async def _health(service: Service, request: web.Request) -> web.Response:
 
 
 async def _metrics(service: Service, request: web.Request) -> web.Response:
-    body = await service.run(service.metrics.render)
+    body = await service.control(service.metrics.render)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
@@ -65,7 +65,7 @@ async def serving_http(service: Service) -> AsyncIterator[int]:
         resource, status = request.match_info.route.resource, 499  # as nginx logs a client that left
         try:
             response = await _answer(service, request, handler)
-            status = response.status
+            status = (isinstance(response, EventStream) and response.error_status) or response.status
             return response
         finally:
             service.metrics.requests.labels(resource.canonical if resource else "other", status).inc()

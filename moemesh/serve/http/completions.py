@@ -3,68 +3,146 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from moemesh import checks
 from moemesh.engine.intake import CHAT_OPTION_NAMES
-from moemesh.engine.options import MAX_LOGPROBS
+from moemesh.engine.options import MAX_LOGPROBS, Options, resolve_options
 from moemesh.engine.prompts import is_batch
+from moemesh.engine.requests import Reading
 from moemesh.engine.results import Completion, Delta, TokenLogprob
-from moemesh.serve.http.shapes import (
-    LEAST_LOGPROB,
-    SAMPLING_FIELDS,
-    chat_logprobs,
-    format_options,
-    sampling_options,
-    token_text,
-)
-from moemesh.serve.http.wire import Json, as_object, json_response, read_body, required, send_events
-from moemesh.serve.service import Job, Service
+from moemesh.errors import InputError
+from moemesh.serve.http.encoding import array_of
+from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
+from moemesh.serve.http.text_logprobs import Echo, PlacedToken, TokenPlacer, echo_of, text_logprobs
+from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
+from moemesh.serve.jobs import Job
+from moemesh.serve.service import Service
+from moemesh.text.tokenizer import Tokenizer
 
 _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
 _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
+_NO_ECHO = Echo()
+_STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
 
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _CHAT, modalities=["text"])
-    options = sampling_options(service, body) | format_options(body.get("response_format"))
+    body = await read_body(service, request, _CHAT, modalities=["text"])
+    options = sampling_options(service, body, body.get("response_format"))
     options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
-    options["template_options"] = body.get("chat_template_kwargs", options["template_options"])
+    options["template_options"] = _template_options(body)
     options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
-    if checks.flag("logprobs", body.get("logprobs", False)):
-        options["logprobs"] = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_LOGPROBS)
-    return await _ChatAnswer(service, body).send(request, [required(body, "messages")], options)
+    top = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_LOGPROBS)
+    if checks.flag("logprobs", body.get("logprobs", top > 0)):
+        options["logprobs"] = top
+    elif top:
+        raise InputError(f"top_logprobs={top} cannot go with logprobs=false")
+    answer = _ChatAnswer(service, body)
+    messages = required(body, "messages")
+    async with service.generate([messages], options, is_chat=True, is_streamed=answer.is_streamed) as job:
+        return await answer.send(request, job, job.size)
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, (*_COMMON, "prompt", "echo"), best_of=1, suffix="")
-    options = (
-        sampling_options(service, body)
-        | format_options(body.get("response_format"))
-        | {"logprobs": body.get("logprobs")}
-    )
-    prompts = prompt if is_batch(prompt := required(body, "prompt")) else [prompt]
+    body = await read_body(service, request, (*_COMMON, "prompt", "echo"), best_of=1, suffix="")
+    options = sampling_options(service, body, body.get("response_format"))
+    options["logprobs"] = body.get("logprobs")
+    prompt = required(body, "prompt")
+    prompts = prompt if is_batch(prompt) else [prompt]
     answer = _TextAnswer(service, body)
-    if checks.flag("echo", body.get("echo", False)):
-        await answer.prepare_echo(prompts, options)
-    return await answer.send(request, prompts, options)
+    echoes = checks.flag("echo", body.get("echo", False))
+    if echoes and type(options.get("max_tokens")) is int and options["max_tokens"] == 0:
+        return await _only_echo(service, request, answer, prompts, options | {"max_tokens": None})
+    async with service.admit_generations(prompts, options, is_streamed=answer.is_streamed) as job:
+        checked = job.requests[0].options
+        if echoes:
+            await answer.prepare_echoes(job, prompts, checked)
+        service.start(job)
+        return await answer.send(request, job, checked.n)
+
+
+async def _only_echo(
+    service: Service, request: web.Request, answer: "_TextAnswer", prompts: list[Any], options: Json
+) -> web.StreamResponse:
+    """This is how evaluation harnesses score a text. Nothing is generated, so a prompt may fill the context."""
+    engine = service.engine
+    size = service.count_sequences(prompts, options)
+    checked = await service.run(resolve_options, options, {}, engine._prompts.vocab_size)
+
+    def build() -> list[Reading]:
+        readings = engine._intake.readings(prompts, None, checked.adapter)
+        return [replace(reading, options=checked) for reading in readings for _ in range(checked.n)]
+
+    async with service.admit(build, size) as job:  # which never starts
+        token_ids = [reading.tokens for reading in job.requests[:: checked.n]]
+        experts = await service.route(token_ids, checked.adapter) if checked.return_experts else None
+        versions = await answer.prepare_echoes(job, prompts, checked)
+        for index in range(size):
+            number = index // checked.n
+            empty: Json = {"text": "", "token_ids": [], "logprobs": None if checked.logprobs is None else []}
+            completion = Completion(
+                **empty,
+                finish_reason="length",
+                prompt_tokens=len(token_ids[number]),
+                weight_version=versions[number],
+                experts=experts[number] if experts else None,
+            )
+            service.jobs.deliver(job, Delta(index=index, **empty, completion=completion))
+        return await answer.send(request, job, checked.n)
+
+
+def _template_options(body: Json) -> Any:
+    names = [name for name in ("template_options", "chat_template_kwargs") if name in body]
+    if len(names) < 2:
+        return body[names[0]] if names else None
+    return as_object(names[0], body[names[0]]) | as_object(names[1], body[names[1]])
+
+
+@dataclass
+class _Usage:
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+    reasoning: int = 0
+
+    def add(self, completion: Completion, *, counts_prompt: bool) -> None:
+        """A prompt counts once, however many completions it has."""
+        self.generated += completion.completion_tokens
+        self.reasoning += completion.reasoning_tokens
+        if counts_prompt:
+            self.prompt += completion.prompt_tokens
+            self.cached += completion.cached_tokens
+
+    def to_json(self) -> Json:
+        return _token_counts(self.prompt, self.generated) | {
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
 
 
 class _Answer(ABC):
     """The two routes differ only in the shape of a choice."""
 
-    is_chat: bool
     names: tuple[str, str, str]  # the start of its id, and its object's name when whole and when streamed
 
     def __init__(self, service: Service, body: Json) -> None:
-        self.service, self.tokenizer, self._body = service, service.engine.tokenizer, body
+        self.service = service
+        self.tokenizer = service.engine.tokenizer
+        self.is_streamed = checks.flag("stream", body.get("stream", False))
+        given = as_object("stream_options", body.get("stream_options", {}))
+        checks.known_names("stream option", given, _STREAM_OPTIONS)
+        wanted = [name for name, value in given.items() if value is not None and checks.flag(name, value)]
+        self._ends_with_usage = "include_usage" in wanted
+        self._has_running_usage = "continuous_usage_stats" in wanted
         self._head = {
             "id": f"{self.names[0]}-{secrets.token_hex(12)}",
+            "object": self.names[2 if self.is_streamed else 1],
             "created": int(time.time()),
             "model": body.get("model") or service.name,
         }
@@ -72,40 +150,62 @@ class _Answer(ABC):
     @abstractmethod
     def whole(self, index: int, completion: Completion) -> Json: ...
 
+    def opening(self) -> Json | None:
+        """What a streamed choice begins with. It goes out with the first token, since load generators time it."""
+        return None
+
     @abstractmethod
-    def piece(self, delta: Delta) -> Json | None: ...
+    def piece(self, delta: Delta) -> Json | None:
+        """None if there is nothing to say."""
 
-    def kept(self, completion: Completion) -> Completion:
-        return completion
+    async def send(self, request: web.Request, job: Job, n: int) -> web.StreamResponse:
+        if self.is_streamed:
+            return await send_events(self.service, request, self._chunks(job, n), lambda error: error)
+        completions = await job.completions()
+        usage = _Usage()
+        for index, completion in enumerate(completions):
+            usage.add(completion, counts_prompt=index % n == 0)
 
-    async def send(self, request: web.Request, inputs: list[Any], options: Json) -> web.StreamResponse:
-        is_streamed = checks.flag("stream", self._body.get("stream", False))
-        wants_usage = as_object("stream_options", self._body.get("stream_options", {})).get("include_usage")
-        async with self.service.generate(inputs, options, is_chat=self.is_chat, is_streamed=is_streamed) as job:
-            if is_streamed:
-                return await send_events(request, self._chunks(job, wants_usage), lambda error: error)
-            whole = [self.kept(completion) for completion in await job.completions()]
-            choices = [{"index": i, **self.whole(i, c), **_ending(c)} for i, c in enumerate(whole)]
-            usage = _usage(whole, job.requests[0].options.n)
-            return json_response(self._head | {"object": self.names[1], "choices": choices, "usage": usage})
+        def choice(index: int) -> Json:
+            return {"index": index, **self.whole(index, completions[index]), **_ending(completions[index])}
 
-    async def _chunks(self, job: Job, wants_usage: Any) -> AsyncIterator[list[Json | str]]:
-        head, whole = self._head | {"object": self.names[2]} | ({"usage": None} if wants_usage else {}), {}
-        if self.is_chat:
-            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-            yield [head | {"choices": [{"index": index, **opening}]} for index in range(job.size)]
+        choices = array_of(choice, range(len(completions)), at_once=1)
+        return await send_json(request, self._head | {"choices": choices, "usage": usage.to_json()})
+
+    async def _chunks(self, job: Job, n: int) -> AsyncIterator[list[Json | str]]:
+        head = self._head | ({"usage": None} if self._ends_with_usage else {})
+        prompt_lengths = [request.prompt_length for request in job.requests]
+        generated: dict[int, int] = {}  # by each choice that has begun
+        usage = _Usage()
+
+        def chunk(index: int, choice: Json) -> Json:
+            event = head | {"choices": [{"index": index, "finish_reason": None, **choice}]}
+            if self._has_running_usage:
+                event["usage"] = _token_counts(prompt_lengths[index], generated[index])
+            return event
+
         async for delta in job:
-            if delta.completion:
-                whole[delta.index] = self.kept(delta.completion)
-            if (piece := self.piece(delta)) is not None:
-                ending = _ending(whole[delta.index]) if delta.completion else {"finish_reason": None}
-                yield [head | {"choices": [{"index": delta.index, **piece, **ending}]}]
-        usage = _usage([whole[index] for index in sorted(whole)], job.requests[0].options.n)
-        yield [*([head | {"choices": [], "usage": usage}] if wants_usage else []), "[DONE]"]
+            index = delta.index
+            chunks: list[Json | str] = []
+            if index not in generated:
+                generated[index] = 0
+                if opening := self.opening():
+                    chunks.append(chunk(index, opening))
+            generated[index] += len(delta.token_ids)
+            piece = self.piece(delta)
+            if piece is not None and delta.completion:
+                usage.add(delta.completion, counts_prompt=index % n == 0)
+                piece |= _ending(delta.completion)
+            if piece is not None:
+                chunks.append(chunk(index, piece))
+            yield chunks
+        if self._ends_with_usage:
+            yield [head | {"choices": [], "usage": usage.to_json()}]
+        yield ["[DONE]"]
 
 
 class _ChatAnswer(_Answer):
-    is_chat, names = True, ("chatcmpl", "chat.completion", "chat.completion.chunk")
+    names = ("chatcmpl", "chat.completion", "chat.completion.chunk")
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
@@ -114,9 +214,16 @@ class _ChatAnswer(_Answer):
     def whole(self, index: int, completion: Completion) -> Json:
         return {"message": completion.message | {"refusal": None}, "logprobs": self._logprobs(completion.logprobs)}
 
+    def opening(self) -> Json:
+        """A chunk of its own, because OpenAI's client counts the log-probabilities of a first chunk twice."""
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
     def piece(self, delta: Delta) -> Json | None:
-        texts = {"content": delta.text, "reasoning_content": delta.reasoning}
-        change: Json = {key: text for key, text in texts.items() if text}
+        change: Json = {}
+        if delta.text:
+            change["content"] = delta.text
+        if delta.reasoning:
+            change["reasoning_content"] = delta.reasoning
         for call in delta.tool_calls:
             part: Json = {"index": call.index, "function": {"arguments": call.arguments}}
             if call.index == self._calls_begun[delta.index]:  # clients join up every string that they get
@@ -132,81 +239,75 @@ class _ChatAnswer(_Answer):
 
 
 class _TextAnswer(_Answer):
-    is_chat, names = False, ("cmpl", "text_completion", "text_completion")
+    names = ("cmpl", "text_completion", "text_completion")
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
-        self._echoes: list[tuple[str, int, list[TokenLogprob]]] = []  # each prompt's text, first token and scores
-        self._offsets: dict[int, int] = defaultdict(int)
-        self._n, self._only_echoes = body.get("n", 1), False
+        self._echoes: list[Echo] = []  # of each choice
+        self._streams: dict[int, _TextChoice] = {}
 
-    async def prepare_echo(self, prompts: list[Any], options: Json) -> None:
-        """With log-probabilities, this is how evaluation harnesses score a text."""
-        engine, top = self.service.engine, options["logprobs"]
-        if options.get("max_tokens") == 0:
-            options["max_tokens"], self._only_echoes = 1, True
-        readings: Sequence[Any]
-        if top is None:
-            readings = await self.service.run(engine._intake.readings, prompts)
+    async def prepare_echoes(self, job: Job, prompts: list[Any], options: Options) -> list[int]:
+        """Returns the version of the weights that scored each prompt."""
+        service = self.service
+        token_ids = [request.tokens for request in job.requests[:: options.n]]
+        scored: Sequence[tuple[list[TokenLogprob] | None, int]]
+        if options.logprobs is None:
+            scored = [(None, service.engine._worker.weights.version)] * len(prompts)
         else:
-            top, readings = (
-                checks.integer("logprobs", top, 0, MAX_LOGPROBS),
-                await self.service.read(prompts, None, options["adapter"]),
-            )
-        for prompt, reading in zip(prompts, readings, strict=True):
-            scores = [] if top is None else await self.service.run(engine._score, reading, top)
-            text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) if self.tokenizer else ""
-            self._echoes.append((text, reading.tokens[0], scores))
-
-    def kept(self, completion: Completion) -> Completion:
-        if not self._only_echoes:
-            return completion
-        return replace(completion, text="", token_ids=[], logprobs=completion.logprobs and [], finish_reason="length")
+            scored = await service.score(token_ids, options.logprobs, options.adapter)
+            job.scored_tokens = sum(map(len, token_ids))
+            job.on_cut_off = self._echoes.clear
+        for prompt, tokens, (scores, _) in zip(prompts, token_ids, scored, strict=True):
+            self._echoes += [await service.run(echo_of, self.tokenizer, prompt, tokens, scores)] * options.n
+        return [version for _, version in scored]
 
     def whole(self, index: int, completion: Completion) -> Json:
-        return self._choice(index, completion)
+        return self._new_choice(index).add(completion.text, completion.logprobs, is_last=True)
 
     def piece(self, delta: Delta) -> Json | None:
-        choice = self._choice(delta.index, self.kept(delta.completion) if self._only_echoes else delta)  # type: ignore[arg-type]
-        return choice if choice["text"] or choice["logprobs"] or delta.completion else None
+        is_first = delta.index not in self._streams
+        if is_first:
+            self._streams[delta.index] = self._new_choice(delta.index)
+        is_last = delta.completion is not None
+        choice = self._streams[delta.index].add(delta.text, delta.logprobs, is_last=is_last)
+        has_tokens = choice["logprobs"] and choice["logprobs"]["tokens"]
+        return choice if is_first or is_last or choice["text"] or has_tokens else None
 
-    def _choice(self, index: int, part: Completion | Delta) -> Json:
-        text, steps, first = part.text, part.logprobs, []
-        if self._echoes and index not in self._offsets:
-            prompt, first_token, scores = self._echoes[index // self._n]
-            text, steps, first = prompt + text, None if steps is None else scores + steps, [first_token]
-        offsets, tokens = [self._offsets[index]], [*first, *(step.token_id for step in steps or ())]
+    def _new_choice(self, index: int) -> "_TextChoice":
+        return _TextChoice(self.tokenizer, self._echoes[index] if self._echoes else _NO_ECHO)
+
+
+class _TextChoice:
+    """Its offsets count from the start of its whole text, however that is cut into chunks."""
+
+    def __init__(self, tokenizer: Tokenizer | None, echo: Echo) -> None:
+        self._tokenizer = tokenizer
+        self._unsent_echo = echo
+        self._length = len(echo.text)
+        self._placer = TokenPlacer(self._tokenizer, self._length)
+        self._unsent: deque[PlacedToken] = deque()  # those past the text so far, which may be part of a stop string
+
+    def add(self, text: str, steps: list[TokenLogprob] | None, *, is_last: bool) -> Json:
+        echo = self._unsent_echo
+        self._unsent_echo = _NO_ECHO
         if steps is None:
-            return {"text": text, "logprobs": None}
-        for token in tokens:
-            raw = self.tokenizer.token_bytes(token) if self.tokenizer else b""
-            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in raw))  # a character has one such byte
-        self._offsets[index], unscored = offsets.pop(), [None] * len(first)
-        tops = [step.top | {step.token_id: step.logprob} for step in steps]
-        logprobs = {
-            "tokens": [token_text(self.tokenizer, token) for token in tokens],
-            "token_logprobs": [*unscored, *(max(step.logprob, LEAST_LOGPROB) for step in steps)],
-            "top_logprobs": [*unscored, *(self._by_text(top) for top in tops)],
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": logprobs}
-
-    def _by_text(self, top: dict[int, float]) -> Json:
-        return {token_text(self.tokenizer, token): max(logprob, LEAST_LOGPROB) for token, logprob in top.items()}
+            return {"text": echo.text + text, "logprobs": None}
+        self._length += len(text)
+        self._unsent.extend(self._placer.place(step.token_id, step) for step in steps)
+        tokens = []
+        while self._unsent and self._unsent[0].offset <= self._length:
+            tokens.append(self._unsent.popleft())
+        if is_last:
+            tokens += [token._replace(offset=self._length) for token in self._unsent]
+        return {"text": echo.text + text, "logprobs": text_logprobs(self._tokenizer, echo.tokens, tokens)}
 
 
 def _ending(completion: Completion) -> Json:
-    experts = {} if completion.experts is None else {"experts": completion.experts.tolist()}
-    return {"finish_reason": completion.finish_reason, "weight_version": completion.weight_version, **experts}
+    ending: Json = {"finish_reason": completion.finish_reason, "weight_version": completion.weight_version}
+    if completion.experts is not None:
+        ending["experts"] = array_of(np.ndarray.tolist, completion.experts)
+    return ending
 
 
-def _usage(completions: Sequence[Completion], n: int) -> Json:
-    """A prompt counts once, however many completions it has."""
-    prompt, generated = sum(c.prompt_tokens for c in completions[::n]), sum(c.completion_tokens for c in completions)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in completions[::n])},
-        "completion_tokens_details": {"reasoning_tokens": sum(c.reasoning_tokens for c in completions)},
-    }
+def _token_counts(prompt: int, generated: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

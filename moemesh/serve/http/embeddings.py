@@ -8,15 +8,17 @@ from aiohttp import web
 
 from moemesh import checks
 from moemesh.engine.prompts import is_batch
+from moemesh.engine.requests import Reading
+from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import adapter_of
-from moemesh.serve.http.wire import json_response, read_body, required
+from moemesh.serve.http.wire import Json, read_body, required, send_json
 from moemesh.serve.service import Service
 
+_FIELDS = ("model", "input", "encoding_format", "dimensions", "pooling", "adapter", "lora_path")
 
-async def embed(service: Service, request: web.Request) -> web.Response:
-    body = await read_body(
-        request, ("model", "input", "encoding_format", "dimensions", "pooling", "adapter", "lora_path")
-    )
+
+async def embed(service: Service, request: web.Request) -> web.StreamResponse:
+    body = await read_body(service, request, _FIELDS)
     encoding = checks.choice("encoding_format", body.get("encoding_format", "float"), ("float", "base64"))
     width = service.engine.model.hidden_size
     width = checks.integer("dimensions", body.get("dimensions", width), 1, width)
@@ -28,11 +30,14 @@ async def embed(service: Service, request: web.Request) -> web.Response:
             vector = vector[:width] / (np.linalg.norm(vector[:width]) or 1)
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    def answer() -> web.Response:
-        data = [{"object": "embedding", "index": r.index, "embedding": encode(r.result)} for r in readings]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(reading.prompt_length for reading in readings))
-        return json_response(
-            {"object": "list", "model": body.get("model") or service.name, "data": data, "usage": usage}
-        )
+    def item(reading: Reading) -> Json:
+        return {"object": "embedding", "index": reading.index, "embedding": encode(reading.result)}
 
-    return await service.run(answer)
+    tokens = sum(reading.prompt_length for reading in readings)
+    answer = {
+        "object": "list",
+        "model": body.get("model") or service.name,
+        "data": array_of(item, readings, at_once=1),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    return await send_json(request, answer)

@@ -3,17 +3,20 @@
 import itertools
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.results import Completion, Delta
+from moemesh.engine.options import MAX_LOGPROBS
+from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
-from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, format_options, sampling_options
-from moemesh.serve.http.wire import Json, as_object, json_response, read_body, required, send_events
-from moemesh.serve.service import Job, Service
+from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
+from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
+from moemesh.serve.jobs import Job
+from moemesh.serve.service import Service
 from moemesh.text.tokenizer import Tokenizer
 
 # What a response repeats of its request, with the values that it shows for those left out.
@@ -37,32 +40,39 @@ _KINDS = {
 
 
 async def respond(service: Service, request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _FIELDS, n=1, return_experts=False, **_UNSUPPORTED)
-    options = sampling_options(service, body) | format_options(as_object("text", body.get("text", {})).get("format"))
+    body = await read_body(service, request, _FIELDS, n=1, return_experts=False, **_UNSUPPORTED)
+    is_streamed = checks.flag("stream", body.get("stream", False))
+    options = await service.run(_options, service, body)
+    messages = await service.run(_messages, body)
+    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine.tokenizer)
+    # Always token by token, which keeps the items in the order in which the model wrote them.
+    async with service.generate([messages], options, is_chat=True, is_streamed=True) as job:
+        if is_streamed:
+            return await send_events(service, request, writer.events(job), writer.failure)
+        async for _ in writer.events(job):
+            pass
+        return await send_json(request, writer.response)
+
+
+def _options(service: Service, body: Json) -> Json:
+    options = sampling_options(service, body, as_object("text", body.get("text", {})).get("format"))
+    top = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_LOGPROBS)
     wants_logprobs = "message.output_text.logprobs" in _as_list("include", body.get("include", []))
-    options |= {
+    return options | {
         "max_tokens": body.get("max_output_tokens", options.get("max_tokens")),
-        "logprobs": body.get("top_logprobs", 0) if wants_logprobs else None,
+        "logprobs": top if top or wants_logprobs else None,
         "tools": [_declaration(tool) for tool in _as_list("tools", body.get("tools", []))],
         "tool_choice": body.get("tool_choice"),
         "parallel_tool_calls": body.get("parallel_tool_calls"),
         "reasoning_effort": as_object("reasoning", body.get("reasoning", {})).get("effort"),
         "template_options": body.get("chat_template_kwargs"),
     }
-    is_streamed, messages = checks.flag("stream", body.get("stream", False)), _messages(body)
-    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine.tokenizer)
-    # Always token by token, which keeps the items in the order in which the model wrote them.
-    async with service.generate([messages], options, is_chat=True, is_streamed=True) as job:
-        if is_streamed:
-            return await send_events(request, writer.events(job), writer.failure)
-        async for _ in writer.events(job):
-            pass
-        return json_response(writer.response)
 
 
 def _messages(body: Json) -> list[Json]:
     """The assistant's items in a row make one message."""
     messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+    texts: dict[tuple[int, str], list[str]] = defaultdict(list)  # by the assistant's message and its field
     given = required(body, "input")
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else _as_list("input", given):
         kind = checks.choice("an input item's type", as_object("an input item", item).get("type", "message"), _ITEMS)
@@ -79,7 +89,9 @@ def _messages(body: Json) -> list[Json]:
             messages[-1].setdefault("tool_calls", []).append(call)
         else:
             key = "content" if kind == "message" else "reasoning_content"
-            messages[-1][key] = messages[-1].get(key, "") + _text(item.get("content") or item.get("summary") or "")
+            texts[len(messages) - 1, key].append(_text(item.get("content") or item.get("summary") or ""))
+    for (number, key), parts in texts.items():
+        messages[number][key] = "".join(parts)
     return messages
 
 
@@ -93,6 +105,8 @@ def _text(content: Any) -> str:
 def _declaration(tool: Any) -> Json:
     checks.choice("a tool's type", as_object("a tool", tool).get("type"), ["function"])
     function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    if tool.get("strict") not in (None, False):  # clients always send the key, and false would only lengthen the prompt
+        function["strict"] = tool["strict"]
     return {"type": "function", "function": function}
 
 
@@ -121,8 +135,8 @@ class _ResponseWriter:
         self._item: Json = {}  # the one that is open
         self._key: object = None
         self._texts: list[str] = []
-        self._logprobs: list[Json] = []
-        self._unsent_logprobs: list[Json] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._unsent_logprobs: list[TokenLogprob] = []
 
     async def events(self, job: Job) -> AsyncIterator[list[Json]]:
         yield [self._event(name, response=self.response) for name in ("created", "in_progress")]
@@ -134,7 +148,7 @@ class _ResponseWriter:
         return self._event("failed", response=self.response | {"status": "failed", "error": error})
 
     def _add(self, delta: Delta) -> Iterator[Json]:
-        self._unsent_logprobs += chat_logprobs(self._tokenizer, delta.logprobs or ())
+        self._unsent_logprobs += delta.logprobs or ()
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning, summary=[], content=[])
         if delta.text:
@@ -157,7 +171,7 @@ class _ResponseWriter:
         self._texts.append(text)
         self._logprobs += logprobs
         if text:
-            extra = {"logprobs": logprobs} if kind == "message" else {}
+            extra = {"logprobs": chat_logprobs(self._tokenizer, logprobs)} if kind == "message" else {}
             yield self._item_event(f"{_KINDS[kind][1]}.delta", delta=text, **extra)
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -170,7 +184,7 @@ class _ResponseWriter:
             yield self._item_event(done, name=item["name"], arguments=text)
         else:
             item["content"] = [self._part()]
-            yield self._item_event(done, text=text, logprobs=self._logprobs)
+            yield self._item_event(done, text=text, logprobs=chat_logprobs(self._tokenizer, self._logprobs))
             yield self._item_event("content_part.done", part=self._part())
         yield self._event("output_item.done", output_index=len(self.response["output"]), item=item)
         self.response["output"].append(item)
@@ -196,7 +210,9 @@ class _ResponseWriter:
 
     def _part(self) -> Json:
         part = {"type": _KINDS[self._item["type"]][1], "text": "".join(self._texts)}
-        return part | {"annotations": [], "logprobs": list(self._logprobs)} if self._item["type"] == "message" else part
+        if self._item["type"] != "message":
+            return part
+        return part | {"annotations": [], "logprobs": chat_logprobs(self._tokenizer, list(self._logprobs))}
 
     def _item_event(self, event: str, /, **fields: Any) -> Json:
         place = {"item_id": self._item["id"], "output_index": len(self.response["output"])}

@@ -1,12 +1,13 @@
 """The parts of requests and answers that OpenAI's routes have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from moemesh import checks
 from moemesh.engine.options import OPTION_NAMES
 from moemesh.engine.results import TokenLogprob
-from moemesh.errors import InputError
+from moemesh.errors import InputError, brief
+from moemesh.serve.http.encoding import LazyArray, array_of
 from moemesh.serve.http.wire import Json, as_object
 from moemesh.serve.service import Service
 from moemesh.text.tokenizer import Tokenizer
@@ -17,23 +18,28 @@ SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora
 
 def adapter_of(service: Service, body: Json) -> Any:
     """SGLang's clients name it as `lora_path`."""
-    return service.adapter_for(body.get("model")) or body.get("adapter", body.get("lora_path"))
+    given = service.adapter_for(body.get("model")), body.get("adapter"), body.get("lora_path")
+    names = [name for name in given if name is not None]
+    if any(name != names[0] for name in names):
+        raise InputError(f"model, adapter and lora_path name different adapters: {brief(names)}")
+    return names[0] if names else None
 
 
-def sampling_options(service: Service, body: Json) -> Json:
-    """Each of the engine's options is a field of the same name. Other servers' ways to say "off" work too."""
+def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
+    """Each of the engine's options is a field of the same name."""
     options = {name: body[name] for name in OPTION_NAMES if name in body and name != "logprobs"}
     options["adapter"] = adapter_of(service, body)
-    if options.get("top_k") == -1:
-        options["top_k"] = 0
     if options.get("top_p") == 0:  # only the likeliest token
         options["top_p"] = 1e-9
     if type(options.get("seed")) is int:
         options["seed"] %= 2**64
+    for name, value in _format_options(wanted_format).items():
+        if options.setdefault(name, value) != value:
+            raise InputError(f"{name} contradicts the format that the request also has; give one of them")
     return options
 
 
-def format_options(wanted: Any) -> Json:
+def _format_options(wanted: Any) -> Json:
     """From a `response_format`, or from the Responses API's flatter `text.format`."""
     if wanted is None:
         return {}
@@ -45,18 +51,21 @@ def format_options(wanted: Any) -> Json:
     return {"json_schema": schema}
 
 
-def token_text(tokenizer: Tokenizer | None, token_id: int) -> str:
+def token_text(tokenizer: Tokenizer | None, token_id: int, *, first: bool = False) -> str:
     """Part of a character is spelt out, as OpenAI does."""
-    raw = tokenizer.token_bytes(token_id) if tokenizer else f"token_id:{token_id}".encode()
+    raw = tokenizer.token_bytes(token_id, first=first) if tokenizer else f"token_id:{token_id}".encode()
     try:
         return raw.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def chat_logprobs(tokenizer: Tokenizer | None, steps: Iterable[TokenLogprob]) -> list[Json]:
+def chat_logprobs(tokenizer: Tokenizer | None, steps: Sequence[TokenLogprob]) -> list[Json] | LazyArray:
     def entry(token_id: int, logprob: float) -> Json:
         raw = list(tokenizer.token_bytes(token_id)) if tokenizer else None
         return {"token": token_text(tokenizer, token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": raw}
 
-    return [entry(s.token_id, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.top.items()]} for s in steps]
+    def with_alternatives(step: TokenLogprob) -> Json:
+        return entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top.items()]}
+
+    return array_of(with_alternatives, steps)

@@ -1,36 +1,51 @@
 """Reading JSON bodies, and writing errors and server-sent events, in OpenAI's shapes."""
 
-import json
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from aiohttp import web
 
 from moemesh import checks
 from moemesh.errors import InputError, brief, one_line
+from moemesh.serve.http.encoding import PIECE_BYTES, fragments, pieces
 from moemesh.serve.refusals import describe
+from moemesh.serve.service import Service
+from moemesh.serve.settings import LARGE_MESSAGE_BYTES
 
 type Json = dict[str, Any]
 
-# They concern OpenAI's own accounts and storage, and change no answer.
+SEND_SECONDS = 60.0  # a client that takes nothing of a whole answer for this long is disconnected
+# They concern OpenAI's own accounts and storage, or are hints.
 IGNORED = (
     *("user", "safety_identifier", "metadata", "store", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction", "verbosity"),
 )
 
 
-async def read_body(request: web.Request, known: Collection[str], **only: Any) -> Json:
+class EventStream(web.StreamResponse):
+    error_status: int | None = None  # that its error would have had, before the stream began
+
+
+async def read_body(service: Service, request: web.Request, known: Collection[str], **only: Any) -> Json:
     """The fields that are not null. Those of `only` may have no other value than the one given."""
     try:
-        body = checks.json_value("the body", await request.read() or b"{}")
+        content = await request.read() or b"{}"
     except web.RequestPayloadError as error:
-        raise InputError(f"the body is not valid JSON: {one_line(error)}") from None
-    body = {name: value for name, value in as_object("the body", body).items() if value is not None}
-    checks.known_names("field", body, [*known, *only, *IGNORED])
-    for name, allowed in only.items():
-        if body.get(name, allowed) != allowed:
-            raise InputError(f"{name}={brief(body[name])} is not supported; leave it out")
-    return body
+        raise InputError(f"the body cannot be read: {one_line(error)}") from None
+    is_large = len(content) > LARGE_MESSAGE_BYTES
+
+    def parse() -> Json:
+        given = as_object("the body", checks.json_value("the body", content, shares_interpreter=is_large))
+        body = {name: value for name, value in given.items() if value is not None}
+        checks.known_names("field", body, [*known, *only, *IGNORED])
+        for name, allowed in only.items():
+            if body.get(name, allowed) != allowed:
+                raise InputError(f"{name}={brief(body[name])} is not supported; leave it out")
+        return body
+
+    return await service.run(parse) if is_large else parse()
 
 
 def as_object(name: str, value: Any) -> Json:
@@ -52,35 +67,61 @@ def error_body(error: Exception) -> tuple[int, Json]:
     return status.http, {"error": {"message": message, "type": status.openai, "param": None, "code": code}}
 
 
-def json_response(body: Json) -> web.Response:
-    return web.Response(body=_encode(body), content_type="application/json")
-
-
-async def send_events(
-    request: web.Request, batches: AsyncIterator[Iterable[Json | str]], on_error: Callable[[Json], Json]
-) -> web.StreamResponse:
-    """Streams events, each batch in one write. By then the status has gone out, so an error is an event too."""
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response = web.StreamResponse(headers=headers)
+async def send_json(request: web.Request, body: Json) -> web.StreamResponse:
+    """A large body is encoded only as fast as the client takes it."""
+    rest = pieces(fragments(body))
+    first = next(rest)
+    if len(first) < PIECE_BYTES:
+        return web.Response(body=first, content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
     await response.prepare(request)
     try:
-        async for events in batches:
-            if frames := b"".join(map(_frame, events)):
-                await response.write(frames)
-    except ConnectionError:
-        raise
-    except Exception as error:
-        await response.write(_frame(on_error(error_body(error)[1])))
+        for piece in itertools.chain([first], rest):
+            async with asyncio.timeout(SEND_SECONDS):
+                await response.write(piece)
+            await asyncio.sleep(0)
+    except Exception as error:  # the status has gone out, so only a broken connection can tell the client
+        if not isinstance(error, TimeoutError | ConnectionError):
+            describe(error)
+        if request.transport is not None:
+            request.transport.abort()
+        raise ConnectionAbortedError from error
     return response
 
 
-def _frame(event: Json | str) -> bytes:
-    if isinstance(event, str):
-        return f"data: {event}\n\n".encode()
-    name = f"event: {event['type']}\n".encode() if "type" in event else b""
-    return name + b"data: " + _encode(event) + b"\n\n"
+async def send_events(
+    service: Service,
+    request: web.Request,
+    batches: AsyncIterator[Iterable[Json | str]],
+    on_error: Callable[[Json], Json],
+) -> EventStream:
+    """Streams events, each batch in one write if it is small. The status has gone out, so an error is an event too."""
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response = EventStream(headers=headers)
+
+    async def send(events: Iterable[Json | str]) -> None:
+        for piece in pieces(_frames(events)):
+            await service.jobs.wait_for_client(response.write(piece))
+            if len(piece) == PIECE_BYTES:
+                await asyncio.sleep(0)
+
+    await response.prepare(request)
+    try:
+        async for events in batches:
+            await send(events)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        response.error_status, body = error_body(error)
+        await send([on_error(body)])
+    return response
 
 
-def _encode(body: Json) -> bytes:
-    """As ASCII, because some clients also split lines at U+2028 and the like."""
-    return json.dumps(body, separators=(",", ":")).encode()
+def _frames(events: Iterable[Json | str]) -> Iterator[str]:
+    for event in events:
+        if isinstance(event, str):
+            yield f"data: {event}\n\n"
+        else:
+            yield f"event: {event['type']}\ndata: " if "type" in event else "data: "
+            yield from fragments(event)
+            yield "\n\n"

@@ -34,14 +34,10 @@ class AdminMethods:
         self._service, self._engine = service, service.engine
 
     async def GetExpertLoad(self, request: proto.ExpertLoadRequest) -> proto.Table:
-        return write_table(await self._service.run(partial(self._engine.expert_load, reset=request.reset)))
+        return write_table(await self._service.control(partial(self._engine.expert_load, reset=request.reset)))
 
     async def Rebalance(self, request: proto.RebalanceRequest) -> proto.RebalanceResponse:
-        target: Any = Placement(read_table(request.placement)) if request.HasField("placement") else None
-        if request.HasField("load_record") and not isinstance(
-            target := checks.json_value("load_record", request.load_record), dict
-        ):
-            raise InputError("load_record must be a JSON object")
+        target = await self._service.run(_read_target, request)
         max_moves = request.max_moves if request.HasField("max_moves") else None
         result = await self._service.administer(partial(self._engine.rebalance, target, max_moves=max_moves))
         return proto.RebalanceResponse(**vars(result))
@@ -61,35 +57,48 @@ class AdminMethods:
         raise InputError("the stream of tensors ended before a part with is_last; nothing has changed")
 
     async def LoadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._do(self._engine.load_adapter, request.name, request.source)
+        return await self._change(self._engine.load_adapter, request.name, request.source)
 
     async def UnloadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._do(self._engine.unload_adapter, request.name)
+        return await self._change(self._engine.unload_adapter, request.name)
 
     async def Pause(self, request: proto.PauseRequest) -> proto.Empty:
-        return await self._do(self._engine.pause, request.mode or "in_place")
+        return await self._control(self._engine.pause, request.mode or "in_place")
 
     async def Resume(self, request: proto.Empty) -> proto.Empty:
-        return await self._do(self._engine.resume)
+        return await self._control(self._engine.resume)
 
     async def FlushCache(self, request: proto.Empty) -> proto.Empty:
-        return await self._do(self._engine.flush_cache)
+        return await self._control(self._engine.flush_cache)
 
     async def StartExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._do(self._engine.start_expert_record)
+        return await self._control(self._engine.start_expert_record)
 
     async def StopExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._do(self._engine.stop_expert_record)
+        return await self._control(self._engine.stop_expert_record)
 
     async def DumpExpertRecord(self, request: proto.Empty) -> proto.Text:
-        return proto.Text(text=json.dumps(await self._service.run(self._engine.dump_expert_record)))
+        return proto.Text(text=json.dumps(await self._service.control(self._engine.dump_expert_record)))
 
-    async def _do(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
+    async def _control(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
+        await self._service.control(function, *arguments)
+        return proto.Empty()
+
+    async def _change(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
         await self._service.administer(function, *arguments)
         return proto.Empty()
 
     async def _update(self, source: Any) -> proto.WeightVersion:
         return proto.WeightVersion(weight_version=await self._service.administer(self._engine.update_weights, source))
+
+
+def _read_target(request: proto.RebalanceRequest) -> Placement | dict[str, Any] | None:
+    if not request.HasField("load_record"):
+        return Placement(read_table(request.placement)) if request.HasField("placement") else None
+    record = checks.json_value("load_record", request.load_record, shares_interpreter=True)
+    if not isinstance(record, dict):
+        raise InputError("load_record must be a JSON object")
+    return record
 
 
 def _as_array(name: str, type_name: str, shape: list[int], data: bytearray) -> np.ndarray:

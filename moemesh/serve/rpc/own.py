@@ -1,42 +1,60 @@
 """The methods of moemesh.proto."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 import moemesh
 from moemesh import checks
+from moemesh.engine.requests import Reading
+from moemesh.engine.results import Completion
+from moemesh.errors import InputError, LimitError
+from moemesh.serve.jobs import Job
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
 from moemesh.serve.rpc.admin import AdminMethods
+from moemesh.serve.settings import LARGE_MESSAGE_BYTES
 
 type Asking = proto.GenerateRequest | proto.ChatRequest
+
+MAX_TOKENIZED = 2**21  # tokens; the tokenizer needs hundreds of bytes for each
 
 
 class OwnService(AdminMethods):
     async def Generate(self, request: Asking) -> proto.Completions:
         async with self._start(request, is_streamed=False) as job:
-            return proto.Completions(completions=map(messages.write_completion, await job.completions()))
+            return await self._service.run(_write_completions, await job.completions())
 
     async def GenerateStream(self, request: Asking) -> AsyncIterator[proto.Delta]:
         async with self._start(request, is_streamed=True) as job:
             async for delta in job:
-                yield messages.write_delta(delta)
+                whole = delta.completion
+                if whole is not None and (whole.logprobs or whole.experts is not None):
+                    yield await self._service.run(messages.write_delta, delta)
+                else:
+                    yield messages.write_delta(delta)
 
     Chat, ChatStream = Generate, GenerateStream
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.Embeddings:
-        prompts = [messages.read_prompt(prompt) for prompt in request.prompts]
+        self._service.jobs.check_size(len(request.prompts))
+        prompts = await self._service.run(_read_prompts, request)
         readings = await self._service.read(
             prompts, request.pooling or "mean", request.adapter or None, request.request_id
         )
-        embeddings = (proto.Embedding(values=r.result.tolist(), prompt_tokens=r.prompt_length) for r in readings)
-        return proto.Embeddings(embeddings=embeddings)
+        return await self._service.run(_write_embeddings, readings)
 
     async def Tokenize(self, request: proto.TokenizeRequest) -> proto.Tokens:
         adds = request.add_special_tokens or not request.HasField("add_special_tokens")
         encode = partial(self._tokenizer().encode, markers=request.markers, add_special_tokens=adds)
-        return proto.Tokens(token_ids=await self._service.run(encode, request.text))
+        try:
+            token_ids = await self._service.run(partial(encode, request.text, token_limit=MAX_TOKENIZED))
+        except InputError as error:
+            if str(error).startswith("the prompt is too long"):
+                raise LimitError(f"a text may have {MAX_TOKENIZED} tokens at most; send it in parts") from None
+            raise
+        return proto.Tokens(token_ids=token_ids)
 
     async def Detokenize(self, request: proto.Tokens) -> proto.Text:
         return proto.Text(text=await self._service.run(self._tokenizer().decode, request.token_ids))
@@ -64,16 +82,44 @@ class OwnService(AdminMethods):
     def _tokenizer(self) -> Any:
         return self._engine._prompts.need_tokenizer("this call")
 
-    def _start(self, request: Asking, *, is_streamed: bool) -> Any:
-        start = partial(self._service.generate, is_streamed=is_streamed, request_id=request.request_id)
-        options = messages.read_options(request.options)
-        if isinstance(request, proto.GenerateRequest):
-            return start([messages.read_prompt(prompt) for prompt in request.prompts], options)
-        given = {field.name: value for field, value in request.ListFields()}
-        options |= {name: given.get(name) for name in ("tool_choice", "parallel_tool_calls", "reasoning_effort")}
-        options["tools"] = [checks.json_value("a tool", tool) for tool in request.tools]
-        if request.named_tool:
-            options["tool_choice"] = {"name": request.named_tool}
-        if request.template_options:
-            options["template_options"] = checks.json_value("template_options", request.template_options)
-        return start([messages.read_conversation(one) for one in request.conversations], options, is_chat=True)
+    @asynccontextmanager
+    async def _start(self, request: Asking, *, is_streamed: bool) -> AsyncIterator[Job]:
+        is_chat = isinstance(request, proto.ChatRequest)
+        given = request.conversations if isinstance(request, proto.ChatRequest) else request.prompts
+        self._service.jobs.check_size(len(given))
+        if request.ByteSize() > LARGE_MESSAGE_BYTES:
+            inputs, options = await self._service.run(_read_request, request)
+        else:
+            inputs, options = _read_request(request)
+        how = {"is_chat": is_chat, "is_streamed": is_streamed, "request_id": request.request_id}
+        async with self._service.generate(inputs, options, **how) as job:
+            yield job
+
+
+def _read_request(request: Asking) -> tuple[list[Any], dict[str, Any]]:
+    """Its prompts or conversations, and its options."""
+    options = messages.read_options(request.options)
+    if isinstance(request, proto.GenerateRequest):
+        return _read_prompts(request), options
+    given = {field.name: value for field, value in request.ListFields()}
+    options |= {name: given.get(name) for name in ("tool_choice", "parallel_tool_calls", "reasoning_effort")}
+    read_json = partial(checks.json_value, shares_interpreter=True)
+    options["tools"] = [read_json("a tool", tool) for tool in request.tools]
+    if request.named_tool:
+        options["tool_choice"] = {"name": request.named_tool}
+    if request.template_options:
+        options["template_options"] = read_json("template_options", request.template_options)
+    return [messages.read_conversation(one) for one in request.conversations], options
+
+
+def _read_prompts(request: proto.GenerateRequest | proto.EmbedRequest) -> list[str | list[int]]:
+    return [messages.read_prompt(prompt) for prompt in request.prompts]
+
+
+def _write_completions(completions: list[Completion]) -> proto.Completions:
+    return proto.Completions(completions=map(messages.write_completion, completions))
+
+
+def _write_embeddings(readings: Sequence[Reading]) -> proto.Embeddings:
+    embeddings = (proto.Embedding(values=one.result.tolist(), prompt_tokens=one.prompt_length) for one in readings)
+    return proto.Embeddings(embeddings=embeddings)

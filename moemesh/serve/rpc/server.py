@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2
 
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2
-from moemesh.serve.refusals import NotFound, describe
+from moemesh.serve.refusals import NotFound, Unauthenticated, describe
 from moemesh.serve.rpc.admin import needs_admin
 from moemesh.serve.rpc.messages import kind_of
 from moemesh.serve.rpc.own import OwnService
@@ -25,6 +25,7 @@ from moemesh.serve.settings import MAX_MESSAGE_BYTES
 HEALTH_POLL_SECONDS = 0.1
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+_SGLANG = sglang_scheduler_pb2.DESCRIPTOR.services_by_name["SglangScheduler"]
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.so_reuseport": 0,  # or a second server would take the port too, and half of the calls
@@ -65,7 +66,7 @@ async def serving_grpc(service: Service) -> AsyncIterator[int]:
     """Gives the port."""
     servicers: dict[Any, Any] = {
         moemesh_pb2.DESCRIPTOR.services_by_name["Moemesh"]: OwnService(service),
-        sglang_scheduler_pb2.DESCRIPTOR.services_by_name["SglangScheduler"]: SglangService(service),
+        _SGLANG: SglangService(service),
     }
     names = [descriptor.full_name for descriptor in (*servicers, _HEALTH, _REFLECTION)]
     servicers |= {_HEALTH: _Health(service, names), _REFLECTION: _Reflection(names)}
@@ -96,13 +97,12 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
         try:
             request = message if method.client_streaming else _parse(request_type, message)
             if method.containing_service is not _HEALTH:
-                authorization = dict(context.invocation_metadata()).get("authorization")
-                service.authenticate(authorization, is_admin=needs_admin(method.name, request))
+                _authenticate(service, method, request, dict(context.invocation_metadata()).get("authorization"))
             result = answer(request)
             if method.server_streaming:
                 async with aclosing(result) as responses:
                     async for response in responses:
-                        await context.write(response)
+                        await service.jobs.wait_for_client(context.write(response))
             result, code = None if method.server_streaming else await result, "OK"
             return result
         except (grpc.aio.InternalError, grpc.aio.UsageError):  # a write to a client that has left
@@ -117,6 +117,16 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
     return getattr(grpc, f"{kind_of(method)}_rpc_method_handler")(
         handle, parse, lambda response: response.SerializeToString()
     )
+
+
+def _authenticate(service: Service, method: Any, request: Any, authorization: str | None) -> None:
+    try:
+        service.authenticate(authorization, is_admin=needs_admin(method.name, request))
+    except Unauthenticated as error:
+        if authorization is None and method.containing_service is _SGLANG:
+            advice = "the SMG gateway sends none, so give the key to the gateway instead"
+            raise Unauthenticated(f"{error}; {advice}") from None
+        raise
 
 
 def _parse(request_type: Any, message: bytes) -> Any:

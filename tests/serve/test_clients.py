@@ -1,0 +1,149 @@
+"""Clients that stop reading, and answers and bodies that are huge."""
+
+import http.client
+import json
+import socket
+import sys
+import threading
+
+import grpc
+import pytest
+import requests
+
+import moemesh
+from moemesh import checks
+from moemesh.serve import jobs
+from moemesh.serve.http import completions, encoding, wire
+from moemesh.serve.proto import moemesh_pb2 as proto
+from moemesh.serve.rpc import own
+from moemesh.serve.rpc.client import _generate_request
+from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
+from tests.support import wait_until
+
+WORDY = {"prompt": [5] * 40, "n": 8, "echo": True, "logprobs": 20}  # each choice takes about 20 kB
+
+
+@pytest.fixture
+def server(engine, monkeypatch):
+    """Its queue holds eight, and its sockets buffer little."""
+    accept = socket.socket.accept
+
+    def accept_with_a_small_buffer(self):
+        connection, address = accept(self)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
+        return connection, address
+
+    monkeypatch.setattr(socket.socket, "accept", accept_with_a_small_buffer)
+    monkeypatch.setattr(jobs, "STALL_SECONDS", 600)
+    monkeypatch.setattr(jobs, "WATCH_SECONDS", 0.02)
+    with moemesh.Server(engine, **LOCAL, max_queue=8, drain_seconds=0) as server:
+        yield server
+
+
+def status_of_another_request(server):
+    return requests.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 1, "n": 8}).status_code
+
+
+def read_on(connection):
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
+    connection.settimeout(60)
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.read()
+
+
+def last_event(body):
+    return body.decode().split("data: ")[-1].strip()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_finished_answer_waits_for_its_reader_without_a_place(engine, server, stream):
+    before = engine.stats().generated_tokens
+    with post_and_keep_open(server, WORDY | {"prompt": [5] * 70, "max_tokens": 1, "stream": stream}) as connection:
+        wait_until(lambda: engine.stats().generated_tokens == before + 8)
+        assert status_of_another_request(server) == 200
+        body = read_on(connection)
+    assert len(body) > 3 * encoding.PIECE_BYTES
+    assert last_event(body) == "[DONE]" if stream else len(json.loads(body)["choices"]) == 8
+
+
+@pytest.mark.parametrize("limit", ["the queue", "MAX_UNREAD_TOKENS", "MAX_STALLED_TOKENS"])
+def test_a_stream_that_nobody_reads_is_cut_off(engine, server, monkeypatch, limit):
+    with post_and_keep_open(server, WORDY | ENDLESS | {"stream": True}) as connection:
+        wait_until(lambda: engine.stats().running == 8)
+        assert status_of_another_request(server) == 429
+        monkeypatch.setattr(jobs, "STALL_SECONDS", 0.05)
+        if limit == "the queue":
+            wait_until(lambda: status_of_another_request(server) == 200)
+        else:
+            monkeypatch.setattr(jobs, limit, 1000)
+        wait_until(lambda: not engine.stats().running)
+        assert "stopped reading" in json.loads(last_event(read_on(connection)))["error"]["message"]
+
+
+def test_a_grpc_stream_that_nobody_reads_gives_up_its_place(engine, server, monkeypatch):
+    monkeypatch.setattr(jobs, "STALL_SECONDS", 0.05)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(server.grpc_address, small_window) as channel:
+        call = channel.unary_stream("/moemesh.v1.Moemesh/GenerateStream", proto.GenerateRequest.SerializeToString)
+        stream = call(_generate_request(["a"], n=8, logprobs=20, **ENDLESS))
+        wait_until(lambda: engine.stats().running == 8)
+        wait_until(lambda: status_of_another_request(server) == 200)
+        with pytest.raises(grpc.RpcError, match="stopped reading"):
+            list(stream)
+
+
+def test_a_whole_answer_is_made_as_it_is_read_and_dropped_if_it_is_not(server, monkeypatch):
+    made, whole = [], completions._TextAnswer.whole
+    monkeypatch.setattr(completions._TextAnswer, "whole", lambda *given: made.append(given[1]) or whole(*given))
+    monkeypatch.setattr(wire, "SEND_SECONDS", 0.05)
+    with post_and_keep_open(server, WORDY | {"prompt": [5] * 150, "max_tokens": 0}) as connection:
+        wait_until(lambda: 'status="499"' in requests.get(f"{server.url}/metrics").text)
+        assert 0 < len(made) < 8
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            read_on(connection)
+
+
+def test_a_large_body_is_parsed_off_the_event_loop_and_lets_it_run(server, monkeypatch):
+    parse, threads, hooks = checks.json_value, [], []
+
+    def watched(*arguments, **options):
+        threads.append(threading.current_thread().name)
+        # Each call of Python code is a chance for another thread to take the interpreter.
+        sys.setprofile(lambda frame, event, _: hooks.extend([frame] if event == "call" else []))
+        try:
+            return parse(*arguments, **options)
+        finally:
+            sys.setprofile(None)
+
+    monkeypatch.setattr(checks, "json_value", watched)
+    assert "too long" in requests.post(f"{server.url}/v1/completions", json={"prompt": [123] * 20_000}).text
+    assert threads[0].startswith("moemesh-request") and len(hooks) > 20_000
+
+
+def test_tokenizing_has_a_limit(client, monkeypatch):
+    monkeypatch.setattr(own, "MAX_TOKENIZED", 9)
+    with pytest.raises(moemesh.RpcError, match="9 tokens at most"):
+        client.tokenize("é" * 99)
+
+
+@pytest.mark.parametrize("encoding_name", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_is_read_as_the_json_module_reads_bytes(server, encoding_name):
+    body = json.dumps({"prompt": "é", "echo": True, "max_tokens": 0}, ensure_ascii=False).encode(encoding_name)
+    headers = {"Content-Type": "application/json; charset=latin-1"}
+    assert requests.post(f"{server.url}/v1/completions", body, headers=headers).json()["choices"][0]["text"] == "é"
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 3, 9])
+def test_json_in_pieces_is_the_same_json(at_once):
+    value = {"a": [[], [1], {}, {'"': [None, "é\u2028", [2, 3, 4, 5]]}], "b": [[6, 7, 8]], "c": "x" * 2**17}
+
+    def lazily(value):
+        if isinstance(value, list):
+            return encoding.array_of(lazily, value[:1], value[1:], at_once=at_once)
+        return {key: lazily(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    assert (
+        b"".join(encoding.pieces(encoding.fragments(lazily(value))))
+        == json.dumps(value, separators=(",", ":")).encode()
+    )
