@@ -224,9 +224,9 @@ def _generation_defaults(
     name = "generation_config.json"
     generation = Config(files.read_json(name), files.label(name)) if files.exists(name) else _legacy_generation(config)
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
-    return checkpoint_defaults(generation.fields, generation.origin), frozenset(
-        [*ends, *(tokenizer.eos_token_ids if tokenizer else ())]
-    )
+    if tokenizer:
+        ends = [*ends, *tokenizer.eos_token_ids]
+    return checkpoint_defaults(generation.fields, generation.origin), frozenset(ends)
 
 
 def _legacy_generation(config: Config) -> Config:
