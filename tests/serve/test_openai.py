@@ -130,6 +130,7 @@ def test_embeddings_models_and_metrics(engine, server):
         ("completions", b"{", 400, "not valid JSON"),
         ("completions", b"\xff", 400, "not valid JSON"),
         ("completions", b"[" * 10**5, 413, "nested too deeply"),
+        ("completions", b"[]," * (2**20 + 1), 413, "brackets at most"),
         ("completions", b" " * (2**25 + 1), 413, "32 MiB"),
         ("completions", [], 400, "must be a JSON object"),
         ("completions", {}, 400, "prompt is missing"),

@@ -28,6 +28,7 @@ from moemesh.text.tokenizer import Tokenizer
 
 _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
 _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
+_CHUNKS_PER_WRITE = 16  # of those that are ready; none waits for another
 _NO_ECHO = Echo()
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
 
@@ -184,9 +185,9 @@ class _Answer(ABC):
                 event["usage"] = _token_counts(prompt_lengths[index], generated[index])
             return event
 
+        chunks: list[Json | str] = []
         async for delta in job:
             index = delta.index
-            chunks: list[Json | str] = []
             if index not in generated:
                 generated[index] = 0
                 if opening := self.opening():
@@ -198,10 +199,12 @@ class _Answer(ABC):
                 piece |= _ending(delta.completion)
             if piece is not None:
                 chunks.append(chunk(index, piece))
-            yield chunks
+            if job.events.empty() or job.has_failed or len(chunks) >= _CHUNKS_PER_WRITE:
+                yield chunks
+                chunks = []
         if self._ends_with_usage:
-            yield [head | {"choices": [], "usage": usage.to_json()}]
-        yield ["[DONE]"]
+            chunks.append(head | {"choices": [], "usage": usage.to_json()})
+        yield [*chunks, "[DONE]"]
 
 
 class _ChatAnswer(_Answer):

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.errors import InputError, brief, one_line
+from moemesh.errors import InputError, LimitError, brief, one_line
 from moemesh.serve.http.encoding import PIECE_BYTES, fragments, pieces
 from moemesh.serve.refusals import describe
 from moemesh.serve.service import Service
@@ -16,6 +16,7 @@ from moemesh.serve.settings import LARGE_MESSAGE_BYTES
 
 type Json = dict[str, Any]
 
+MAX_BRACKETS = 2**20  # millions of lists would hold the interpreter for seconds, on any thread
 SEND_SECONDS = 60.0  # a client that takes nothing of a whole answer for this long is disconnected
 # They concern OpenAI's own accounts and storage, or are hints.
 IGNORED = (
@@ -37,6 +38,8 @@ async def read_body(service: Service, request: web.Request, known: Collection[st
     is_large = len(content) > LARGE_MESSAGE_BYTES
 
     def parse() -> Json:
+        if content.count(b"[") > MAX_BRACKETS:
+            raise LimitError(f"a request may have {MAX_BRACKETS} opening square brackets at most")
         given = as_object("the body", checks.json_value("the body", content, shares_interpreter=is_large))
         body = {name: value for name, value in given.items() if value is not None}
         checks.known_names("field", body, [*known, *only, *IGNORED])
