@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face hub."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -37,6 +38,9 @@ DESCRIPTION_FILES = (
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _URL = re.compile(r"[a-z][a-z0-9+]+://.+", re.ASCII)
 _HUB_LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http")
+_HUB_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,9 @@ class ModelFiles:
             if version != self._versions[name]:
                 raise self._changed(name)
 
+    def warn_if_stale(self) -> None:
+        """For a change to a running model, whose caller expects the source's latest files."""
+
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
 
@@ -169,6 +176,16 @@ class HubFiles(ModelFiles):
 
     def watch(self, names: Iterable[str]) -> None:
         """A commit never changes, though any process may add its other files to the cache."""
+
+    def warn_if_stale(self) -> None:
+        """The hub's client falls back on its cache without a word."""
+        import huggingface_hub
+
+        try:
+            huggingface_hub.repo_info(self.hub_id, revision=self.commit, timeout=_HUB_SECONDS)
+        except Exception as error:  # as in `_download`
+            message = "The hub could not be asked about %s, so its cached commit %s is read: %s"
+            logger.warning(message, self.hub_id, self.commit, one_line(error))
 
 
 def is_url(model: object) -> bool:

@@ -91,6 +91,8 @@ class LiveWeights:
         Process 0 opens the files before the others and checks them after, so all have read the same ones.
         """
         source = self._open(kind, arguments, None)
+        if source:
+            source.files.warn_if_stale()
         ticket = next(self._tickets)
         commit = source.files.commit if source else None
         self.cluster.send([type(self).__name__, "_stage_as_follower", ticket, commit, kind, *arguments])

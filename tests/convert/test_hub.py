@@ -38,15 +38,18 @@ def load(**arguments):
     return moemesh.load("owner/name", devices=1, cache_tokens=256, lora_rank=0, **arguments)
 
 
-def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, monkeypatch):
+def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, monkeypatch, caplog):
     branches["tuned"] = [OLD, NEW]
     branches["main"] = [OLD]
     with load(revision="tuned") as engine:
         assert (final_norm(engine) == NORM).all()
         engine.update_weights("owner/name")
         assert (final_norm(engine) == 2 * NORM).all()
+        assert "cached commit" not in caplog.text
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        engine.update_weights("owner/name")
+        assert f"cached commit {NEW}" in caplog.text
 
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     for revision, factor in (OLD, 1), ("tuned", 2):
         with load(revision=revision) as engine:
             assert (final_norm(engine) == factor * NORM).all()
