@@ -77,7 +77,8 @@ def write_conversation(messages: Any) -> proto.Conversation:
 def read_conversation(conversation: proto.Conversation) -> list[dict[str, Any]]:
     def read(message: proto.Message) -> dict[str, Any]:
         calls = [{"id": call.id or None, "name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-        fields = {field.name: value for field, value in message.ListFields()} | {"tool_calls": calls}
+        fields: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+        fields["tool_calls"] = calls
         others = checks.json_value("a message's other_fields", fields.pop("other_fields", "{}"))
         if not isinstance(others, dict):
             raise InputError(f"a message's other_fields must be a JSON object, not {brief(others)}")

@@ -38,12 +38,12 @@ class SglangService:
         options = await self._service.run(self._options, request)
         responses = messages.Responses(request)
         start = messages.first_scored(request)
-        if start is not None:
-            (reading,) = await self._service.read([prompt], None, options.get("adapter"), request.request_id)
-            scores = await self._service.run(self._engine._score, reading, options["logprobs"])
-            responses.input_logprobs = messages.write_input_logprobs(prompt[start:], scores[start:])
         settings = {"is_streamed": request.stream, "may_think": request.require_reasoning}
-        async with self._service.generate([prompt], options, **settings, request_id=request.request_id) as job:
+        async with self._service.admit_generations([prompt], options, **settings, request_id=request.request_id) as job:
+            if start is not None:
+                ((scores, _),) = await self._service.score([prompt], options["logprobs"], options.get("adapter"))
+                responses.input_logprobs = messages.write_input_logprobs(prompt[start:], scores[start:])
+            self._service.start(job)
             async for delta in job:
                 for response in responses.to(delta, job.requests[delta.index].reused or 0):
                     yield response
@@ -62,7 +62,7 @@ class SglangService:
         return proto.AbortResponse(success=found, message="" if found else "there is no such request")
 
     async def FlushCache(self, request: Any) -> Any:
-        await self._service.run(self._engine.flush_cache)
+        await self._service.control(self._engine.flush_cache)
         return common.FlushCacheResponse(success=True)
 
     async def LoadLoRAAdapter(self, request: Any) -> Any:
@@ -101,7 +101,7 @@ class SglangService:
         )
 
     async def GetServerInfo(self, request: Any) -> Any:
-        engine, stats = self._engine, await self._service.run(self._engine.stats)
+        engine, stats = self._engine, await self._service.control(self._engine.stats)
         response = proto.GetServerInfoResponse(
             active_requests=stats.running + stats.waiting,
             is_paused=stats.is_paused,
@@ -117,7 +117,7 @@ class SglangService:
         return response
 
     async def GetLoads(self, request: Any) -> Any:
-        return await self._service.run(self._loads.report, request)
+        return await self._service.control(self._loads.report, request)
 
     async def GetTokenizer(self, request: Any) -> AsyncIterator[Any]:
         archive = await self._service.run(self._zip_tokenizer)
