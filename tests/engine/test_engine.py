@@ -140,8 +140,8 @@ def test_a_failed_step_fails_its_requests_and_no_later_ones(engine, monkeypatch)
 
 
 def test_nan_fails_only_the_request_that_met_it(tmp_path):
-    tensors = read_tensors(copy_model(tmp_path, "qwen3_moe"))
-    tensors["model.embed_tokens.weight"][100] = np.nan
+    tensors = read_tensors(copy_model(tmp_path, "qwen3_moe", rms_norm_eps=1e-60))
+    tensors["model.embed_tokens.weight"][100] = 0  # which its norm divides by zero
     write_tensors(tmp_path, tensors)
     with load_tiny(tmp_path, max_batch_tokens=4, one_bucket=True) as engine:
         want = engine.generate([1, 2], max_tokens=4)

@@ -101,7 +101,9 @@ def test_kernels_compile_without_spills(case, spilled_bytes):
 
 
 @needs_wgmma_interpreter
-@pytest.mark.parametrize("case", REAL_SHAPES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if "attention" in case else []) for case in REAL_SHAPES]
+)
 def test_real_shapes_interpret_as_xla_computes(case, no_races):
     make = REAL_SHAPES[case]
     # A block takes 64 or 128 rows of a matrix, whatever their number, and the interpreter is slow.
