@@ -15,7 +15,8 @@ def without_secrets(text: str) -> str:
     def public_part(match: re.Match[str]) -> str:
         address = _USER.sub("", match[2])
         path, _, query = address.partition("?")
-        return match[1] + (path if "=" in query else address)
+        is_query = "=" in query or query[:1].isalnum()  # a regular expression has question marks too
+        return match[1] + (path if is_query else address)
 
     return _AFTER_SCHEME.sub(public_part, text)
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -25,7 +26,8 @@ RETRY_SECONDS = (0.2, 0.5, 1, 2, 4)  # the pause before each further attempt
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # What file systems call the identity of a file's content, and its time, which may be no finer than a second.
 _TAG_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "ino")
-_TIME_FIELDS = ("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created")
+_TIME_FIELDS = ("LastModified", "last_modified", "mtime", "modify", "created")
+SETTLED_SECONDS = 60  # after which no write can share a file's Last-Modified, even if clocks differ (RFC 9110, 8.8.2.2)
 
 
 class _Missing(CheckpointError):
@@ -40,6 +42,12 @@ class _Version(NamedTuple):
     size: int | None
     tag: str | None
     times: tuple[object, ...]
+    last_modified: str | None  # from an HTTP server that gives no tag
+
+    def shows_changes(self) -> bool:
+        """Whether any later content of the file would have another version."""
+        date = parsedate_tz(self.last_modified)
+        return self.tag is not None or (date is not None and mktime_tz(date) < time.time() - SETTLED_SECONDS)
 
 
 class _Span(NamedTuple):
@@ -54,7 +62,7 @@ class RemoteFiles(ModelFiles):
     query: str = field(repr=False)  # of a signed URL, with its question mark. It follows each file's name
     system: Any = field(repr=False)
     _absences: dict[str, _Missing] = field(default_factory=dict, repr=False)  # why each missing file is so
-    _checksums: dict[_Span, int] = field(default_factory=dict, repr=False)  # of all reads from files with no tag
+    _checksums: dict[_Span, int] = field(default_factory=dict, repr=False)  # of reads that no version vouches for
     concurrency = 32
 
     @classmethod
@@ -62,6 +70,7 @@ class RemoteFiles(ModelFiles):
         redact_logs("fsspec.http")
         system = _file_system(url, storage_options)
         address, mark, query = url.partition("?") if _is_http(url) else (url, "", "")
+        query = query.replace(" ", "%20")  # in a message, a space would end the URL before its secrets
         folder = Path(tempfile.mkdtemp(prefix="moemesh-"))
         files = cls(folder, url=address.rstrip("/"), query=mark + query, system=system)
         weakref.finalize(files, shutil.rmtree, files.folder, ignore_errors=True)
@@ -90,7 +99,7 @@ class RemoteFiles(ModelFiles):
             memoryview(into)[:] = self._read(_Span(name, offset, len(into)))
 
     def check_unchanged(self) -> None:
-        """Only its bytes can show that a file with no tag is the same, so those are read again."""
+        """Where a version cannot show that a file is the same, its bytes are read again."""
         super().check_unchanged()
         self._for_each(self._read, list(self._checksums))
 
@@ -115,7 +124,8 @@ class RemoteFiles(ModelFiles):
         self.system.invalidate_cache(path)  # fsspec shares file systems, and with them any listing made earlier
         details = self.system.info(path)
         tag = next((str(details[name]) for name in _TAG_FIELDS if details.get(name)), None)
-        return _Version(details.get("size"), tag, tuple(map(details.get, _TIME_FIELDS)))
+        last_modified = None if tag else details.get("Last-Modified")  # mirrors of one file may differ in it
+        return _Version(details.get("size"), tag, tuple(map(details.get, _TIME_FIELDS)), last_modified)
 
     def _refuse_forbidden(self) -> None:
         """A server that calls some files missing means what it says when it forbids another."""
@@ -132,8 +142,9 @@ class RemoteFiles(ModelFiles):
 
     def _read(self, span: _Span) -> bytes:
         version = self._version(span.name)
+        needs_checksum = not version.shows_changes()
         content = self._retry(span.name, partial(self._request, span, version))
-        if version.tag is None:
+        if needs_checksum:
             checksum = zlib.crc32(content)
             if self._checksums.setdefault(span, checksum) != checksum:
                 raise self._changed(span.name)
@@ -145,8 +156,10 @@ class RemoteFiles(ModelFiles):
             options = {"start": span.offset, "end": span.offset + span.length}
         elif version.size is None:
             options = {"start": 0, "end": MAX_TEXT_BYTES + 1}
-        if _is_http(path) and version.tag and version.tag.startswith('"'):  # a weak tag would never match
-            options["headers"] = {**self.system.kwargs.get("headers", {}), "If-Match": version.tag}
+        if _is_http(path):  # a compressed copy has a tag and ranges of its own
+            options["headers"] = {**self.system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+            if version.tag and version.tag.startswith('"'):  # a weak tag would never match
+                options["headers"]["If-Match"] = version.tag
         content = self.system.cat_file(path, **options)
         if span.length is not None and len(content) > span.length:
             raise CheckpointError(f"the server of {self.label(span.name)} ignores requests for byte ranges")
@@ -168,10 +181,8 @@ class RemoteFiles(ModelFiles):
                 status, reason = self._diagnose(error)
             if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
                 raise _Missing(f"{self.label(name)} is missing")
-            if status == HTTPStatus.FORBIDDEN:
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise _Forbidden(f"{self.label(name)} is missing, or may not be read: {reason}")
-            if status == HTTPStatus.UNAUTHORIZED:
-                raise CheckpointError(f"{self.label(name)} may not be read: {reason}")
             if status == HTTPStatus.PRECONDITION_FAILED:
                 raise self._changed(name)
         raise CheckpointError(f"cannot read {self.label(name)} in {len(RETRY_SECONDS) + 1} attempts: {reason}")
@@ -181,7 +192,7 @@ class RemoteFiles(ModelFiles):
         # Over HTTP, fsspec reports any failure to describe a file as a missing file, with the real cause attached.
         if _is_http(self.url) and isinstance(error, FileNotFoundError) and error.__cause__:
             error = error.__cause__
-        reason = one_line(str(error).replace(self.query, "") or type(error).__name__)
+        reason = one_line(error)
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return HTTPStatus.NOT_FOUND, reason
         if isinstance(error, PermissionError):

@@ -4,7 +4,9 @@ import itertools
 import logging
 import os
 import shutil
+import time
 import traceback
+from email.utils import formatdate
 
 import fsspec
 import pytest
@@ -17,7 +19,7 @@ from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
 from moemesh.convert.hub import ModelFiles
 from moemesh.errors import brief, one_line
-from tests.convert.hosting import hosted
+from tests.convert.hosting import hosted, serving
 from tests.convert.versions import scaled_model
 from tests.support import MODELS, copy_model, load_tiny
 
@@ -96,6 +98,38 @@ def test_a_hosted_file_that_is_replaced(tmp_path, midway, etags):
         assert (copy_of(url, tmp_path / "copy") / SINGLE).read_bytes() == (old / SINGLE).read_bytes()
 
 
+@pytest.mark.parametrize(("age", "reads"), [(0, 2), (3600, 1)])
+def test_a_file_with_only_a_date_is_read_twice_while_it_is_new(age, reads):
+    modified = time.time() - age
+    commands = []
+
+    def answer(request):
+        commands.append(request.command)
+        request.reply(200, b"{}", {"Last-Modified": formatdate(modified, usegmt=True)})
+
+    with serving(answer) as url:
+        files = ModelFiles.find(url, described_by=[GENERATION])
+        files.check_unchanged()
+        assert commands.count("GET") == reads
+        modified -= 1
+        with pytest.raises(CheckpointError, match="changed while"):
+            files.check_unchanged()
+
+
+def test_a_tag_counts_for_more_than_a_date_and_is_that_of_the_uncompressed_file():
+    dates = itertools.count()
+
+    def answer(request):
+        tag = '"zipped"' if "gzip" in request.headers["Accept-Encoding"] else '"plain"'
+        status = 200 if request.headers["If-Match"] in (None, tag) else 412
+        request.reply(status, b"{}", {"ETag": tag, "Last-Modified": formatdate(next(dates), usegmt=True)})
+
+    with serving(answer) as url:
+        files = ModelFiles.find(url, described_by=[GENERATION])
+        files.check_unchanged()
+        assert files.read_json(GENERATION) == {}
+
+
 def test_a_file_that_is_replaced_in_another_file_system(tmp_path, midway):
     memory = fsspec.filesystem("memory")
     memory.put(f"{scaled_model(tmp_path / 'old', 1)}/", str(tmp_path), recursive=True)
@@ -141,9 +175,10 @@ def test_a_file_that_may_not_be_read_is_not_missing(status):
         ModelFiles.find(url)
 
 
-def test_a_bucket_that_cannot_be_listed_forbids_the_files_that_it_lacks(tmp_path):
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_bucket_that_cannot_be_listed_forbids_the_files_that_it_lacks(status):
     def forbid(request):
-        return not (MODELS / "qwen3_moe" / request.name).exists() and not request.reply(403)
+        return not (MODELS / "qwen3_moe" / request.name).exists() and not request.reply(status)
 
     with hosted(MODELS / "qwen3_moe", forbid) as url:
         assert Checkpoint(ModelFiles.find(url)).tensors
@@ -184,6 +219,7 @@ def test_a_signed_url_works_and_its_secrets_are_never_shown(tmp_path, caplog):
             lambda: copy_of(MODELS / "llama", signed),
             lambda: moemesh.load(signed.upper()),
             lambda: moemesh.load(signed + "3"),
+            lambda: moemesh.load(url + "/?name=a b&sig=SECRET"),
             lambda: moemesh.load(signed, placement=signed),
         ]
         for attempt in attempts:
@@ -199,6 +235,7 @@ def test_a_signed_url_works_and_its_secrets_are_never_shown(tmp_path, caplog):
     [
         ("see https://me:p@ss/word@host:8/a?sig=1&b=2 now", "see https://host:8/a now"),
         ("https://token@host/a", "https://host/a"),
+        ("https://host/a?token", "https://host/a"),
         ("https://host:8/a@b", "https://host:8/a@b"),
         ("hf://owner/name@v1", "hf://owner/name@v1"),
         ("https?://a(?:b)", "https?://a(?:b)"),
