@@ -35,12 +35,18 @@ DESCRIPTION_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+# Few models need these two, and a cache that another program or release filled may lack them.
+_SELDOM_NEEDED = ("added_tokens.json", "chat_template.json")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _URL = re.compile(r"[a-z][a-z0-9+]+://.+", re.ASCII)
 _HUB_LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http")
 _HUB_SECONDS = 10
 
 logger = logging.getLogger(__name__)
+
+
+class _NotCached(CheckpointError):
+    """The hub is out of reach, and its cache lacks a file."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class ModelFiles:
 
             return RemoteFiles.connect(str(model), storage_options or {}, described_by)
         if is_hub_id(model):
-            snapshot = _download(str(model), described_by, revision, progress)
+            snapshot = _download_description(str(model), described_by, revision, progress)
             return HubFiles(snapshot, commit=snapshot.name, hub_id=str(model), progress=progress)
         path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's version raises for an unknown user)
         if not os.path.isdir(path):  # noqa: PTH112 (Path's version raises for a name that is too long)
@@ -209,6 +215,15 @@ def _check_revision(model: object, revision: object) -> None:
         raise InputError(f"revision={brief(revision)} needs a hub id, and this model is a folder or a URL")
 
 
+def _download_description(hub_id: str, names: Collection[str], revision: str | None, progress: bool | None) -> Path:
+    try:
+        return _download(hub_id, names, revision, progress)
+    except _NotCached as error:
+        snapshot = _download(hub_id, [name for name in names if name not in _SELDOM_NEEDED], revision, progress)
+        logger.warning("Going on without a file that few models need. %s", error)
+        return snapshot
+
+
 def _download(hub_id: str, names: Collection[str], revision: str | None, progress: bool | None) -> Path:
     """The folder of the revision's files, which is named by its commit."""
     import huggingface_hub
@@ -223,8 +238,9 @@ def _download(hub_id: str, names: Collection[str], revision: str | None, progres
         )
     except Exception as error:  # the hub raises its own errors, and those of whichever HTTP client it uses
         reason = one_line(error)
+        is_out_of_reach = huggingface_hub.constants.HF_HUB_OFFLINE or hasattr(error, "snapshot_path")
     # Raised out here, so that it holds on to no error with a signed URL in it.
     at_revision = f" at revision {brief(revision)}" if revision else ""
-    raise CheckpointError(
+    raise (_NotCached if is_out_of_reach else CheckpointError)(
         f"{hub_id} is not a folder, and could not be fetched from the Hugging Face hub{at_revision}: {reason}"
     )

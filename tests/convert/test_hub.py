@@ -6,6 +6,7 @@ from huggingface_hub import constants
 import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.cli import main
+from moemesh.convert.hub import ModelFiles
 from tests.convert.hosting import hub
 from tests.convert.versions import final_norm, scaled_model
 from tests.support import MODELS, read_tensors
@@ -53,6 +54,18 @@ def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, 
     for revision, factor in (OLD, 1), ("tuned", 2):
         with load(revision=revision) as engine:
             assert (final_norm(engine) == factor * NORM).all()
+
+
+def test_offline_a_cache_may_lack_only_files_that_few_models_need(branches, tmp_path, monkeypatch, caplog):
+    (tmp_path / "new" / "added_tokens.json").write_text("{}")
+    cached = ModelFiles.find("owner/name").folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (cached / "added_tokens.json").resolve().unlink()
+    assert ModelFiles.find("owner/name").commit == NEW
+    assert "added_tokens.json" in caplog.text
+    (cached / "generation_config.json").unlink()
+    with pytest.raises(CheckpointError, match=r"generation_config\.json"):
+        ModelFiles.find("owner/name")
 
 
 def test_convert_takes_a_revision(branches, tmp_path):
