@@ -19,7 +19,12 @@ def number_type(name: str, dtype: np.dtype) -> np.dtype | None:
     return dtype if dtype in _SIGNED_FLOATS else None
 
 
-def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype) -> Any:
+def is_mask(name: str) -> bool:
+    """Whether minus infinity has a meaning in this tensor. In a router's bias, it switches an expert off."""
+    return name.endswith(".e_score_correction_bias")
+
+
+def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype, *, or_minus_infinity: bool) -> Any:
     """Whether the elements of a NumPy or JAX array, read as `dtype`, are numbers that `held_as` can hold.
 
     Floats are ordered as their bits are, and NaN comes last. So this takes two maxima of integers, at the speed of
@@ -33,13 +38,13 @@ def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype) -> Any:
     if dtype not in _SIGNED_FLOATS:
         return array.view(unsigned).max() <= limit
     signed = np.dtype(f"i{dtype.itemsize}")
-    negative_limit = np.array(-largest, dtype).view(unsigned)
+    negative_limit = np.array(-np.inf if or_minus_infinity else -largest, dtype).view(unsigned)
     return (array.view(signed).max() <= limit.view(signed)) & (array.view(unsigned).max() <= negative_limit)
 
 
 def check_finite(name: str, array: np.ndarray, held_as: np.dtype) -> None:
     dtype = number_type(name, array.dtype)
-    if dtype is not None and array.size and not is_finite(array, dtype, held_as):
+    if dtype is not None and array.size and not is_finite(array, dtype, held_as, or_minus_infinity=is_mask(name)):
         raise not_finite(name)
 
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh.convert.matching import Binding
 from moemesh.convert.tying import cannot_untie, tied_pair
 from moemesh.convert.updates import Arrays, bind_update
-from moemesh.convert.values import are_copies, is_finite, not_finite, number_type
+from moemesh.convert.values import are_copies, is_finite, is_mask, not_finite, number_type
 from moemesh.engine.compiler import Compiler
 from moemesh.model.decoder import Decoder
 
@@ -41,16 +41,18 @@ def finite_program(
     compiler: Compiler, binding: Binding, shape: tuple[int, ...], dtype: np.dtype
 ) -> jax.stages.Compiled | None:
     """(all or part of one of the weight's tensors) -> whether it is finite. None if it cannot be otherwise."""
-    numbers = number_type(next(binding.names()), dtype)
+    name = next(binding.names())
+    numbers = number_type(name, dtype)
     if numbers is None:
         return None
     held_as = binding.weight.buffer.dtype
+    is_masking = is_mask(name)
 
     def lower() -> jax.stages.Lowered:
         tensor = jax.ShapeDtypeStruct(shape, dtype, sharding=_first_device(compiler))
-        return jax.jit(lambda array: is_finite(array, numbers, held_as)).lower(tensor)
+        return jax.jit(lambda array: is_finite(array, numbers, held_as, or_minus_infinity=is_masking)).lower(tensor)
 
-    return compiler.get(f"the check of {dtype} {shape}, as {held_as}", lower)
+    return compiler.get(f"the check of {dtype} {shape}, as {held_as}{', a mask' if is_masking else ''}", lower)
 
 
 def _first_device(compiler: Compiler) -> NamedSharding:

@@ -44,6 +44,13 @@ def test_the_last_exponent_of_mxfp4_is_nan_but_its_last_code_is_a_number():
     assert not is_accepted(np.array([255], np.uint8), "w1.weight_scale", "U8")
 
 
+@pytest.mark.parametrize("kind", ["F32", "BF16"])
+def test_minus_infinity_may_switch_an_expert_off(kind):
+    for value in (-np.inf, np.inf, np.nan, -np.nan):
+        bias = np.array([-1, value, 1], DTYPES[kind])
+        assert is_accepted(bias, "gate.e_score_correction_bias") == (value == -np.inf)
+
+
 @pytest.mark.parametrize("arguments", [{"devices": 4, "tp": 2}, {"quantize": "int8"}])
 def test_a_checkpoint_with_a_nan(tmp_path, arguments):
     tensors = read_tensors(MODELS / "granitemoe")
