@@ -5,12 +5,17 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from moemesh import CheckpointError
+from moemesh.convert.hub import ModelFiles
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
+from moemesh.convert.peft import open_adapter, read_adapter
+from moemesh.engine.loading import read_config
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
+from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from tests import k3_oracle
@@ -46,6 +51,22 @@ def test_unquantised_as_moonshot_lays_it_out(tmp_path, is_k3):
     k3_oracle.write_checkpoint(tmp_path, num_layers=4, k3=is_k3)
     with load_tiny(tmp_path, devices=8, tp=2) as engine:
         assert_close(engine.logits(TOKENS), k3_oracle.logits(tmp_path, TOKENS))
+
+
+def test_an_all_linear_adapter_in_moonshots_names_reaches_every_matrix(k3, tmp_path):
+    """As after training, the residual stream's queries have a b of zeros. Routers are no linear layers."""
+    factors = {}
+    for name, (shape, _) in k3_oracle.tensor_specs(k3_oracle.tiny_config()).items():
+        if len(shape) == 2 and not name.endswith(("embed_tokens.weight", "lm_head.weight", ".gate.weight")):
+            module = "base_model.model.language_model." + name.removesuffix(".weight")
+            factors[f"{module}.lora_A.weight"] = np.ones((1, shape[1]))
+            factors[f"{module}.lora_B.weight"] = np.full((shape[0], 1), float("_res_proj" not in name))
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 1}')
+    model = build_model(read_config(ModelFiles.find(k3)), Target())
+    adapter = read_adapter(open_adapter(ModelFiles.find(tmp_path)), model)
+    assert set(adapter.factors) == {m.name for m in matrices_of(model) if not m.name.endswith(".gate.weight")}
+    assert all(a.all() and b.all() for a, b in adapter.factors.values())
 
 
 def test_896_experts_on_eight_devices_that_each_read_an_eighth(tmp_path):
