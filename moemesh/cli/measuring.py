@@ -14,13 +14,14 @@ from moemesh.cli.flags import LOAD_FLAGS, given, load_engine
 from moemesh.defaults import GPU_NAMES
 from moemesh.errors import InputError, MoemeshError
 
+_AS_FOR_LOAD = {name: LOAD_FLAGS[name] for name in ("revision", "dtype", "quantize", "redundant_experts", "exchange")}
 PLAN_FLAGS: dict[str, dict[str, Any]] = {
     "gpu": {"choices": GPU_NAMES, "help": "default: h100"},
     "devices": {"type": int, "help": "default: the fewest that fit"},
     "tp": {"type": int, "help": "default: the best that suits the model"},
     "sequences": {"type": int, "help": "sequences that must run at once (default: 64)"},
     "context": {"type": int, "help": "tokens in each of them (default: 8192, or the model's most)"},
-    **{name: LOAD_FLAGS[name] for name in ("revision", "dtype", "quantize", "redundant_experts", "exchange")},
+    **_AS_FOR_LOAD,
     "compile": {"action": "store_true", "help": "compile the real steps for those GPUs, and count what they do"},
 }
 _VERDICT = "{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens"
@@ -39,7 +40,7 @@ _SPEEDS = """\
 Limits, which no real run reaches
   decode      {memory_bound_tokens_per_second:9,.0f} tokens/s, by memory bandwidth
   prefill     {compute_bound_tokens_per_second:9,.0f} tokens/s, by arithmetic
-For serve and the other commands: --devices {devices} --tp {tp} --max-sequences {max_sequences}"""
+For serve and the other commands: --devices {devices} --tp {tp} --max-sequences {max_sequences}{flags}"""
 _COMPILED = """\
 The {name} step of {tokens:,} tokens, sampler included, on each device (compiled in {seconds:.0f} s)
   peak memory {peak_bytes:>9}: weights {weight_bytes}, cache {cache_bytes}, temporaries {temporary_bytes}
@@ -71,17 +72,19 @@ def plan(arguments: argparse.Namespace) -> None:
     from moemesh.engine import forecast
 
     report = forecast.plan(arguments.model, **given(arguments, PLAN_FLAGS))
-    print(json.dumps(report) if arguments.json else "\n".join(_plan_as_text(report)))
+    flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given(arguments, _AS_FOR_LOAD).items())
+    print(json.dumps(report) if arguments.json else "\n".join(_plan_as_text(report, flags)))
 
 
-def _plan_as_text(report: dict[str, Any]) -> Iterator[str]:
+def _plan_as_text(report: dict[str, Any], flags: str) -> Iterator[str]:
+    """`flags` are those that a load must repeat for the plan to hold."""
     yield _VERDICT.format(verdict="fits" if report["fits"] else "does not fit", **report)
     if not report["fits"]:
         yield f"Why not: {report['problem']}."
     yield from report["notes"]
     yield _MEMORY.format(formats=" and ".join(report["weight_formats"]), **_readable(report))
     if report["fits"]:
-        yield _SPEEDS.format(**report)
+        yield _SPEEDS.format(flags=flags, **report)
     for name, figures in report.get("compiled", {}).items():
         yield _COMPILED.format(name=name, **_readable(figures))
         if report["fits"]:
