@@ -229,7 +229,9 @@ def plan(
 
 def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
     if not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113 (Path's versions raise for some names)
-        return read_config(ModelFiles.find(model, revision=revision))
+        files = ModelFiles.find(model, revision=revision)
+        check_quantization_files(files.folder, files.label)
+        return read_config(files)
     if revision is not None:
         raise InputError(f"revision is for a hub id, and {model} is a file")
     path = Path(model).expanduser()

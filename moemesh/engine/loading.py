@@ -36,7 +36,7 @@ from moemesh.engine.scheduler import Scheduler
 from moemesh.engine.sizing import Limits, choose_sizes
 from moemesh.engine.step import Programs
 from moemesh.engine.worker import Worker
-from moemesh.errors import InputError
+from moemesh.errors import CheckpointError, InputError
 from moemesh.kernels.selection import MOSAIC, XLA, select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
@@ -116,6 +116,8 @@ def load(
         chosen = select_kernels(mesh.local_devices[0], weight_type, kernels)
         target = Target(weight_type, shape, chosen, redundant_experts, slots, exchange, quantize=quantize)
         decoder = build_model(config, target)
+        _check_quantization_files(config, decoder, files, random_weights)
+        _warn_of_windows(config, decoder.max_context)
         if (drafts := check_options({"speculate": speculate or 0}, 0))["speculate"] and decoder.is_recurrent:
             raise InputError(NO_SPECULATION)
         plan = planner(decoder, mesh)
@@ -183,7 +185,6 @@ def load(
 
 
 def read_config(files: ModelFiles) -> Config:
-    check_quantization_files(files.folder, files.label)
     return Config(files.read_json("config.json"), files.label("config.json"))
 
 
@@ -196,6 +197,34 @@ def _find_model(access: Access, cluster: Cluster) -> ModelFiles:
     if files.exists(ADAPTER_CONFIG_FILE):  # transformers would apply it
         logger.warning("%s also holds an adapter, which is not applied; load it with load_adapter", files.name)
     return files
+
+
+def _check_quantization_files(config: Config, decoder: Decoder, files: ModelFiles, random_weights: bool) -> None:
+    """A quantiser's file may be left beside weights that were merged or converted, so their names decide."""
+    try:
+        check_quantization_files(files.folder, files.label)
+    except CheckpointError:
+        if random_weights or not _has_expected_tensors(config, decoder.target, files):
+            raise
+
+
+def _has_expected_tensors(config: Config, target: Target, files: ModelFiles) -> bool:
+    try:
+        tensors = Checkpoint(files).tensors
+        decoder = build_model(config, target, tensors)
+        check_tensors(bind_weights(decoder, tensors), tensors, decoder.skipped)
+    except CheckpointError:
+        return False
+    return True
+
+
+def _warn_of_windows(config: Config, context: int) -> None:
+    """A family that has no window ignores these, as its layers in transformers do."""
+    fields = config.text_model().fields
+    for name in ("sliding_window", "attention_chunk_size"):
+        window = fields.get(name)
+        if isinstance(window, int) and 0 < window < context and fields.get("use_sliding_window", True):
+            logger.warning("%s: %s=%d is ignored; this family attends to all tokens", config.origin, name, window)
 
 
 def _with_checked_kernels(config: Config, decoder: Decoder, device: Any, cluster: Cluster) -> Decoder:
@@ -232,7 +261,10 @@ def _generation_defaults(
 def _legacy_generation(config: Config) -> Config:
     """With no generation_config.json, transformers finds its fields in config.json, and the outer ones come first."""
     outer = {name: value for name, value in config.fields.items() if value is not None}
-    return Config({**config.section("text_config").fields, **outer}, config.origin)
+    fields = {**config.section("text_config").fields, **outer}
+    if not fields.get("do_sample"):  # then nobody chose these: transformers once saved its own defaults here
+        fields |= dict.fromkeys(("temperature", "top_k", "top_p", "min_p"))
+    return Config(fields, config.origin)
 
 
 def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:

@@ -75,7 +75,7 @@ class Decoder(nnx.Module):
         self.vocab_size = vocab
         self.hidden_size = hidden
         self.max_context = max([config.max_positions, *(mixer.rope.reach for mixer in self.mixers if mixer.rope)])
-        _require_full_causal_attention(config, self.max_context)
+        config.require(is_causal=True, per_layer_config={})  # transformers heeds these in every family
 
     @property
     def moe(self) -> SparseMoE | None:
@@ -153,17 +153,6 @@ class Decoder(nnx.Module):
         """float32 [len(hidden), vocab]; zeros past the first `rows`."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         return head.score(hidden, rows) * self.logit_scale
-
-
-def _require_full_causal_attention(config: Config, context: int) -> None:
-    """transformers heeds these fields in every family: in its masks, or in the cache that it generates with."""
-    config.require(is_causal=True, per_layer_config={})
-    windows = ["attention_chunk_size"]
-    if config.flag("use_sliding_window", default=True):
-        windows.append("sliding_window")
-    for name in windows:
-        if config.integer(name, default=context, high=2**31 - 1) < context:
-            raise config.error(f"{name}={config.fields[name]} is not supported; only one of {context} or more is")
 
 
 def _skipped(layers: Scope, config: Config) -> list[str]:

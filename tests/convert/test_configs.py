@@ -12,7 +12,7 @@ from moemesh.files import read_json_object, read_text
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
-from tests.support import FIXTURES, MODELS, copy_model, load_tiny
+from tests.support import FIXTURES, MODELS, assert_matches_reference, copy_model, expected, load_tiny
 
 CASES = json.loads((FIXTURES / "config_readings.json").read_bytes())
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -52,9 +52,7 @@ def test_an_added_rope_scaling_keeps_what_rope_parameters_states(model):
         ("qwen3", {"rope_parameters": {"full_attention": YARN}}, "each type of layer"),
         ("qwen3", {"is_causal": False}, "is_causal=False"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
-        ("llama", {"sliding_window": 8}, "sliding_window=8"),
         ("mixtral", {"sliding_window": 8, "use_sliding_window": False}, "sliding_window=8"),
-        ("granitemoe", {"attention_chunk_size": 8}, "attention_chunk_size=8"),
         ("mixtral", {"sliding_window": 256, "rope_scaling": YARN}, "sliding_window=256 .* 1024 or more"),
     ],
 )
@@ -70,6 +68,25 @@ def test_whole_numbers_may_have_a_point():
 def test_a_window_that_changes_nothing():
     assert build("qwen3", sliding_window=8).max_context == 256
     assert build("mixtral", sliding_window=256).max_context == 256
+    assert build("llama", sliding_window=0).max_context == 256
+
+
+def test_fields_that_transformers_leaves_idle(tmp_path, caplog):
+    """A window in a family that has none, a quantiser's leftover file, and filters with no `do_sample`."""
+    copy_model(tmp_path, "llama", sliding_window=8, temperature=50.0, top_k=1)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
+    reference = expected("llama")
+    prompt = reference["token_ids"].tolist()
+    with load_tiny(tmp_path, max_batch_tokens=32, one_bucket=True) as engine:
+        assert_matches_reference(engine, "llama")
+
+        def first_tokens(**options):
+            return {reply.token_ids[0] for reply in engine.generate(prompt, n=8, max_tokens=1, seed=0, **options)}
+
+        assert first_tokens(top_k=0, ignore_eos=True) == {reference["logits"][-1].argmax()}
+        assert len(first_tokens(temperature=50.0, ignore_eos=True)) > 1
+    assert "sliding_window=8 is ignored" in caplog.text
 
 
 def test_generation_fields_of_the_config_count_only_with_no_generation_config(tmp_path):

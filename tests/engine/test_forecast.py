@@ -21,7 +21,7 @@ from moemesh.model.config import Config
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
 from tests.engine import published_shapes
-from tests.support import MODELS, copy_model, load_tiny, published_file
+from tests.support import MODELS, copy_model, load_tiny, published_file, write_tensors
 
 QWEN3_30B = MODELS.parents[2] / "benchmarks" / "qwen3-30b-a3b"
 OWN_K3 = "the widths of kimi-k3"  # the case that needs no published file, and so never skips for want of one
@@ -113,6 +113,7 @@ def test_it_says_when_the_default_context_is_too_long_or_quantize_is_idle(capsys
     assert main(["plan", str(MODELS / "llama"), "--quantize=int8"]) == 0
     shown = capsys.readouterr().out
     assert "the model's longest, 256 tokens" in shown and "has no experts" in shown
+    assert "--max-sequences 64 --quantize int8\n" in shown
 
 
 def test_it_follows_jaxs_share_of_the_gpu(monkeypatch):
@@ -140,6 +141,7 @@ def test_a_tensor_group_spans_as_few_hosts_as_it_can(tmp_path, devices, mesh):
 )
 def test_a_format_that_only_another_file_describes_is_refused(tmp_path, name, content, cause):
     saved(copy_model(tmp_path, "qwen3_moe"), content, name)
+    write_tensors(tmp_path, {"model.layers.0.self_attn.q_proj.qweight": jnp.zeros((1, 1), jnp.int32)})
     for attempt, path in (plan, tmp_path), (plan, tmp_path / "config.json"), (load_tiny, tmp_path):
         with pytest.raises(CheckpointError, match=f"{name}: .*{cause}"):
             attempt(path)

@@ -14,10 +14,13 @@ def mixtral(root: Scope, config: Config) -> Decoder:
     config = config.with_defaults(
         rms_norm_eps=1e-5, max_position_embeddings=131072, rope_theta=1e6, num_key_value_heads=8
     )
-    config = config.overriding(use_sliding_window=True)  # it has no such switch: a window that is set applies
     body = root / "model"
     layers = body.in_layers(config.layers)
     moe = layers / ("block_sparse_moe", "mlp")
     router = Router(moe / "gate", config, RouteRule(config.integer("num_experts_per_tok")))
     experts = SparseMoE(moe, config, router, width=config.integer("intermediate_size"), names=NUMBERED)
-    return Decoder(body, config, [Attention(layers / "self_attn", config)], [experts])
+    model = Decoder(body, config, [Attention(layers / "self_attn", config)], [experts])
+    window = config.integer("sliding_window", default=model.max_context, high=2**31 - 1)
+    if window < model.max_context:
+        raise config.error(f"sliding_window={window} is not supported; only one of {model.max_context} or more is")
+    return model
