@@ -71,8 +71,8 @@ class Intake:
             many_calls=many_calls and choice != "named",
             strict_tools=strict_names(chat.tools).intersection(tools),
         )
-        if tools and tokenizer._format_doubt:
-            tokenizer._format_doubt.report(is_enforced=must_call or answer.has_form)
+        if tools:
+            tokenizer._report_guessed_format()
         if not isinstance(chat.template_options, Mapping | None):
             raise InputError(f"template_options must be a dict, not {brief(chat.template_options)}")
         if chat.reasoning_effort is not None:

@@ -13,8 +13,8 @@ from moemesh.text.hf_tokenizer import HuggingFaceTokenizer
 from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
 from moemesh.text.kimi_tokenizer import KimiTokenizer
 from moemesh.text.tokenizer import Tokenizer
-from moemesh.text.tools import FORMATS, detect_format
-from moemesh.text.tools.detection import find_doubt
+from moemesh.text.tools import FORMATS
+from moemesh.text.tools.detection import detect_format, find_doubt
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
@@ -35,7 +35,7 @@ def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | 
     if not tool_format:
         template = "".join(sources.values())
         tool_format = detect_format(template, tokenizer._added_tokens)
-        tokenizer._format_doubt = find_doubt(template, tokenizer._added_tokens)
+        tokenizer._format_doubt = find_doubt(template, tool_format)
     tokenizer.tool_format = checks.choice("tool_format", tool_format, FORMATS)
     if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
         tokenizer._chat_format = KimiK3Chat()

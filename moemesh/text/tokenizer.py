@@ -1,10 +1,11 @@
 """The interface that the engine has to any tokenizer."""
 
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
@@ -12,8 +13,7 @@ from moemesh.text.length import check_characters, check_tokens, too_long
 from moemesh.text.markers import MarkerGuard
 from moemesh.text.reply import Piece
 
-if TYPE_CHECKING:
-    from moemesh.text.tools.detection import FormatDoubt
+logger = logging.getLogger(__name__)
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, as OpenAI names them
 _LOOKS_LIKE_MARKER = re.compile(r"<.+>|\[.+\]", re.DOTALL)
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
     _special_ids: frozenset[int]  # of the added tokens that have no text in a reply
     _chat_format: ChatFormat | None = None
     tool_format: str  # how the model writes calls to tools
-    _format_doubt: "FormatDoubt | None" = None  # why `tool_format` is only a guess
+    _format_doubt: str | None = None  # why `tool_format` is only a guess, until that has been reported
 
     def encode(
         self, text: str, *, markers: bool = False, add_special_tokens: bool = True, token_limit: int | None = None
@@ -100,6 +100,12 @@ class Tokenizer(ABC):
         if self._chat_format is None:
             raise InputError("this model has no chat template; give it a plain prompt (--raw) instead")
         return self._chat_format
+
+    def _report_guessed_format(self) -> None:
+        doubt = self._format_doubt
+        self._format_doubt = None
+        if doubt:
+            logger.warning("Guessing tool_format=%r (--tool-format sets it), because %s.", self.tool_format, doubt)
 
     def _tokens_among(self, markers: Collection[str]) -> dict[str, int]:
         return {marker: self._added_tokens[marker] for marker in markers if marker in self._added_tokens}

@@ -10,7 +10,6 @@ import pytest
 
 from moemesh import InputError, LimitError, MoemeshError
 from moemesh.text.grammar import Constraint
-from moemesh.text.tools.detection import find_doubt
 from tests import k3_oracle
 from tests.schemas import WEATHER, bounded_schema, tool
 from tests.support import copy_model, load_tiny
@@ -96,18 +95,12 @@ def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
 
 
 def test_a_guessed_tool_format_is_reported_once_there_are_tools(engine, monkeypatch, caplog):
-    monkeypatch.setattr(engine.tokenizer, "_format_doubt", find_doubt("", []))
+    monkeypatch.setattr(engine.tokenizer, "_format_doubt", "it is Harmony")
     engine.chat(MESSAGES, max_tokens=1)
     assert "tool_format" not in caplog.text
     for _ in range(2):
         engine.chat(MESSAGES, tools=[NOW], max_tokens=1)
-    assert caplog.text.count("tool_format") == 1
-
-    monkeypatch.setattr(engine.tokenizer, "_format_doubt", find_doubt("<|channel|>", []))
-    with pytest.raises(InputError, match=r"Harmony.*tool_format"):
-        engine.chat(MESSAGES, tools=[NOW], max_tokens=1)
-    for choice in "none", "required":
-        assert engine.chat(MESSAGES, tools=[NOW], tool_choice=choice, max_tokens=1).completion_tokens == 1
+    assert caplog.text.count("tool_format") == caplog.text.count("it is Harmony") == 1
 
 
 def test_a_slow_grammar_delays_only_its_own_request(engine, monkeypatch):

@@ -36,7 +36,7 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_format_is_told_from_a_template(name):
     template = SIGNS.get(name, REPLIES[name])
-    assert (detect_format(template, []), find_doubt(template, [])) == (name, None)
+    assert (detect_format(template, []), find_doubt(template, name)) == (name, None)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_the_format_is_told_from_a_template(name):
     ],
 )
 def test_a_vocabulary_or_one_common_marker_gives_only_a_guess(template, tokens, guess):
-    doubt = find_doubt(template, tokens)
-    assert (doubt.guess, doubt.other_format) == (guess, None)
+    assert detect_format(template, tokens) == guess
+    assert "does not show" in find_doubt(template, guess)
 
 
 @pytest.mark.parametrize(
@@ -64,14 +64,15 @@ def test_a_vocabulary_or_one_common_marker_gives_only_a_guess(template, tokens, 
     ],
 )
 def test_another_format_is_not_taken_for_one_that_it_resembles(template):
-    assert find_doubt(template, DEEPSEEK_TOKENS).other_format
+    assert "does not read" in find_doubt(template, detect_format(template, DEEPSEEK_TOKENS))
 
 
 @pytest.mark.parametrize(("file", "name"), PUBLISHED.items())
 def test_published_templates(file, name):
     template = published_file(f"{file}.jinja", "models/templates").read_text(encoding="utf-8")
-    doubt = find_doubt(template, DEEPSEEK_TOKENS)
+    guess = detect_format(template, DEEPSEEK_TOKENS)
+    doubt = find_doubt(template, guess)
     if name is None:
-        assert doubt.other_format
+        assert "does not read" in doubt
     else:
-        assert (detect_format(template, DEEPSEEK_TOKENS), doubt) == (name, None)
+        assert (guess, doubt) == (name, None)

@@ -1,14 +1,11 @@
 """The ways in which models write calls to tools. Each format reads them, and gives a grammar that enforces them."""
 
 from moemesh.text.tools.base import ToolFormat
-from moemesh.text.tools.detection import detect_format
 from moemesh.text.tools.headed_calls import DeepSeek, DeepSeekV3, KimiK2
 from moemesh.text.tools.json_calls import Granite, Llama, Mistral, Qwen
 from moemesh.text.tools.kimi_k3_calls import KimiK3
 from moemesh.text.tools.python_calls import Pythonic
 from moemesh.text.tools.xml_calls import Glm, QwenCoder
-
-__all__ = ["FORMATS", "detect_format"]
 
 FORMATS: dict[str, type[ToolFormat]] = {
     "deepseek": DeepSeek,
