@@ -8,6 +8,7 @@ from typing import Any
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.conversation import Message, read_conversation, refuse_own_tools
+from moemesh.text.markers import MarkerGuard
 from moemesh.text.messages import check_messages, map_strings
 from moemesh.text.templates import rewrites
 from moemesh.text.templates.declarations import Declarations, list_tools, protect_tags, trace_names
@@ -46,14 +47,19 @@ class ChatTemplate(ChatFormat):
     def encode(
         self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
     ) -> list[int]:
-        conversation = read_conversation([_protect(tokenizer, message) for message in check_messages(messages)])
-        tools = protect_tags(_check_tools(map_strings(tools, tokenizer._guard.protect)), tokenizer._guard)
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        key = name, tokenizer.tool_format
-        if key not in self._writers:
-            self._writers[key] = _PromptWriter(Template(self._sources[name], self._named_tokens), tokenizer.tool_format)
+        writer = self._writer("tool_use" if tools and "tool_use" in self._sources else "default", tokenizer.tool_format)
+        # A protected key sorts elsewhere and is not found in `required`, so keys are protected only where they must be.
+        tag_guard = tokenizer._guard if writer.template.builds_tags else None
+        conversation = read_conversation([_protect(tokenizer, given, tag_guard) for given in check_messages(messages)])
+        tools = protect_tags(_check_tools(map_strings(tools, tokenizer._guard.protect)), tag_guard)
         request = _Request(conversation, tools, map_strings(options, tokenizer._guard.protect), token_limit)
-        return tokenizer._encode_within(self._writers[key].write(request), False, token_limit)
+        return tokenizer._encode_within(writer.write(request), False, token_limit)
+
+    def _writer(self, name: str, tool_format: str) -> "_PromptWriter":
+        key = name, tool_format
+        if key not in self._writers:
+            self._writers[key] = _PromptWriter(Template(self._sources[name], self._named_tokens), tool_format)
+        return self._writers[key]
 
 
 @dataclass(frozen=True)
@@ -68,16 +74,16 @@ class _Request:
 
 class _PromptWriter:
     def __init__(self, template: Template, tool_format: str) -> None:
-        self._template = template
+        self.template = template
         self._tool_format = tool_format
         self._dialect = learn_dialect(template, tool_format)
         question = self._dialect.write(Chat([USER], tool_format))
         self._declarations = Declarations(lambda tools: template.render(question, tools, {}))
 
     def write(self, request: _Request) -> str:
-        if "tools" not in self._template.fields:
+        if "tools" not in self.template.fields:
             refuse_own_tools(request.messages)
-        if request.options.get("documents") and "documents" not in self._template.words:
+        if request.options.get("documents") and "documents" not in self.template.words:
             raise InputError("the model's chat template does not read documents; put them in a message")
         if checks.flag("continue_final_message", request.options.get("continue_final_message", False)):
             return self._continue(request)
@@ -119,7 +125,7 @@ class _PromptWriter:
 
     def _render(self, request: _Request, dialect: Dialect) -> str:
         messages = dialect.write(Chat(request.messages, self._tool_format))
-        return self._template.render(messages, request.tools, request.options, request.token_limit)
+        return self.template.render(messages, request.tools, request.options, request.token_limit)
 
     def _fit(self, traced: _Request, tracer: Tracer) -> Dialect:
         """The template's dialect, with whatever further rewrites it takes to show all of this conversation."""
@@ -153,11 +159,11 @@ def _first_useful(remedies: tuple[Rewrite, ...], chat: Chat, dialect: Dialect) -
     return next((remedy for remedy in remedies if rewrites.apply(chat, {*dialect.rewrites, remedy}) != present), None)
 
 
-def _protect(tokenizer: Tokenizer, message: dict[str, Any]) -> dict[str, Any]:
+def _protect(tokenizer: Tokenizer, message: dict[str, Any], tag_guard: MarkerGuard | None) -> dict[str, Any]:
     guard = tokenizer._reply_guard if message["role"] == "assistant" else tokenizer._guard
     protected = map_strings(message | {"content": None}, tokenizer._guard.protect)
     for call in protected.get("tool_calls", ()):
-        call["function"]["arguments"] = protect_tags(call["function"]["arguments"], tokenizer._guard)
+        call["function"]["arguments"] = protect_tags(call["function"]["arguments"], tag_guard)
     return protected | {"content": [guard.protect(part) for part in message["content"]]}
 
 

@@ -28,7 +28,8 @@ class MarkerGuard:
         self._first_of_marker = re.compile("|".join(choices) or "(?!)")
 
     def protect(self, text: str) -> str:
-        text = self._first_of_marker.sub(rf"\g<0>{BREAK}", text.replace(ESCAPE, LITERAL_ESCAPE))
+        text = text.replace(ESCAPE, LITERAL_ESCAPE).replace(r"\ufdd0", f"\\{BREAK}ufdd0")  # see `restore_breaks`
+        text = self._first_of_marker.sub(rf"\g<0>{BREAK}", text)
         # What follows in the prompt could complete a marker that this text only begins.
         end = len(text.rstrip())
         for start in reversed(range(max(end - self._longest, 0), end)):
@@ -40,6 +41,11 @@ class MarkerGuard:
         """For a protected name that a template may put in angle brackets, where `think` would make a marker."""
         makes_marker = any(self._first_of_marker.match(tag) for tag in (f"<{name}>", f"</{name}>"))
         return BREAK + name if makes_marker else name
+
+
+def restore_breaks(prompt: str) -> str:
+    """A template that writes ASCII JSON or Python's `repr` spells them as escapes, which would reach the model."""
+    return prompt.replace(r"\ufdd0\ufdd1", BREAK).replace(r"\ufdd0\ufdd2", r"\ufdd0")
 
 
 def unprotect(text: str) -> str:

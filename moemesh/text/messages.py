@@ -54,11 +54,11 @@ def _check_message(given: Any, where: str) -> dict[str, Any]:
         if message.get(key):
             raise InputError(f"{where} has {key}, and moemesh takes only text")
 
-    calls = [*_as_list(message.pop("tool_calls", None)), *_as_list(message.pop("function_call", None))]
+    calls = _check_calls(message.pop("tool_calls", None), message.pop("function_call", None), where)
     if calls and role != "assistant":
         raise InputError(f"{where} has tool_calls, which only an assistant's message can have")
     if calls:
-        message["tool_calls"] = [_check_call(call, where) for call in calls]
+        message["tool_calls"] = calls
     if "tool_call_id" in message:
         message["tool_call_id"] = _check_id(message["tool_call_id"], where)
 
@@ -89,6 +89,16 @@ def _text_of(part: Any, where: str) -> str:
     return check_text(f"the text of a part of {where}", part.get(_TEXT_KEYS[kind]))
 
 
+def _check_calls(tool_calls: Any, function_call: Any, where: str) -> list[dict[str, Any]]:
+    """Some clients fill the older field too, with one of the same calls or with blanks."""
+    calls = [_check_call(call, where) for call in _as_list(tool_calls)]
+    older = _as_dict(function_call)
+    if not older or (isinstance(older, Mapping) and not any(older.values())):
+        return calls
+    older = _check_call(older, where)
+    return calls if any(call["function"] == older["function"] for call in calls) else [*calls, older]
+
+
 def _check_call(call: Any, where: str) -> dict[str, Any]:
     """In OpenAI's shape."""
     call = vars(call) if isinstance(call, ToolCall) else _as_dict(call)
@@ -106,8 +116,8 @@ def _check_arguments(arguments: Any) -> dict[str, Any] | str:
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             parsed = map_strings(json.loads(arguments), str)
-            if isinstance(parsed, dict):
-                return parsed
+            if isinstance(parsed, dict | None):  # Go writes an empty map as null
+                return parsed or {}
         return arguments
     plain = map_strings(arguments, str)
     return plain if isinstance(plain, dict) else json.dumps(plain, ensure_ascii=False)

@@ -155,6 +155,9 @@ def test_each_prompt_starts_with_the_one_before(prompt, name):
             [say("assistant", None, function_call={"name": "f", "arguments": ""}), say("function", "R", name="f")],
             "(assistant:)<f{}>(tool:R)",
         ),
+        ("system first", [calling(call("f"), function_call={"name": "f", "arguments": "{}"})], "(assistant:)<f{}>"),
+        ("system first", [ANSWER | {"function_call": {"name": "", "arguments": None}}], "(assistant:A)"),
+        ("keyed", [calling(call("f", "a", "null"))], "(assistant:)<f>"),
         ("first call only", TWO_CALLS, "(user:Q)(assistant:T)<f{}>(tool:F)<g{}>(tool:G)"),
         ("calls need null", TWO_CALLS, "(user:Q)(assistant:T)<f{}><g{}>(tool:F)(tool:G)"),
         ("keyed", [calling(call("f", "a", '{"k": "cu'))], '(assistant:)<f arguments={"k": "cu>'),
@@ -281,6 +284,26 @@ def test_a_key_that_a_template_puts_in_angle_brackets_stays_text(tmp_path, token
     tokenizer = tokenizers["typescript"]
     token_ids = tokenizer.encode_chat([ASK], [tool("f", k={"type": "array", "items": {"type": key}})])
     assert f"Array<{key}>" in tokenizer.decode(token_ids) and not control_tokens(tokenizer, token_ids)
+
+
+@pytest.mark.parametrize("start", ["", "<{{ 'a' }}>"])
+def test_a_declaration_that_a_template_prints_as_python_is_unchanged(tmp_path, start):
+    tokenizer = around_template(tmp_path, turns(TURN, start + "{{ tools }}"))
+    tools = [tool("f", r"Writes <think>, \ufdd0\ufdd1 or <", s={"type": "string"})]
+    token_ids = tokenizer.encode_chat([ASK], tools)
+    assert repr(tools) in tokenizer.decode(token_ids) and not control_tokens(tokenizer, token_ids)
+
+
+def test_a_parameter_with_a_markers_name_keeps_its_place_and_stays_required(prompt):
+    declared = tool("f", think={"type": "string"}, z={"type": "string"})
+    declared["function"]["parameters"]["required"] = ["think", "z"]
+    assert "  think: string,\n  z: string" in prompt("typescript", [ASK], [declared])
+
+
+def test_a_calls_name_cannot_end_a_marker_that_its_list_begins(tmp_path):
+    tokenizer = around_template(tmp_path, "{# [INST] #}" + turns(TURN), "pythonic")
+    token_ids = tokenizer.encode_chat([calling(call("INST]"))])
+    assert "[INST]()]" in tokenizer.decode(token_ids) and not control_tokens(tokenizer, token_ids)
 
 
 @pytest.mark.parametrize("tool_format", sorted(set(FORMATS) - {"kimi_k3"}))

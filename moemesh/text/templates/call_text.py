@@ -5,6 +5,7 @@ from typing import Any
 
 from moemesh.errors import InputError
 from moemesh.text.conversation import Call
+from moemesh.text.markers import BREAK
 from moemesh.text.templates.jinja import to_json
 
 
@@ -93,12 +94,13 @@ def _pythonic(calls: Sequence[Call]) -> str:
     written = []
     for call in calls:
         arguments = ", ".join(f"{key}={_python(value)}" for key, value in keyed_arguments(call).items())
-        written.append(f"{call.name}({arguments})")
+        name = call.name.replace("]", f"{BREAK}]")  # after the list's bracket, `INST]` would make a marker
+        written.append(f"{name}({arguments})")
     return f"[{', '.join(written)}]"
 
 
 def _python(value: Any) -> str:
-    """`repr` would spell out the characters that protect markers."""
+    """With strings in double quotes, as the models write them."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_python(key)}: {_python(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

@@ -105,8 +105,10 @@ def trace_names(tools: list[Json], tracer: Tracer) -> Iterator[Json]:
         yield tool
 
 
-def protect_tags(value: Any, guard: MarkerGuard) -> Any:
+def protect_tags(value: Any, guard: MarkerGuard | None) -> Any:
     """Some templates write the keys of a declaration or of a call's arguments as XML tags."""
+    if guard is None:
+        return value
     if isinstance(value, list):
         return [protect_tags(item, guard) for item in value]
     if not isinstance(value, dict):

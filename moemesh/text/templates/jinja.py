@@ -1,6 +1,7 @@
 """Runs a chat template in sandboxed Jinja, with the helpers that transformers gives it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -13,9 +14,12 @@ from jinja2 import nodes
 
 from moemesh.errors import CheckpointError, InputError
 from moemesh.text.length import join_within
+from moemesh.text.markers import restore_breaks
 from moemesh.text.templates.typescript import declare_tools, sort_keys
 
 type Json = dict[str, Any]
+
+_UNFINISHED_TAG = re.compile(r"</?(\Z|[%{])")  # at the end of a string, or before a field of a format
 
 
 class TemplateRefusalError(InputError):
@@ -31,6 +35,7 @@ class Template:
             tree = environment.parse(source)
             self.fields = _find_fields(tree)
             self.words = self.fields | {node.name for node in tree.find_all(nodes.Name)}  # with its variables
+            self.builds_tags = _builds_tags(tree)
             self._compiled = environment.from_string(_MarkOwnLists().visit(tree).set_environment(environment))
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise CheckpointError(f"the model's chat template is not valid Jinja: {error}") from None
@@ -39,7 +44,7 @@ class Template:
     def render(
         self, messages: list[Json], tools: list[Json] | None, options: Json, token_limit: int | None = None
     ) -> str:
-        return join_within(self._generate(messages, tools, options), token_limit)
+        return restore_breaks(join_within(self._generate(messages, tools, options), token_limit))
 
     def _generate(self, messages: list[Json], tools: list[Json] | None, options: Json) -> Iterator[str]:
         try:
@@ -60,13 +65,7 @@ def to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return _keep_breaks(text) if ensure_ascii else text
-
-
-def _keep_breaks(ascii_json: str) -> str:
-    """Spelt as escapes, the characters that protect markers would reach the model."""
-    return ascii_json.replace(r"\ufdd0\ufdd1", "\ufdd0\ufdd1").replace(r"\ufdd0\ufdd2", r"\ufdd0")
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -78,6 +77,12 @@ def _find_fields(tree: nodes.Template) -> frozenset[str]:
     attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
     strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
     return frozenset(attributes + strings)
+
+
+def _builds_tags(tree: nodes.Template) -> bool:
+    """Whether it may put a value in angle brackets."""
+    texts = [node.data for node in tree.find_all(nodes.TemplateData)]
+    return any(map(_UNFINISHED_TAG.search, [*texts, *_find_fields(tree)]))
 
 
 class _Generation(jinja2.ext.Extension):
