@@ -23,15 +23,21 @@ from moemesh.text.tokenizer import ChatFormat, Tokenizer
 _REMEDIES: dict[Kind, tuple[Rewrite, ...]] = {
     Kind.NAME: (rewrites.names_in_text,),
     Kind.INSTRUCTION: (
+        rewrites.joined_parts,
         rewrites.developer_as_system,
         rewrites.one_leading_instruction,
         rewrites.late_instructions_as_user,
         rewrites.leading_instructions_as_user,
     ),
-    Kind.USER_TEXT: (rewrites.alternate_roles,),
-    Kind.ASSISTANT_TEXT: (rewrites.text_before_calls, rewrites.alternate_roles),
+    Kind.USER_TEXT: (rewrites.joined_parts, rewrites.alternate_roles),
+    Kind.ASSISTANT_TEXT: (rewrites.joined_parts, rewrites.text_before_calls, rewrites.alternate_roles),
     Kind.CALL: (rewrites.one_call_a_turn, rewrites.text_before_calls, rewrites.calls_as_text),
-    Kind.RESULT: (rewrites.results_in_order, rewrites.stray_results_as_user, rewrites.results_as_user),
+    Kind.RESULT: (
+        rewrites.joined_parts,
+        rewrites.results_in_order,
+        rewrites.stray_results_as_user,
+        rewrites.results_as_user,
+    ),
 }
 _AFTER_A_REFUSAL = (rewrites.text_before_calls, rewrites.stray_results_as_user, rewrites.results_as_user)
 _CUT = "\ufdd0\ufdd3"  # where a prompt that continues its last message ends; protected text never has it

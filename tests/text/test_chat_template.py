@@ -57,6 +57,8 @@ TEMPLATES = {
     ),
     "parts": turns("({{ m.role }}:{% for part in m.content %}{{ part.text }};{% endfor %})"),
     "parts or string": turns("({{ m.content if m.content is string else m.content | join('|', 'text') }})"),
+    "first part only": turns("({{ m.content if m.content is string else m.content[0].text }})"),
+    "no last call": turns(TURN + "{% if not loop.last %}" + calls(CALL) + "{% endif %}"),
     "first call only": turns(
         "{% if m.tool_calls %}{% set c = m.tool_calls[0] %}" + CALL + "{% else %}" + TURN + "{% endif %}"
     ),
@@ -143,6 +145,8 @@ def test_each_prompt_starts_with_the_one_before(prompt, name):
         ("last system wins", [SYSTEM, ASK, say("system", "L")], "[S](user:Q)(user:L)"),
         ("parts", [SYSTEM, say("user", ["Q", "R"]), ANSWER], "(system:S;)(user:Q;R;)(assistant:A;)"),
         ("parts or string", [say("user", ["Q", "R"])], "(Q|R)"),
+        ("first part only", [say("user", ["Q", "R"])], "(QR)"),
+        ("no last call", ONE_CALL, '(user:Q)(assistant:)<f{"k": 1}>(tool:R)'),
         ("system first", TWO_CALLS, "(user:Q)(assistant:T)<f{}><g{}>(tool:F)(tool:G)"),
         ("system first", TWO_CALLS[:3], "(user:Q)(assistant:T)<f{}><g{}>(tool:)(tool:G)"),
         (

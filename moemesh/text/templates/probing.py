@@ -75,11 +75,15 @@ class _Probe:
             replace(self.dialect.adding(*ids), null_beside_calls=is_null, text_arguments=as_text)
             for ids, is_null, as_text in product(id_forms, (False, True), (False, True))
         ]
-        self._choose([USER, CALL], [*forms, self.dialect.adding(rewrites.calls_as_text)])
-        if repr(_FIRST.arguments) in (self._render([USER, CALL], self.dialect) or ""):
+        after: list[Message] = []
+        if not self._choose([USER, CALL], forms):
+            after = [RESULT]  # a template may take a last assistant's message for the start of the reply
+            if not self._choose([USER, CALL, *after], forms):
+                self._rewrite_if_needed([USER, CALL], rewrites.calls_as_text)
+        if repr(_FIRST.arguments) in (self._render([USER, CALL, *after], self.dialect) or ""):
             self.dialect = replace(self.dialect, text_arguments=True)
         cut = Message("assistant", calls=(replace(_FIRST, arguments='{"key": "val'),))
-        self._choose([USER, cut], [replace(self.dialect, takes_cut_arguments=False)])
+        self._choose([USER, cut, *after], [replace(self.dialect, takes_cut_arguments=False)])
 
     def learn_results(self) -> None:
         forms = [
@@ -146,8 +150,8 @@ class _Probe:
     def _rewrite_if_needed(self, sample: Sequence[Message], rewrite: Rewrite) -> None:
         self._choose(sample, [self.dialect.adding(rewrite)])
 
-    def _choose(self, sample: Sequence[Message], others: Iterable[Dialect]) -> None:
-        """Keeps the dialect if it shows all of the sample, or else takes the first of the others that does."""
+    def _choose(self, sample: Sequence[Message], others: Iterable[Dialect]) -> bool:
+        """Keeps the dialect if it shows all of the sample, or else takes the first other that does. False if none."""
         tracer = Tracer()
         traced = tracer.trace_messages(sample)
         for dialect in (self.dialect, *others):
@@ -155,7 +159,8 @@ class _Probe:
             prompts = (self._run_with(messages, tools) for tools in ([_TOOL], None))
             if any(prompt is not None and not tracer.find_lost(prompt) for prompt in prompts):
                 self.dialect = dialect
-                return
+                return True
+        return False
 
     def _render(self, sample: Sequence[Message], dialect: Dialect) -> str | None:
         return self._run(dialect.write(Chat(sample, self._tool_format)))

@@ -46,7 +46,12 @@ def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
     return [*leading[:-1], longer, *messages[len(leading) :]]
 
 
-# Names and instructions
+# Parts, names and instructions
+
+
+def joined_parts(chat: Chat) -> Iterator[Message]:
+    for message in chat.messages:
+        yield replace(message, parts=(message.text,)) if len(message.parts) > 1 else message
 
 
 def names_in_text(chat: Chat) -> Iterator[Message]:
@@ -273,6 +278,7 @@ def _join_all(messages: Sequence[Message]) -> Message:
 
 # A rewrite comes after those that can make its feature.
 _ORDER: tuple[Rewrite, ...] = (
+    joined_parts,
     names_in_text,
     developer_as_system,
     one_leading_instruction,
