@@ -38,6 +38,13 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def loose_flag(name: str, value: object) -> bool:
+    """Also as 0 or 1, or spelt out, for what other people's programs write."""
+    if isinstance(value, int | str):
+        value = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower(), value)
+    return flag(name, value)
+
+
 def choice(name: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} must be one of {', '.join(allowed)}, not {brief(value)}")

@@ -26,10 +26,11 @@ from moemesh.engine.balancer import Balancer, Planner, Policy, planner, read_pla
 from moemesh.engine.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
 from moemesh.engine.compiler import Compiler
 from moemesh.engine.engine import Description, Engine
+from moemesh.engine.generation_config import checkpoint_defaults
 from moemesh.engine.intake import Intake
 from moemesh.engine.ledger import Ledger
 from moemesh.engine.live_weights import LiveWeights
-from moemesh.engine.options import NO_SPECULATION, check_options, checkpoint_defaults
+from moemesh.engine.options import NO_SPECULATION, check_options
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.runner import Runner
 from moemesh.engine.scheduler import Scheduler

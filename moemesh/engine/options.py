@@ -6,7 +6,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.engine.drafts import MAX_DRAFT
-from moemesh.errors import CheckpointError, InputError, LimitError, brief
+from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.schemas import Schema, check_size, read_schema
 from moemesh.text.tokenizer import check_text
 
@@ -20,44 +20,6 @@ NO_SPECULATION = "speculate needs a model with attention alone; this one has rec
 _FORMS = ("json_schema", "json_mode", "regex", "grammar")
 MAX_TOKEN_ID = 2**31 - 1
 MAX_LISTED_TOKENS = 2**20
-# The option that each field of a generation_config.json sets.
-_GENERATION_FIELDS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "stop_strings": "stop",
-    "suppress_tokens": "suppress_tokens",
-}
-# Fields that change what transformers writes and that have no option here, with the values that switch them off.
-_UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
-    "min_length": (0, 1),
-    "num_beams": (1,),
-    "no_repeat_ngram_size": (0,),
-    "encoder_no_repeat_ngram_size": (0,),
-    "encoder_repetition_penalty": (1,),
-    "bad_words_ids": ([],),
-    "begin_suppress_tokens": ([],),
-    "sequence_bias": ([], {}),
-    "force_words_ids": ([],),
-    "forced_bos_token_id": (),
-    "forced_eos_token_id": (),
-    "exponential_decay_length_penalty": (),
-    "guidance_scale": (1,),
-    "penalty_alpha": (0,),
-    "dola_layers": (),
-    "token_healing": (False,),
-    "watermarking_config": (),
-}
-_UNSUPPORTED_FILTERS: dict[str, tuple[object, ...]] = {
-    "typical_p": (1,),
-    "epsilon_cutoff": (0,),
-    "eta_cutoff": (0,),
-    "top_h": (),
-}
 
 
 @dataclass(frozen=True)
@@ -94,10 +56,13 @@ OPTION_NAMES = tuple(option.name for option in fields(Options))
 def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
     """An option that is None counts as unset."""
     chosen = check_options(given, vocab_size)
-    if len(forms := [name for name in _FORMS if chosen.get(name, False) is not False]) > 1:
+    forms = [name for name in _FORMS if chosen.get(name, False) is not False]
+    if len(forms) > 1:
         raise InputError(f"{' and '.join(forms)} cannot go together")
     if "temperature" not in chosen and not defaults.get("temperature") and _has_filter(chosen, vocab_size):
         chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
+    if "json_schema" in forms or "json_mode" in forms:
+        chosen.setdefault("stop", ())  # the checkpoint's stop strings would leave the JSON unfinished
     settings = {**defaults, **chosen}
     least = settings.get("min_tokens", 0)
     most = settings.get("max_tokens")
@@ -112,32 +77,6 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
 def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     checks.known_names("option", given, OPTION_NAMES)
     return {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
-
-
-def checkpoint_defaults(generation_config: Mapping[str, Any], origin: str = "generation_config.json") -> dict[str, Any]:
-    """The options that a generation_config.json sets. Unless it asks for sampling, decoding is greedy."""
-    try:
-        return _read_defaults({key: value for key, value in generation_config.items() if value is not None})
-    except InputError as error:
-        raise CheckpointError(f"{origin}: {error}") from None
-
-
-def _read_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    defaults = {}
-    for key, name in _GENERATION_FIELDS.items():
-        if key in given:
-            try:
-                defaults[name] = _check(name, given[key], MAX_TOKEN_ID + 1)
-            except InputError as error:
-                raise error if key == name else InputError(f"{key}: {error}") from None
-    if "do_sample" in given:
-        samples = checks.flag("do_sample", given["do_sample"])
-        defaults["temperature"] = defaults.get("temperature", 1.0) if samples else 0.0
-    unsupported = _UNSUPPORTED_FIELDS | (_UNSUPPORTED_FILTERS if defaults.get("temperature") else {})
-    for key, off in unsupported.items():
-        if key in given and given[key] not in off:
-            raise InputError(f"{key}={brief(given[key])} is not supported; remove it from a local copy of the model")
-    return defaults
 
 
 def _has_filter(chosen: Mapping[str, Any], vocab_size: int) -> bool:

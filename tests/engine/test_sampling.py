@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import moemesh
 from moemesh.engine import loading, sampler
-from moemesh.engine.options import checkpoint_defaults
+from moemesh.engine.generation_config import checkpoint_defaults
 from moemesh.kernels.selection import Kernels
 from tests.support import assert_close, copy_model, load_tiny, log_softmax, random_prompts, read_tensors, write_tensors
 
@@ -193,6 +193,15 @@ def test_a_generation_configs_stops_and_bans():
     assert checkpoint_defaults(config) == {"stop": ("###",), "suppress_tokens": {3, 10**6}, "min_tokens": 4, "top_k": 0}
     switched_off = {"num_beams": 1, "bad_words_ids": None, "min_length": 0, "typical_p": 0.5, "do_sample": False}
     assert checkpoint_defaults(switched_off) == {"temperature": 0}
+    overruled = {"min_length": 9, "min_new_tokens": 0, "do_sample": 1}
+    assert checkpoint_defaults(overruled) == {"min_tokens": 0, "temperature": 1}
+
+
+def test_a_checkpoints_stop_string_leaves_json_whole_and_a_callers_does_not(engine, monkeypatch):
+    monkeypatch.setitem(engine._intake.default_options, "stop", ("#",))
+    assert engine.generate(PROMPT, regex="a#b").text == "a"
+    assert engine.generate(PROMPT, json_schema={"const": "a#b"}).text == '"a#b"'
+    assert engine.generate(PROMPT, json_schema={"const": "a#b"}, stop="#").text == '"a'
 
 
 @pytest.mark.parametrize(
