@@ -23,7 +23,7 @@ def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **opti
     source = os.fspath(model) if isinstance(model, os.PathLike) else model
     wanted = source, load_defaults | arguments | {"progress": None}
     with _lock:
-        if not _kept or _kept[0][0] != wanted:
+        if not _kept or _kept[0][0] != wanted or _kept[0][1]._worker.has_stopped:
             _kept.clear()  # first, since there may not be room for two
             _kept.append((wanted, load(model, **arguments)))
         engine = _kept[0][1]

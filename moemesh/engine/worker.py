@@ -202,8 +202,11 @@ class Worker:
         self.runner.finish()
 
     def _read_inbox(self) -> bool:
-        """Handles the messages that have come, waiting for one if nothing else can be done. False means stop."""
-        while self._is_stalled or not self._inbox.empty():
+        """Handles the messages that have come, waiting for one if nothing else can be done. False means stop.
+
+        Later ones wait for the next turn, or a few busy callers could keep every step from running.
+        """
+        for _ in range(max(self._inbox.qsize(), self._is_stalled)):
             message = self._inbox.get()
             self._is_stalled = False
             if message is None:

@@ -242,4 +242,7 @@ def test_the_shortcut_reuses_its_engine(engine, chat_model, monkeypatch):
     arguments = {"model": chat_model, "devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_batch_tokens": 1}
     for same_engine in {}, {"model": str(chat_model), "speculate": 3, "tp": 1, "progress": False}:
         assert moemesh.generate("The", **arguments | same_engine, **WANDER) == engine.generate("The", **WANDER)
-    assert shortcut._kept[0][1].stats().generated_tokens == 60
+    ((_, kept),) = shortcut._kept
+    assert kept.stats().generated_tokens == 60
+    kept._worker.abort("of a test")
+    assert moemesh.generate("The", **arguments, max_tokens=1).token_ids

@@ -1,5 +1,6 @@
 """A fault in one request's own code fails that request alone."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,6 +82,23 @@ def test_a_listener_that_always_raises_loses_only_its_own_request(engine):
     engine._worker.submit(engine._intake.continuations([[9]], {"max_tokens": 1}), lambda event: heard.append(event) / 0)
     assert engine.generate(PROMPT, **OPTIONS).completion_tokens == 12
     assert isinstance(heard[-1], MoemeshError) and engine._worker.problem is None
+
+
+def test_callers_who_always_have_a_message_waiting_do_not_stop_the_steps(engine):
+    """As several clients that score prompts do."""
+    worker = engine._worker
+    is_done = threading.Event()
+
+    def post_again():
+        if not is_done.is_set():
+            worker._post(post_again)
+
+    with ThreadPoolExecutor() as pool:
+        post_again()
+        try:
+            assert pool.submit(engine.generate, PROMPT, **OPTIONS).result(60).completion_tokens == 12
+        finally:
+            is_done.set()
 
 
 def test_a_step_that_fails_under_a_pause_fails_its_requests_and_not_the_pause(engine, monkeypatch):
