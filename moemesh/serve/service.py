@@ -1,6 +1,7 @@
 """The one request path under both protocols. All of it runs on the server's event loop."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
@@ -28,6 +29,8 @@ THREADS = 64  # that tokenise and compile grammars; enough that a few slow reque
 CONTROL_THREADS = 4
 MAX_CHANGES = 256  # in hand at once
 
+logger = logging.getLogger(__name__)
+
 
 class Service:
     def __init__(self, engine: Engine, settings: Settings) -> None:
@@ -42,6 +45,7 @@ class Service:
         self._pool = ThreadPoolExecutor(THREADS, "moemesh-request")
         self._controls = ThreadPoolExecutor(CONTROL_THREADS, "moemesh-control")
         self._changes = 0
+        self._ignored_fields: set[str] = set()
         self._mail: deque[tuple[Job, Any]] = deque()
         self._is_mail_announced = False
 
@@ -69,6 +73,12 @@ class Service:
         if not isinstance(model, str) or (adapter := model.removeprefix(f"{self.name}:")) not in self.engine.adapters:
             raise NotFound(f"the model {brief(model)} is not served here; {self.name!r} is")
         return adapter
+
+    def note_ignored(self, field: str, value: object) -> None:
+        """For a value that changes no answer. The log gets the first of each field."""
+        if field not in self._ignored_fields:
+            self._ignored_fields.add(field)
+            logger.warning("A request's %s has %s, which has no effect here.", field, brief(value))
 
     async def administer[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """For a change to the model, which may wait long, so each has a thread. It is dropped if its client leaves."""

@@ -63,6 +63,10 @@ def test_over_http(engine, server):
     assert logprobs(model="a") == logprobs(model="tiny:a") == logprobs(lora_path="a") == want != logprobs()
     assert post("stop_expert_distribution_record")["success"]
     assert np.sum(post("dump_expert_distribution_record")["logical_count"]) == 5 * 4 * 2 * 3
+    assert logprobs(model="a", lora_path=str(ADAPTERS / "fused")) == want
+    engine.load_adapter("b", ADAPTERS / "down_only")
+    assert "different adapters" in post("v1/completions", prompt=[5], model="a", adapter="b")["error"]["message"]
+    engine.unload_adapter("b")
     assert [model["id"] for model in requests.get(f"{server.url}/v1/models").json()["data"]] == ["tiny", "a"]
     assert 'moemesh_expert_utilization{steps="100"}' in requests.get(f"{server.url}/metrics").text
 

@@ -188,7 +188,7 @@ def test_an_update_aborts_only_once_it_is_checked_and_even_from_behind_another(e
 
     version, endless = engine.stats().weight_version, start_endless()
     assert not update(MODELS / "qwen3_moe", abort_all_requests=True)["success"] and engine.stats().running
-    patient = pool.submit(update, FOLDER)
+    patient = pool.submit(update, FOLDER, load_format="fastsafetensors")
     wait_for_changes(engine, 1)
     assert not update("/missing", abort_all_requests=True)["success"] and engine.stats().running
     assert update(FOLDER, abort_all_requests=True)["weight_version"] == version + 2

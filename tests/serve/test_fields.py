@@ -11,8 +11,10 @@ from moemesh.serve.http.completions import _TextChoice
 from moemesh.serve.http.text_logprobs import Echo, echo_of, text_logprobs
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.stream import TextStream
-from tests.serve.conftest import ENDLESS, MESSAGES, THINK, post_and_keep_open
+from tests.serve.conftest import ENDLESS, MESSAGES, THINK, UNTHINKING, post_and_keep_open
 from tests.support import FIXTURES, wait_until
+
+ONE = {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}
 
 
 def post(server, route, **body):
@@ -158,16 +160,36 @@ def test_both_spellings_of_the_templates_options_count(server):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("v1/chat/completions", {"logprobs": False, "top_logprobs": 1}, "cannot go with"),
-        ("v1/chat/completions", {"stream_options": {"include_usage": "false"}}, "true or false"),
-        ("v1/chat/completions", {"stream_options": {"include_usgae": True}}, "did you mean"),
-        ("v1/chat/completions", {"adapter": "a", "lora_path": "b"}, "different adapters"),
-        ("v1/chat/completions", {"json_mode": False, "response_format": {"type": "json_object"}}, "contradicts"),
+        ("v1/chat/completions", {"stream_options": {"include_usage": "no"}}, "true or false"),
+        ("v1/chat/completions", {"json_schema": {"type": "null"}, "response_format": ONE}, "contradicts"),
         ("update_weights_from_disk", {"model_path": "/missing", "load_format": "dummy"}, "load_format"),
-        ("pause_generation?mode=in_place", {}, "JSON body"),
     ],
 )
-def test_a_field_that_would_have_no_effect_is_refused(server, route, body, cause):
+def test_a_field_that_cannot_be_honoured_is_refused(server, route, body, cause):
     asked = {"messages": MESSAGES, "max_tokens": 1} if "chat" in route else {}
     answer = requests.post(f"{server.url}/{route}", json=asked | body)
     assert answer.status_code == 400 and cause in answer.text
+
+
+def test_fields_that_clients_send_to_spare_change_no_answer(server, caplog):
+    def choice(**fields):
+        (only,) = post(server, "chat/completions", messages=MESSAGES, **UNTHINKING, **fields).json()["choices"]
+        return only
+
+    assert choice(max_tokens=9, max_completion_tokens=2, logprobs=False, top_logprobs=50) == choice(max_tokens=2)
+    assert choice(json_schema='{"const": 1}', response_format=ONE)["message"]["content"] == "1"
+    assert choice(json_mode=False, response_format={"type": "json_object"}, max_tokens=1)["message"]["content"] == "{"
+    for wanted, has_usage in {1: True, "true": True, 0: False, "false": False}.items():
+        options = {"include_usage": wanted, "chunk_usage": True}
+        chunks = events(post(server, "completions", prompt="a", max_tokens=1, stream=True, stream_options=options))
+        assert ("usage" in chunks[-1]) == has_usage
+    assert caplog.text.count("chunk_usage") == caplog.text.count("top_logprobs") == 1
+
+
+def test_an_admin_routes_field_may_be_in_the_url(engine, server):
+    engine.pause()
+    with post_and_keep_open(server, {"prompt": "a"}):
+        wait_until(lambda: engine.stats().waiting)
+        assert requests.post(f"{server.url}/pause_generation?mode=in_place").ok and engine.stats().waiting
+        assert requests.post(f"{server.url}/pause_generation?mode=abort").ok and not engine.stats().waiting
+    engine.resume()

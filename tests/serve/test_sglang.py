@@ -42,6 +42,8 @@ def test_unset_numbers_are_off_whatever_the_models_defaults(engine, scheduler, m
     monkeypatch.setitem(engine._intake.default_options, "repetition_penalty", 0.01)
     assert engine.generate([5, 6], max_tokens=9).token_ids != want
     assert ask(scheduler, sampling={"max_new_tokens": 9})[1].output_ids == want
+    negative = {"max_new_tokens": 9, "top_k": -2, "stream_interval": -1}
+    assert ask(scheduler, sampling=negative, data_parallel_rank=-1)[1].output_ids == want
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,6 @@ def test_unset_numbers_are_off_whatever_the_models_defaults(engine, scheduler, m
         ({"token_ids_logprob": [0]}, "token_ids_logprob is not supported"),
         ({"sampling": {"custom_params": {"thinking_budget": 3}}}, "custom_params is not supported"),
         ({"data_parallel_rank": 1}, "data_parallel_rank must be 0"),
-        ({"return_logprob": True, "logprob_start_len": 3}, "logprob_start_len"),
         ({"prompt": []}, "takes token ids"),
     ],
     ids=str,
@@ -74,9 +75,9 @@ def test_the_prompts_log_probabilities_and_no_new_tokens(engine, scheduler):
     assert scores.token_ids == [7, 8, 9] and not scores.token_logprobs[0].HasField("value")
     assert_close([score.value for score in scores.token_logprobs[1:]], [want[2, 8], want[3, 9]])
     assert [list(top.token_ids) for top in scores.top_logprobs] == [[], [want[2].argmax()], [want[3].argmax()]]
-    assert not ask(scheduler, prompt, {"max_new_tokens": 1}, return_logprob=True, logprob_start_len=-1)[1].HasField(
-        "input_logprobs"
-    )
+    for outside in (-1, 9):
+        _, complete = ask(scheduler, prompt, {"max_new_tokens": 1}, return_logprob=True, logprob_start_len=outside)
+        assert complete.output_logprobs.token_ids and not complete.HasField("input_logprobs")
 
 
 def test_min_new_tokens_and_the_stream_interval(scheduler):
@@ -109,10 +110,8 @@ def test_loads(engine, scheduler):
     assert load.max_total_num_tokens == load.memory.token_capacity == 8192
     arrays = jax.tree.leaves(nnx.state(engine.model))
     assert load.memory.weight_gb * 2**30 == sum(array.nbytes for array in arrays)
-    assert not loads(include=["core"], dp_rank=0).loads[0].HasField("memory")
+    assert not loads(include=["core", "disks"], dp_rank=0).loads[0].HasField("memory")
     assert not loads(dp_rank=1).loads
-    with pytest.raises(grpc.RpcError, match="a section in include"):
-        loads(include=["disks"])
 
 
 def test_the_other_methods(engine, scheduler, served_model):

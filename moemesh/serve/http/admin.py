@@ -14,8 +14,9 @@ from moemesh.text.tokenizer import check_text
 
 def _update_weights(engine: Engine, body: Json) -> Json:
     source = check_text("model_path", required(body, "model_path"))
-    checks.choice("load_format", body.get("load_format", "auto"), ("auto", "safetensors"))
-    aborts = checks.flag("abort_all_requests", body.get("abort_all_requests", False))
+    if body.get("load_format") == "dummy":  # any other only names a reader, and the files show which they need
+        raise InputError("load_format='dummy' asks for random weights, which an update cannot give")
+    aborts = checks.loose_flag("abort_all_requests", body.get("abort_all_requests", False))
     return {"weight_version": engine._update_weights(source, aborts=aborts)}
 
 
@@ -52,9 +53,8 @@ async def administer(service: Service, request: web.Request) -> web.StreamRespon
     assert request.match_info.route.resource is not None
     action, fields = ROUTES[request.match_info.route.resource.canonical]
     try:
-        if misplaced := [name for name in fields if name in request.query]:
-            raise InputError(f"{misplaced[0]} belongs in the JSON body, not in the URL")
-        body = await read_body(service, request, fields)
+        in_url = {name: request.query[name] for name in fields if name in request.query}
+        body = in_url | await read_body(service, request, fields)
         result = await (service.administer if action in _CHANGES else service.control)(action, service.engine, body)
     except web.HTTPException:
         raise

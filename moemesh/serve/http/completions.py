@@ -17,7 +17,6 @@ from moemesh.engine.options import MAX_LOGPROBS, Options, resolve_options
 from moemesh.engine.prompts import is_batch
 from moemesh.engine.requests import Reading
 from moemesh.engine.results import Completion, Delta, TokenLogprob
-from moemesh.errors import InputError
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
 from moemesh.serve.http.text_logprobs import Echo, PlacedToken, TokenPlacer, echo_of, text_logprobs
@@ -30,7 +29,8 @@ _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "r
 _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
 _CHUNKS_PER_WRITE = 16  # of those that are ready; none waits for another
 _NO_ECHO = Echo()
-_STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
+_RUNNING_USAGE = "continuous_usage_stats"
+_STREAM_OPTIONS = {"include_usage", _RUNNING_USAGE, "include_obfuscation"}
 
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
@@ -39,11 +39,11 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
     options["template_options"] = _template_options(body)
     options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
-    top = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_LOGPROBS)
-    if checks.flag("logprobs", body.get("logprobs", top > 0)):
-        options["logprobs"] = top
+    top = body.get("top_logprobs", 0)
+    if checks.flag("logprobs", body.get("logprobs", bool(top))):
+        options["logprobs"] = checks.integer("top_logprobs", top, 0, MAX_LOGPROBS)
     elif top:
-        raise InputError(f"top_logprobs={top} cannot go with logprobs=false")
+        service.note_ignored("top_logprobs, beside logprobs=false,", top)
     answer = _ChatAnswer(service, body)
     messages = required(body, "messages")
     async with service.generate([messages], options, is_chat=True, is_streamed=answer.is_streamed) as job:
@@ -137,10 +137,11 @@ class _Answer(ABC):
         self.tokenizer = service.engine.tokenizer
         self.is_streamed = checks.flag("stream", body.get("stream", False))
         given = as_object("stream_options", body.get("stream_options", {}))
-        checks.known_names("stream option", given, _STREAM_OPTIONS)
-        wanted = [name for name, value in given.items() if value is not None and checks.flag(name, value)]
-        self._ends_with_usage = "include_usage" in wanted
-        self._has_running_usage = "continuous_usage_stats" in wanted
+        self._ends_with_usage = checks.loose_flag("include_usage", given.get("include_usage") or False)
+        self._has_running_usage = checks.loose_flag(_RUNNING_USAGE, given.get(_RUNNING_USAGE) or False)
+        unknown = given.keys() - _STREAM_OPTIONS
+        if unknown:
+            service.note_ignored("stream_options", min(unknown))
         self._head = {
             "id": f"{self.names[0]}-{secrets.token_hex(12)}",
             "object": self.names[2 if self.is_streamed else 1],

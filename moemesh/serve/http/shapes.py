@@ -10,6 +10,7 @@ from moemesh.errors import InputError, brief
 from moemesh.serve.http.encoding import LazyArray, array_of
 from moemesh.serve.http.wire import Json, as_object
 from moemesh.serve.service import Service
+from moemesh.text.schemas import read_schema
 from moemesh.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -17,12 +18,16 @@ SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora
 
 
 def adapter_of(service: Service, body: Json) -> Any:
-    """SGLang's clients name it as `lora_path`."""
+    """SGLang's clients name it as `lora_path`. Beside another name, that may also be the place of its files."""
     given = service.adapter_for(body.get("model")), body.get("adapter"), body.get("lora_path")
-    names = [name for name in given if name is not None]
-    if any(name != names[0] for name in names):
-        raise InputError(f"model, adapter and lora_path name different adapters: {brief(names)}")
-    return names[0] if names else None
+    name, *others = [name for name in given if name is not None] or [None]
+    for other in others:
+        if other == name:
+            continue
+        if other in service.engine.adapters:
+            raise InputError(f"model, adapter and lora_path name different adapters: {brief([name, other])}")
+        service.note_ignored("second name for its adapter", other)
+    return name
 
 
 def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
@@ -33,10 +38,12 @@ def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
         options["top_p"] = 1e-9
     if type(options.get("seed")) is int:
         options["seed"] %= 2**64
-    for name, value in _format_options(wanted_format).items():
-        if options.setdefault(name, value) != value:
-            raise InputError(f"{name} contradicts the format that the request also has; give one of them")
-    return options
+    from_format = _format_options(wanted_format)
+    if "json_schema" in options and "json_schema" in from_format:
+        own, other = (read_schema("json_schema", given["json_schema"]) for given in (options, from_format))
+        if own != other:
+            raise InputError("json_schema contradicts the format that the request also has; give one of them")
+    return options | from_format
 
 
 def _format_options(wanted: Any) -> Json:

@@ -6,6 +6,7 @@ import json
 import time
 import zipfile
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from smg_grpc_proto.generated import common_pb2 as common
@@ -17,7 +18,7 @@ from moemesh.convert.hub import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
 from moemesh.errors import InputError, brief
 from moemesh.redaction import without_secrets
 from moemesh.serve.rpc import sglang_messages as messages
-from moemesh.serve.rpc.sglang_loads import Loads
+from moemesh.serve.rpc.sglang_loads import SECTIONS, Loads
 from moemesh.serve.service import Service
 from moemesh.text.structural_tags import tags_to_lark
 
@@ -42,10 +43,13 @@ class SglangService:
         async with self._service.admit_generations([prompt], options, **settings, request_id=request.request_id) as job:
             if start is not None:
                 ((scores, _),) = await self._service.score([prompt], options["logprobs"], options.get("adapter"))
-                responses.input_logprobs = messages.write_input_logprobs(prompt[start:], scores[start:])
+                write = messages.write_input_logprobs
+                responses.input_logprobs = await self._service.run(write, prompt[start:], scores[start:])
             self._service.start(job)
             async for delta in job:
-                for response in responses.to(delta, job.requests[delta.index].reused or 0):
+                answer = partial(responses.to, delta, job.requests[delta.index].reused or 0)
+                may_be_large = request.return_logprob and delta.completion is not None
+                for response in await self._service.run(answer) if may_be_large else answer():
                     yield response
 
     async def Embed(self, request: Any) -> Any:
@@ -117,6 +121,9 @@ class SglangService:
         return response
 
     async def GetLoads(self, request: Any) -> Any:
+        unknown = set(request.include).difference(SECTIONS)
+        if unknown:
+            self._service.note_ignored("include", min(unknown))
         return await self._service.control(self._loads.report, request)
 
     async def GetTokenizer(self, request: Any) -> AsyncIterator[Any]:

@@ -8,7 +8,6 @@ import jax
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 import moemesh
-from moemesh import checks
 from moemesh.engine.engine import Engine
 from moemesh.engine.results import Stats
 
@@ -27,7 +26,7 @@ class Loads:
 
     def report(self, request: Any) -> Any:
         """It waits for the engine's thread."""
-        sections = {checks.choice("a section in include", name, SECTIONS) for name in request.include}
+        sections = set(request.include)
         if not sections or "all" in sections:
             sections = set(SECTIONS)
         loads = [] if request.dp_rank else [self._load(sections)]

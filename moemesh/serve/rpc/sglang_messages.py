@@ -35,7 +35,7 @@ def check_fields(message: Any) -> None:
         is_empty = isinstance(value, Message) and not value.ByteSize()
         if descriptor.name not in known and not is_empty:
             raise InputError(f"{descriptor.name} is not supported")
-    if getattr(message, "data_parallel_rank", 0):
+    if getattr(message, "data_parallel_rank", 0) > 0:
         raise InputError("data_parallel_rank must be 0: this is one worker, which chooses the data row itself")
     if any(getattr(message, "token_type_ids", ())):
         raise InputError("token_type_ids is not supported")
@@ -54,7 +54,7 @@ def read_sampling(request: Any, max_context: int) -> dict[str, Any]:
     options = {
         "temperature": given.temperature,
         "top_p": given.top_p or 1.0,
-        "top_k": given.top_k,
+        "top_k": max(given.top_k, 0),
         "min_p": given.min_p,
         "frequency_penalty": given.frequency_penalty,
         "presence_penalty": given.presence_penalty,
@@ -79,9 +79,8 @@ def first_scored(request: Any) -> int | None:
     """Where the prompt's log-probabilities begin, if they are wanted."""
     if not request.return_logprob:
         return None
-    length = len(request.tokenized.input_ids)
-    start = checks.integer("logprob_start_len", request.logprob_start_len, -1, length)
-    return start if 0 <= start < length else None
+    start = request.logprob_start_len
+    return start if 0 <= start < len(request.tokenized.input_ids) else None
 
 
 def write_input_logprobs(tokens: Sequence[int], scores: Sequence[TokenLogprob]) -> Any:
@@ -110,7 +109,7 @@ class Responses:
         given = request.sampling_params
         self._request = request
         self._only_prefills = given.HasField("max_new_tokens") and not given.max_new_tokens
-        self._interval = checks.integer("stream_interval", given.stream_interval, 0)
+        self._interval = given.stream_interval
         self._progress: dict[int, _Progress] = {}
         self.input_logprobs: Any = None
 
