@@ -254,9 +254,12 @@ def _generation_defaults(
     name = "generation_config.json"
     generation = Config(files.read_json(name), files.label(name)) if files.exists(name) else _legacy_generation(config)
     ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
+    defaults = checkpoint_defaults(generation.fields, generation.origin)
     if tokenizer:
         ends = [*ends, *tokenizer.eos_token_ids]
-    return checkpoint_defaults(generation.fields, generation.origin), frozenset(ends)
+    elif defaults.pop("stop", None):  # every request would be refused
+        logger.warning("%s: stop_strings are ignored, because the checkpoint has no tokenizer", generation.origin)
+    return defaults, frozenset(ends)
 
 
 def _legacy_generation(config: Config) -> Config:

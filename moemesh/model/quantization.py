@@ -87,12 +87,20 @@ def _refuse_other_descriptions(config: Config, *, is_described: bool) -> None:
     """`is_described` says that the model has a `quantization_config`, which may then explain a narrow type."""
     for name in _OTHER_SECTIONS:
         settings = config.fields.get(name)
-        if settings and settings != config.fields.get("quantization_config"):
+        if settings and settings != config.fields.get("quantization_config") and not _is_only_pruned(settings):
             raise _unsupported(f"{config.origin}, {name}", settings)
     config.require(expert_dtype="fp8" if is_described else "bfloat16")
     for name in ("dtype", "torch_dtype"):
         if not is_described and _NARROW_TYPE.search(str(config.fields.get(name))):
             raise config.error(f"{name}={brief(config.fields[name])} is not supported without a quantization_config")
+
+
+def _is_only_pruned(settings: object) -> bool:
+    """compressed-tensors also describes plain floats, of which some are zero."""
+    match settings:
+        case {"sparsity_config": {"format": "dense"}, **others}:
+            return not others.get("config_groups") and not others.get("quantization_config")
+    return False
 
 
 def _unsupported(origin: str, settings: object) -> CheckpointError:

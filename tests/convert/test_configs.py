@@ -71,14 +71,16 @@ def test_a_window_that_changes_nothing():
     assert build("llama", sliding_window=0).max_context == 256
 
 
-def test_fields_that_transformers_leaves_idle(tmp_path, caplog):
-    """A window in a family that has none, a quantiser's leftover file, and filters with no `do_sample`."""
-    copy_model(tmp_path, "llama", sliding_window=8, temperature=50.0, top_k=1)
+def test_fields_that_are_idle(tmp_path, caplog):
+    """A window in a family that has none, what a quantiser left, filters with no `do_sample`, stops with no text."""
+    pruned = {"sparsity_config": {"format": "dense"}}
+    generation = {"temperature": 50.0, "top_k": 1, "stop_strings": ["x"]}
+    copy_model(tmp_path, "llama", sliding_window=8, compression_config=pruned, **generation)
     (tmp_path / "generation_config.json").unlink()
     (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
     reference = expected("llama")
     prompt = reference["token_ids"].tolist()
-    with load_tiny(tmp_path, max_batch_tokens=32, one_bucket=True) as engine:
+    with load_tiny(tmp_path) as engine:
         assert_matches_reference(engine, "llama")
 
         def first_tokens(**options):
@@ -87,6 +89,7 @@ def test_fields_that_transformers_leaves_idle(tmp_path, caplog):
         assert first_tokens(top_k=0, ignore_eos=True) == {reference["logits"][-1].argmax()}
         assert len(first_tokens(temperature=50.0, ignore_eos=True)) > 1
     assert "sliding_window=8 is ignored" in caplog.text
+    assert "stop_strings are ignored" in caplog.text
 
 
 def test_generation_fields_of_the_config_count_only_with_no_generation_config(tmp_path):
