@@ -31,7 +31,7 @@ class Workload:
         def seconds(new_tokens: int) -> float:
             prompts = random.integers(engine.model.vocab_size, size=(self.batch, self.prompt_tokens))
             start = time.perf_counter()
-            engine.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True, stop=[])
+            engine.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
             return time.perf_counter() - start
 
         timings = [(seconds(1), seconds(self.new_tokens)) for _ in range(1 + self.runs)][1:]  # the first compiles

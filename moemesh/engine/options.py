@@ -61,8 +61,8 @@ def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         raise InputError(f"{' and '.join(forms)} cannot go together")
     if "temperature" not in chosen and not defaults.get("temperature") and _has_filter(chosen, vocab_size):
         chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
-    if "json_schema" in forms or "json_mode" in forms:
-        chosen.setdefault("stop", ())  # the checkpoint's stop strings would leave the JSON unfinished
+    if chosen.get("ignore_eos") or "json_schema" in forms or "json_mode" in forms:
+        chosen.setdefault("stop", ())  # the checkpoint's stop strings would cut a timed run or the JSON short
     settings = {**defaults, **chosen}
     least = settings.get("min_tokens", 0)
     most = settings.get("max_tokens")

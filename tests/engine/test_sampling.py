@@ -197,9 +197,10 @@ def test_a_generation_configs_stops_and_bans():
     assert checkpoint_defaults(overruled) == {"min_tokens": 0, "temperature": 1}
 
 
-def test_a_checkpoints_stop_string_leaves_json_whole_and_a_callers_does_not(engine, monkeypatch):
+def test_where_a_checkpoints_stop_strings_apply(engine, monkeypatch):
     monkeypatch.setitem(engine._intake.default_options, "stop", ("#",))
     assert engine.generate(PROMPT, regex="a#b").text == "a"
+    assert engine.generate(PROMPT, regex="a#b", ignore_eos=True).text == "a#b"
     assert engine.generate(PROMPT, json_schema={"const": "a#b"}).text == '"a#b"'
     assert engine.generate(PROMPT, json_schema={"const": "a#b"}, stop="#").text == '"a'
 
