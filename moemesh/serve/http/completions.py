@@ -35,7 +35,7 @@ _STREAM_OPTIONS = {"include_usage", _RUNNING_USAGE, "include_obfuscation"}
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(service, request, _CHAT, modalities=["text"])
-    options = sampling_options(service, body, body.get("response_format"))
+    options = await service.run(sampling_options, service, body, body.get("response_format"))
     options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
     options["template_options"] = _template_options(body)
     options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
@@ -52,7 +52,7 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(service, request, (*_COMMON, "prompt", "echo"), best_of=1, suffix="")
-    options = sampling_options(service, body, body.get("response_format"))
+    options = await service.run(sampling_options, service, body, body.get("response_format"))
     options["logprobs"] = body.get("logprobs")
     prompt = required(body, "prompt")
     prompts = prompt if is_batch(prompt) else [prompt]

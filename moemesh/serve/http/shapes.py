@@ -31,7 +31,7 @@ def adapter_of(service: Service, body: Json) -> Any:
 
 
 def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
-    """Each of the engine's options is a field of the same name."""
+    """Each of the engine's options is a field of the same name. A large schema takes long, so keep it off the loop."""
     options = {name: body[name] for name in OPTION_NAMES if name in body and name != "logprobs"}
     options["adapter"] = adapter_of(service, body)
     if options.get("top_p") == 0:  # only the likeliest token
