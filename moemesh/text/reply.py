@@ -93,15 +93,20 @@ class Prose:
         self._space: list[str] = []  # held back until words follow
         self._space_before_gap: str | None = None  # None unless markup has come since the last words
         self.has_words = False
-        self.is_in_code = False  # after an odd number of backticks
+        self._is_fenced = False  # at the start of this line
+        self._backticks = 0  # in this line
         self.last = ""  # the character before the present place; empty after markup
 
     @property
     def is_in_gap(self) -> bool:
         return self._space_before_gap is not None
 
+    @property
+    def is_in_code(self) -> bool:
+        return self._is_fenced != (self._backticks % 2 == 1)
+
     def add(self, text: str) -> None:
-        self.is_in_code ^= text.count("`") % 2 == 1
+        self._count_backticks(text)
         self.last = text[-1:] or self.last
         body = text.rstrip()
         if body and self.is_in_gap:
@@ -128,6 +133,16 @@ class Prose:
         if not self.is_in_gap:
             self._sink("".join(self._space))
             self._space.clear()
+
+    def _count_backticks(self, text: str) -> None:
+        """A fence lasts beyond its line, and a lone backtick does not."""
+        *lines, rest = text.split("\n")
+        for line in lines:
+            self._backticks += line.count("`")
+            if self._backticks >= len("```"):
+                self._is_fenced = self.is_in_code
+            self._backticks = 0
+        self._backticks += rest.count("`")
 
 
 def to_json(value: object) -> str:

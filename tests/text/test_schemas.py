@@ -243,6 +243,17 @@ def test_a_strict_call_with_its_models_usual_slip_is_enforced_too(name, old, new
     assert calls_of(join(pieces_of(tokenizer, tokenizer.encode(text, markers=True), is_enforced=True))) == CALLS
 
 
+def test_beside_a_strict_tool_glm_may_reason_on_a_new_line_and_give_others_any_key(tmp_path):
+    tokenizer = tokenizer_for("glm", "ordinary", tmp_path)
+    for text in "\n<think>Hmm.</think>\nHello.", REPLIES["glm"].replace(">n<", ">-n<"):
+        assert is_allowed(tokenizer, text, strict_tools=frozenset(["now"]))
+
+
+@pytest.mark.parametrize("key", ["inputSchema", "input_schema"])
+def test_a_tool_as_mcp_or_anthropic_declares_it_keeps_its_parameters(key):
+    assert read_tools([{"name": "f", key: record(a=FLAG)}]) == {"f": record(a=FLAG)}
+
+
 def test_under_a_grammar_a_call_that_escaped_it_is_text(tmp_path):
     tokenizer = tokenizer_for("qwen", "ordinary", tmp_path)
     text = '{"name": "note", "arguments": {}}'

@@ -73,7 +73,7 @@ class ToolFormat(ABC):
     def start_call(self, reply: Reply, written: str, *, must_be_declared: bool = False) -> str | None:
         """The call's name, or None if it is no call. A tool that was not declared is the caller's to refuse."""
         name = self.names.find(written)
-        if name is None and is_name(written) and not must_be_declared:
+        if name is None and is_name(written) and written.strip(".") and not must_be_declared:
             name = written
         if name is not None:
             reply.start_call(name, self.new_id())
@@ -118,4 +118,5 @@ class ToolFormat(ABC):
         reasoning = lark.anything_until(END_THINK, "".join([THINK, *(self.openers if self.tools else ())]))
         if self.thinks:
             return f"{reasoning} {space} {answer}"
-        return f"({lark.markup(THINK)} {reasoning} {space})? {answer}"
+        lead = "" if space else SPACE  # GLM starts on a new line, which free text would take, and bar the reasoning
+        return f"({lead} {lark.markup(THINK)} {reasoning} {space})? {answer}"

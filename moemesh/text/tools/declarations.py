@@ -12,6 +12,8 @@ MAX_TOOLS = 1024
 MAX_NAME = 256
 NAME_LETTERS = re.compile(r"[\w.:/-]*")
 _NAMESPACE = re.compile(r"^(functions?|tools?)[.:/_-]+")
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 type Tools = dict[str, Schema]  # each one's parameters
 
@@ -30,7 +32,7 @@ def read_tools(declarations: Any) -> Tools:
             raise InputError(
                 f"a tool needs a name of its own, in letters, digits and _.:/- only; got {brief(declaration)}"
             )
-        parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+        parameters = next(filter(None, map(function.get, _SCHEMA_KEYS)), _NO_PARAMETERS)
         tools[name] = read_schema(f"the parameters of {name}", parameters) | {"type": "object"}
     return tools
 

@@ -1,6 +1,7 @@
 """The formats with a section of calls, each of which has a heading and then its arguments in JSON."""
 
 import re
+import string
 from functools import cached_property
 
 from moemesh.text.lark import Lark, literal
@@ -51,7 +52,7 @@ class KimiK2(ToolFormat):
             yield from scanner.accept(begin)
             heading = yield from self.read_heading(scanner)
             has_middle = scanner.has_read(middle, mark) or (yield from scanner.is_next(middle))
-            has_arguments = not is_bare and (yield from scanner.is_next("{", end, *FENCES))
+            has_arguments = not is_bare and (yield from scanner.is_next("{", end, self.closer, *FENCES))
             if not (has_middle or has_arguments) or not self.start_headed_call(reply, heading):
                 scanner.rewind(mark)
                 return
@@ -69,6 +70,7 @@ class KimiK2(ToolFormat):
 
     def start_headed_call(self, reply: Reply, heading: str) -> bool:
         """The id gets the usual form, since the model will read it in the next prompt."""
+        heading = self._punctuated(heading)
         numbered = _NUMBERED.fullmatch(heading)
         stem = numbered["name"] if numbered else heading
         as_usual = heading.removeprefix("functions.").rsplit(":", 1)[0]
@@ -79,6 +81,14 @@ class KimiK2(ToolFormat):
         number = numbered["number"] if numbered and is_numbered else reply.calls
         reply.start_call(name, f"functions.{name}:{number}")
         return True
+
+    def _punctuated(self, heading: str) -> str:
+        """From a heading that has lost all its punctuation, as in functionsf0."""
+        if heading.startswith("functions") and heading.isalnum():
+            for end in range(len(heading) - 1, len(heading.rstrip(string.digits)) - 1, -1):
+                if name := self.names.find(heading[len("functions") : end]):
+                    return f"functions.{name}:{heading[end:]}"
+        return heading
 
     def call_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
         begin, middle, end = map(lark.markup, self.markers[1:4])

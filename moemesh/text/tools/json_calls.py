@@ -11,6 +11,7 @@ from moemesh.text.simple_schemas import simplify
 from moemesh.text.tools.base import ToolFormat, Tools
 from moemesh.text.tools.json_objects import (
     FENCES,
+    TOOL_LIST,
     Proof,
     parse_arguments,
     parse_objects,
@@ -33,7 +34,7 @@ class Qwen(ToolFormat):
 
     @cached_property
     def bare_starts(self) -> tuple[str, ...]:
-        return _OBJECT_STARTS
+        return *_OBJECT_STARTS, TOOL_LIST
 
     def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
         if (yield from scanner.is_next(*_OBJECT_STARTS)):
@@ -91,6 +92,16 @@ class Mistral(Granite):
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
     tags = ()
     openers = ("[TOOL_CALLS]",)
+
+    @cached_property
+    def bare_starts(self) -> tuple[str, ...]:
+        return *_OBJECT_STARTS, *(f"{name}[ARGS]" for name in self.tools)
+
+    def parse_bare_calls(self, scanner: Scanner, reply: Reply, is_first: bool) -> Parsing[None]:
+        if (yield from scanner.is_next(*_OBJECT_STARTS)):
+            yield from super().parse_bare_calls(scanner, reply, is_first)
+        else:
+            yield from self.parse_calls(scanner, reply)
 
     def reach_arguments(self, scanner: Scanner) -> Parsing[bool]:
         if (yield from scanner.accept("[CALL_ID]")):

@@ -10,8 +10,9 @@ from moemesh.text.tools.declarations import MAX_NAME, NAME_LETTERS
 from moemesh.text.tools.loose_json import copy_value, read_value, unquoted
 
 FENCES = ("```json", "```")
+TOOL_LIST = "<tools>"  # the prompt's tag for the declarations, in which Qwen2.5-Coder puts its calls
 _NAME_KEYS = ("name", "function", "tool", "tool_name")
-_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "params", "input")
 _IGNORED_KEYS = ("type", "id")
 _KEY_LETTERS = re.compile(r"[\w -]*")
 
@@ -47,10 +48,12 @@ def parse_objects(form: ToolFormat, scanner: Scanner, reply: Reply, proof: Proof
 def parse_unannounced_objects(form: ToolFormat, scanner: Scanner, reply: Reply, is_first: bool) -> Parsing[None]:
     """Objects whose opener is missing are calls if the closer follows, or if they are the whole answer."""
     trial = Reply()
+    is_listed = yield from scanner.accept(TOOL_LIST)
     yield from parse_objects(form, scanner, trial, Proof.NAME)
     if not trial.calls:
         return
     is_closed = form.closer in form.markers and (yield from scanner.is_next(form.closer))
+    is_closed = is_closed or (is_listed and (yield from scanner.accept("</tools>")))
     if is_closed or (is_first and (yield from scanner.is_at_end())):
         reply.add_calls(join(trial.pieces).tool_calls)
 

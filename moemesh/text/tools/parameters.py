@@ -13,7 +13,7 @@ from moemesh.text.simple_schemas import DEFINITIONS, simplify
 from moemesh.text.tools.declarations import Tools
 
 MAX_ALTERNATIVES = 4096  # and references, in one parameter
-FREE_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"  # the grammar of a key that the schema does not name
+FREE_KEY = "/[A-Za-z0-9_$@.-]{1,64}/"  # the grammar of a key that the schema does not name
 _TYPES = ("string", "number", "boolean", "object", "array", "null")
 
 

@@ -26,7 +26,11 @@ class Pythonic(UnmarkedFormat):
 
     @cached_property
     def bare_starts(self) -> tuple[str, ...]:
-        return "[", *_FENCES, *map(self.heading, self.tools)
+        return "[", *_FENCES, *self.headings
+
+    @cached_property
+    def headings(self) -> tuple[str, ...]:
+        return tuple(map(self.heading, self.tools))
 
     @cached_property
     def _signatures(self) -> Signatures:

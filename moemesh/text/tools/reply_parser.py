@@ -18,8 +18,10 @@ MAX_REREAD = 256
 MAX_AFTERTHOUGHT = 1024
 _STAND_IN = re.compile(f"[{STAND_INS}]")
 _PLAIN_TAG = re.compile(r"</?\w+>")
-_BEFORE_MENTION = tuple(" `\"'(")
-_AFTER_MENTION = re.compile(r"""[`"').,:;]| [^\W_]""")
+_UNSPACED = r"[\u3040-\u9fff]"  # letters of the scripts that put no space between words
+_BEFORE_MENTION = re.compile(rf"""[ `"'(*“「（]|{_UNSPACED}""")
+_AFTER_MENTION = re.compile(rf"""[`"').,:;*”」）、，。]| [^\W_]|{_UNSPACED}""")
+_BEFORE_REASONING = tuple("\n.!?。")
 
 
 class _Thought(NamedTuple):
@@ -39,6 +41,7 @@ class ReplyParser:
         self._reasoning = Prose(reply.reasoning)
         self._thoughts: list[_Thought] = []
         self._made_in_reasoning: set[tuple[str, str]] = set()
+        self._awaited_closer = ""  # of the tag that the text has last mentioned
         self._is_reasoning = False
 
     def parse(self) -> Parsing[None]:
@@ -97,6 +100,7 @@ class ReplyParser:
         is_in_answer = self._format.is_enforced and not self._reply.calls  # such as in a JSON string
         if is_in_answer or (yield from self._is_mention(marker)):
             self._text.add(marker)
+            self._awaited_closer = marker.replace("<", "</")
             return
         self._text.gap()
         if marker == THINK:
@@ -151,7 +155,11 @@ class ReplyParser:
             return False
         if text.is_in_code or marker in self._format.tags:  # those could be any XML's
             return True
-        if text.last not in _BEFORE_MENTION:
+        if marker == self._awaited_closer:
+            return True
+        if marker == THINK and text.has_words:  # taken for reasoning, it could swallow the rest of the answer
+            return not (self._scanner.is_token(THINK) and text.last in _BEFORE_REASONING)
+        if not _BEFORE_MENTION.match(text.last):
             return False
         with suppress(EndOfReply):
             return _AFTER_MENTION.match((yield from self._scanner.peek(2))) is not None
@@ -165,7 +173,8 @@ class ReplyParser:
         yield from scanner.accept_all(THINK)
         starts: tuple[str, ...] = ()
         if form.tools and not form.is_enforced:
-            starts = (*form.openers, *(start for start in form.bare_starts if start.startswith("<")))
+            marked = [start for start in form.bare_starts if "<" in start or form.calls_while_thinking]
+            starts = (*form.openers, *marked)
 
         while (found := (yield from scanner.find(END_THINK, *starts, sink=self._add_reasoning))) in starts:
             if not (yield from self._parse_thought(found)):

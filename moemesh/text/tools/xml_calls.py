@@ -10,11 +10,13 @@ from moemesh.text.schemas import Schema
 from moemesh.text.tools.declarations import MAX_NAME, Tools
 from moemesh.text.tools.json_objects import FENCES, parse_arguments, parse_objects, read_name
 from moemesh.text.tools.keyed_calls import KeyedFormat
+from moemesh.text.tools.python_calls import Pythonic
 
 _IN_TAG = re.compile(f"[^<>\n{STAND_INS}]*")
 _BEFORE_TAG = re.compile(f"[^<{STAND_INS}]*")
 _FUNCTION_TAGS = ("<function=", "<function name=", "<function:", "<function>", "<function ", "function=")
 _PARAMETER_TAGS = ("<parameter=", "<parameter name=", "<parameter:", "parameter=")
+_MISSPELT_CLOSER = "</parameter"  # as in </parameter/> and </parameter1>
 
 
 class QwenCoder(KeyedFormat):
@@ -26,7 +28,7 @@ class QwenCoder(KeyedFormat):
     separator = "</tool_call>\n<tool_call>"
     closer = "</tool_call>"
     value_closer = "\n</parameter>"
-    after_value = ("<parameter=", "<function=", "</function>", "</tool_call>", "<tool_call>")
+    after_value = ("<parameter=", "<function=", "</function>", "</tool_call>", "<tool_call>", _MISSPELT_CLOSER)
     next_value = ("<parameter=", "<function=")
 
     @cached_property
@@ -66,14 +68,14 @@ class QwenCoder(KeyedFormat):
             yield from parse_arguments(scanner, reply)
         else:
             yield from self._parse_parameters(scanner, reply, name)
-        yield from scanner.accept_all("</function>")
+        yield from scanner.accept_all("</function>", "</function_invocation>")
 
     def _parse_parameters(self, scanner: Scanner, reply: Reply, name: str) -> Parsing[None]:
         asides = []
         unused = set(self.signatures.keys(name))
         is_key = partial(self._is_key, scanner, name, unused)
         while True:
-            yield from scanner.accept_all("</parameter>")
+            yield from _skip_idle_tags(scanner)
             mark = scanner.mark()
             aside = "" if (yield from scanner.is_next(*_PARAMETER_TAGS)) else (yield from _text_before_tag(scanner))
             tag = yield from scanner.accept(*_PARAMETER_TAGS, "<")
@@ -81,6 +83,10 @@ class QwenCoder(KeyedFormat):
             if tag is None or not key or (tag == "<" and key not in self.signatures.keys(name)):
                 scanner.rewind(mark)
                 break
+            stem, equals, value = key.partition("=")
+            if equals and key not in unused and stem in unused:  # as in <parameter=key=value</parameter>
+                key = stem
+                scanner.put_back(value)
             asides.append(aside.strip())
             unused.discard(key)
             reply.key(key)
@@ -116,6 +122,13 @@ class QwenCoder(KeyedFormat):
         return lark.terminal(f"{literal('\n<parameter=')} {key} {literal('>\n')}")
 
 
+def _skip_idle_tags(scanner: Scanner) -> Parsing[None]:
+    """Closers, however they are spelt, and openers that name no parameter."""
+    while tag := (yield from scanner.accept(_MISSPELT_CLOSER, "<parameter=>", "<parameter>")):
+        if tag == _MISSPELT_CLOSER:
+            yield from _read_key(scanner)
+
+
 def _read_key(scanner: Scanner) -> Parsing[str]:
     key = yield from scanner.span(_IN_TAG, MAX_NAME)
     yield from scanner.accept(">", after_space=False)
@@ -135,7 +148,7 @@ class Glm(KeyedFormat):
     separator = "</tool_call><tool_call>"
     closer = "</tool_call>"
     value_closer = "</arg_value>"
-    after_value = ("<arg_key>", "</tool_call>", "<tool_call>")
+    after_value = ("<arg_key>", "</tool_call>", "<tool_call>", "</arg_key><arg_key>", "</arg_key></tool_call>")
     next_value = ("<arg_key>", "</arg_key>")
 
     @cached_property
@@ -145,6 +158,9 @@ class Glm(KeyedFormat):
     def parse_calls(self, scanner: Scanner, reply: Reply) -> Parsing[None]:
         if (yield from scanner.is_next("{", "[", *FENCES)):
             yield from parse_objects(self, scanner, reply)
+            return
+        if (yield from scanner.is_next(*self._as_python.headings)):
+            yield from self._as_python.parse_calls(scanner, reply)
             return
         written = yield from read_name(scanner)
         tag = yield from scanner.is_next(*self.markers, "{")
@@ -159,6 +175,10 @@ class Glm(KeyedFormat):
             yield from parse_arguments(scanner, reply)
         elif started is not None:
             yield from self._parse_pairs(scanner, reply, started)
+
+    @cached_property
+    def _as_python(self) -> Pythonic:
+        return Pythonic(self.tools)
 
     def _is_name_whole(self, scanner: Scanner) -> Parsing[bool]:
         """Whether a word that no tag follows is a heading, and not the start of a sentence."""
@@ -175,7 +195,7 @@ class Glm(KeyedFormat):
         while key := (yield from self._read_key(scanner, name, asides)):
             reply.key(key)
             yield from scanner.accept_all("</arg_key>")
-            if not (yield from scanner.accept("<arg_value>")):
+            if not (yield from scanner.accept("<arg_value>", "</arg_value><arg_value>")):
                 yield from scanner.skip_space()
             elif not self.is_enforced:
                 yield from scanner.accept("<arg_value>", after_space=False)
