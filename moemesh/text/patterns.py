@@ -7,6 +7,8 @@ dialect, which has no look-around, and its terminals match whole strings.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import dropwhile
 
 from moemesh.errors import InputError, LimitError, brief
 
@@ -126,13 +128,22 @@ def translate(pattern: str) -> tuple[list[str], bool]:
         branches = [[_Term("^"), *terms[start:]]] if start else branches
     wholes = [branches, *conditions]
     plain = [_without_look_around(whole) for whole in wholes]
-    return [flags + _write(whole) for whole in plain], is_exact and plain == wholes
+    return [flags + _write_anchored(whole) for whole in plain], is_exact and plain == wholes
 
 
 def whole_match(pattern: str) -> str:
     """A regex with no anchors for the strings in which a translated pattern finds a match."""
     flags, branches = _parse(pattern)
-    return flags + _write(_pad(_pad(branches, "^"), "$"))
+    return flags + _write_whole(branches)
+
+
+@lru_cache(maxsize=256)
+def can_all_match(patterns: tuple[str, ...]) -> bool:
+    """Whether some string has a match of each translated pattern."""
+    from llguidance import LLMatcher
+
+    schema = {"type": "string", "allOf": [{"pattern": pattern} for pattern in patterns]}
+    return "Unsatisfiable" not in LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
 
 
 def _parse(pattern: str) -> tuple[str, _Branches]:
@@ -184,6 +195,20 @@ def _write(branches: _Branches) -> str:
     return "|".join("".join(map(str, terms)) for terms in branches)
 
 
+def _write_whole(branches: _Branches) -> str:
+    return _write(_pad(_pad(branches, "^"), "$"))
+
+
+def _write_anchored(branches: _Branches) -> str:
+    """llguidance takes anchors only at the edges."""
+    for terms in branches:
+        for place, term in enumerate(terms):
+            is_at_edge = (term.text, place) in (("^", 0), ("$", len(terms) - 1))
+            if not is_at_edge and (_has_anchor(term, "^") or _has_anchor(term, "$")):
+                return f"^(?:{_write_whole(branches)})$"
+    return _write(branches)
+
+
 def _without_look_around(branches: _Branches) -> _Branches:
     def plain(term: _Term) -> _Term:
         return term if term.branches is None else replace(term, branches=_without_look_around(term.branches))
@@ -220,28 +245,32 @@ def _other_than(character: str) -> str:
     return r"\n" if character == "." else f"[^{character}]"
 
 
-def _pad(branches: _Branches, anchor: str) -> _Branches:
-    """Takes the anchor off each branch's edge, and lets anything come where there is none.
+def _pad(branches: _Branches, anchor: str, filler: str = _ANYTHING) -> _Branches:
+    """Takes the anchors off each branch's edge, and puts `filler` where there is none.
 
     One that is not at the edge matches nothing, so a few strings are lost, and none is gained.
     """
     step = 1 if anchor == "^" else -1
     padded: _Branches = []
     for terms in branches:
-        edge, *rest = terms[::step] or [_Term("")]
+        inward = list(dropwhile(lambda term: term.text == anchor, terms[::step]))
+        padding = _Term(filler if len(inward) == len(terms) else "")
+        edge, *rest = inward or [_Term("")]
         rest = [_forbid(term, anchor) for term in rest]
-        if edge.text == anchor:
-            start = []
-        elif edge.branches is not None and _forbid(edge, anchor) != edge and edge.quantifier in ("", "?", "+", "*"):
-            start = [replace(edge, branches=_pad(edge.branches, anchor), quantifier="")]
+        if edge.branches is not None and _has_anchor(edge, anchor) and edge.quantifier in ("", "?", "+", "*"):
+            start = [replace(edge, branches=_pad(edge.branches, anchor, padding.text), quantifier="")]
             if edge.quantifier in ("+", "*"):
                 start.append(replace(_forbid(edge, anchor), quantifier="*"))
             if edge.quantifier in ("?", "*"):
-                padded.append([_Term(_ANYTHING), *rest][::step])
+                padded.append([padding, *rest][::step])
         else:
-            start = [_Term(_ANYTHING), _forbid(edge, anchor)]
+            start = [padding, _forbid(edge, anchor)]
         padded.append([*start, *rest][::step])
-    return padded
+    return [[term for term in terms if term.text] for terms in padded]
+
+
+def _has_anchor(term: _Term, anchor: str) -> bool:
+    return _forbid(term, anchor) != term
 
 
 def _forbid(term: _Term, anchor: str) -> _Term:

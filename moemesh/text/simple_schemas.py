@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from moemesh.errors import InputError
-from moemesh.text.patterns import STRING_FORMATS, translate
+from moemesh.text.patterns import STRING_FORMATS, can_all_match, translate
 from moemesh.text.references import NAMED_SUBSCHEMAS, SUBSCHEMAS, References
 from moemesh.text.schemas import Schema
 
@@ -29,7 +29,7 @@ _UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedIte
 
 def simplify(schema: Schema, *, for_grammar: bool = True) -> Schema:
     """Unless it is `for_grammar`, what cannot be enforced or understood is left out without a word."""
-    return _Simplifier(schema, for_grammar).run()
+    return _Simplifier(_without_unset(schema), for_grammar).run()
 
 
 class _Simplifier:
@@ -95,6 +95,8 @@ class _Simplifier:
                 simple.pop("type", None)  # llguidance refuses anything beside a recursive reference
 
     def _strings(self, schema: Schema, simple: Schema) -> None:
+        if not self._for_grammar:  # a parser needs only the types
+            return
         patterns: list[str] = []
         if "pattern" in schema:
             if not isinstance(schema["pattern"], str):
@@ -104,7 +106,9 @@ class _Simplifier:
                 self._leave("look-around in a pattern")
         name = str(schema.get("format"))
         if name in STRING_FORMATS:
-            patterns.append(f"^(?:{STRING_FORMATS[name]})$")
+            with_format = [*patterns, f"^(?:{STRING_FORMATS[name]})$"]
+            if not patterns or can_all_match(tuple(with_format)):  # Zod's `time` has a pattern that forbids the zone
+                patterns = with_format
         if patterns:
             simple["pattern"] = patterns[0]
         for pattern in patterns[1:]:
@@ -160,14 +164,24 @@ class _Simplifier:
     def _unique(self, schema: Schema, simple: Schema) -> None:
         if not schema.get("uniqueItems") or simple.get("maxItems") in (0, 1):
             return
-        items = self._inlined(schema.get("items"))
-        values = [True, False] if items.get("type") == "boolean" and "enum" not in items else items.get("enum")
-        values = [items["const"]] if "const" in items else values
-        if not isinstance(values, list) or len(values) > MAX_UNIQUE_VALUES or simple.get("type") != "array":
+        values = self._values_of(schema.get("items"))
+        is_array = simple.get("type") in ("array", ["array"], ["array", "null"], ["null", "array"])
+        if values is None or len(values) > MAX_UNIQUE_VALUES or not is_array:
             self._leave("uniqueItems")
             return
         orders = (itertools.permutations(values, length) for length in range(len(values) + 1))
-        _add_condition(simple, {"enum": [list(order) for order in itertools.chain(*orders)]})
+        _add_condition(simple, {"enum": [*map(list, itertools.chain(*orders)), None]})
+
+    def _values_of(self, given: Any) -> list[Any] | None:
+        """Each once, if the schema lists them. MCP gives values their titles as a union of constants."""
+        schema = self._inlined(given)
+        options = schema.get("anyOf", schema.get("oneOf"))
+        values = schema.get("enum", [True, False] if schema.get("type") == "boolean" else None)
+        if "const" in schema:
+            values = [schema["const"]]
+        elif isinstance(options, list) and all(isinstance(option, dict) and "const" in option for option in options):
+            values = [option["const"] for option in options]
+        return list({repr(value): value for value in values}.values()) if isinstance(values, list) else None
 
     def _unions(self, schema: Schema, simple: Schema) -> None:
         """`oneOf` is taken as `anyOf`, so its usual kinds are made to exclude each other."""
@@ -202,6 +216,21 @@ class _Simplifier:
     def _refuse(self, keyword: str) -> None:
         if self._for_grammar:
             raise InputError(f"the schema cannot be used: no grammar can enforce its {keyword!r}")
+
+
+def _without_unset(value: Any) -> Any:
+    """Go, C# and PHP write a keyword that has no value as null, or as an empty list."""
+    if isinstance(value, list):
+        return list(map(_without_unset, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        if key in ("const", "enum") and item is not None:
+            kept[key] = item
+        elif key == "const" or not (item is None or (key, item) == ("properties", [])):
+            kept[key] = _without_unset(item)
+    return kept
 
 
 @cache

@@ -121,6 +121,13 @@ SCHEMAS = {
         never=False,
     )
     | {"$schema": "http://json-schema.org/draft-07/schema#"},
+    "as servers write them": record(
+        *"abef",
+        a={"type": "string", "pattern": "^(^[ab]$|^c$)$"},
+        b={"type": "string", "pattern": "(^|,)a(b$|c)d?$", "maxLength": 4},
+        e={"type": ["array", "null"], "uniqueItems": True, "minItems": 2, "items": {"enum": [1, 1, 2]}},
+        f={"type": "array", "uniqueItems": True, "minItems": 3, "items": {"anyOf": [{"const": n} for n in range(3)]}},
+    ),
     "all of": {"allOf": [{"properties": {"a": {"minLength": 2}}, "required": ["a"]}, record(a=DIGITS, b=FLAG)]},
     "one of": record(a=FLAG, b=DIGITS) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "at least one": record(a=FLAG, b=FLAG) | {"minProperties": 1},
@@ -249,6 +256,22 @@ def test_beside_a_strict_tool_glm_may_reason_on_a_new_line_and_give_others_any_k
         assert is_allowed(tokenizer, text, strict_tools=frozenset(["now"]))
 
 
+@pytest.mark.parametrize("tokenizer", ["qwen"], indirect=True)
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "object", "properties": [], "required": None, "enum": None}, {}, 1),
+        ({"const": {"a": None}}, {"a": None}, {}),
+        ({"type": "string", "format": "time", "pattern": "^[0-9]{2}:[0-9]{2}$"}, "12:30", "12"),
+        ({"type": "string", "format": "date", "pattern": "^20"}, "2020-01-01", "20"),
+        ({"type": ["array", "null"], "uniqueItems": True, "items": FLAG}, None, [True, True]),
+    ],
+)
+def test_unset_keywords_and_formats_that_contradict_a_pattern_are_ignored(tokenizer, schema, valid, invalid):
+    assert is_allowed(tokenizer, json.dumps(valid), {}, json_schema=schema)
+    assert not is_allowed(tokenizer, json.dumps(invalid), {}, json_schema=schema)
+
+
 @pytest.mark.parametrize("key", ["inputSchema", "input_schema"])
 def test_a_tool_as_mcp_or_anthropic_declares_it_keeps_its_parameters(key):
     assert read_tools([{"name": "f", key: record(a=FLAG)}]) == {"f": record(a=FLAG)}
@@ -302,6 +325,7 @@ def test_an_unquoted_value_has_the_type_that_its_schema_gives(schema, written, v
     "pattern",
     [
         *("ab", "^a|b$", "(^a|b)(a$|b)", r"\Aa+?\Z", "^(?P<x>a|b$)?", "(?i)^A{,2}$", "^$|^b", r"a\$", "^[$^.]+$"),
+        *("^^a$$", "^(^a|b)($|a$)$", "^a(b|$)", "^(^a$)?$"),
         *("^(?!ab)", "^(?!ab$)", "^(?!^[a.]*$).", "^(?!a+$)", "^(?!.*a)", "^(?!.*[ab]$)", r"^(?!\.|.*\.\.)(?=.*b)a"),
     ],
 )
