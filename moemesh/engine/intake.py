@@ -13,6 +13,7 @@ from moemesh.engine.requests import Generation, Reading
 from moemesh.errors import InputError, brief
 from moemesh.text.answer import Answer, choose_tools
 from moemesh.text.grammar import Constraint
+from moemesh.text.length import check_characters
 from moemesh.text.stream import TextStream
 from moemesh.text.tokenizer import EFFORTS
 from moemesh.text.tools import FORMATS
@@ -62,6 +63,8 @@ class Intake:
         options = self._options(given, {})
         tokenizer = self.prompts.need_tokenizer("chat")
         chat_format = tokenizer._need_chat_format()
+        if chat.tool_choice != "none":  # before their schemas are read
+            check_characters(chat.tools, self.prompts.max_context)
         choice, tools = choose_tools(read_tools(chat.tools), chat.tool_choice)
         many_calls = chat.parallel_tool_calls is None or checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
         must_call = choice in ("required", "named")

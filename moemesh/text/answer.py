@@ -9,7 +9,8 @@ from moemesh.errors import InputError, brief, one_line
 from moemesh.text.lark import Lark, regex
 from moemesh.text.schemas import Schema
 from moemesh.text.tokenizer import Tokenizer
-from moemesh.text.tools.base import ToolFormat, Tools
+from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import Tools
 
 TOOL_CHOICES = ("auto", "none", "required")
 

@@ -103,6 +103,11 @@ def test_a_guessed_tool_format_is_reported_once_there_are_tools(engine, monkeypa
     assert caplog.text.count("tool_format") == caplog.text.count("it is Harmony") == 1
 
 
+def test_tools_that_cannot_fit_are_refused_before_their_schemas_are_read(engine):
+    with pytest.raises(InputError, match="the prompt is too long"):
+        engine.chat(MESSAGES, tools=[{"name": "f", "description": "x" * 2**21, "parameters": "not a schema"}])
+
+
 def test_a_slow_grammar_delays_only_its_own_request(engine, monkeypatch):
     want, update, may_go_on = engine.generate("a", regex="[a-z]{30}", **WANDER), Constraint.update, threading.Event()
 

@@ -11,7 +11,7 @@ from moemesh.text.schemas import Schema
 from moemesh.text.tools.declarations import Names, Tools, is_name, read_tools
 from moemesh.text.tools.reply_parser import END_THINK, THINK, ReplyParser
 
-__all__ = ["ToolFormat", "Tools", "read_tools"]
+__all__ = ["ToolFormat", "read_tools"]
 
 
 class ToolFormat(ABC):

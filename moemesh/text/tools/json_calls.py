@@ -8,7 +8,8 @@ from moemesh.text.reply import Reply, to_json
 from moemesh.text.scanner import Parsing, Scanner
 from moemesh.text.schemas import Schema
 from moemesh.text.simple_schemas import simplify
-from moemesh.text.tools.base import ToolFormat, Tools
+from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import Tools
 from moemesh.text.tools.json_objects import (
     FENCES,
     TOOL_LIST,

@@ -12,7 +12,7 @@ from moemesh.text.lark import Lark, either, literal
 from moemesh.text.reply import Prose, Reply
 from moemesh.text.scanner import STAND_INS, EndOfReply, Parsing, Scanner
 from moemesh.text.schemas import Schema
-from moemesh.text.tools.base import Tools
+from moemesh.text.tools.declarations import Tools
 from moemesh.text.tools.json_objects import parse_arguments
 from moemesh.text.tools.keyed_calls import KeyedFormat
 from moemesh.text.tools.parameters import Choice

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from moemesh.text.lark import ANYTHING, SPACE, Lark, either, literal
 from moemesh.text.schemas import Schema
-from moemesh.text.tools.base import ToolFormat, Tools
+from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import Tools
 
 
 class UnmarkedFormat(ToolFormat):
