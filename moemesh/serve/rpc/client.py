@@ -23,7 +23,7 @@ from moemesh.serve.rpc import messages as wire
 from moemesh.text.answer import choose_tools
 from moemesh.text.messages import map_strings
 from moemesh.text.tokenizer import check_text
-from moemesh.text.tools.base import read_tools
+from moemesh.text.tools.declarations import read_tools
 
 PART_BYTES = 2**22
 _SERVICE = proto.DESCRIPTOR.services_by_name["Moemesh"]
