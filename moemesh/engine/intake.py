@@ -10,7 +10,7 @@ from moemesh.engine.drafts import Drafter
 from moemesh.engine.options import NO_SPECULATION, Options, resolve_options
 from moemesh.engine.prompts import PromptEncoder
 from moemesh.engine.requests import Generation, Reading
-from moemesh.errors import InputError, brief
+from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
 from moemesh.text.grammar import Constraint
 from moemesh.text.length import check_characters
@@ -44,6 +44,7 @@ class Intake:
     prompts: PromptEncoder
     default_options: Mapping[str, Any]
     eos_token_ids: frozenset[int]
+    refusal: str | None  # of every generation, for what the checkpoint asks of it
     shares_prefixes: bool
     has_experts: bool
     is_recurrent: bool
@@ -113,6 +114,8 @@ class Intake:
         self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None
     ) -> list[Generation]:
         """`tools` is None for a plain continuation, whose text is not parsed."""
+        if self.refusal:
+            raise CheckpointError(self.refusal)
         end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self.eos_token_ids)
         bans = Bans.of(options, end_tokens, self._sampled_vocab_size)
         context = self.prompts.max_context

@@ -26,7 +26,7 @@ from moemesh.engine.balancer import Balancer, Planner, Policy, planner, read_pla
 from moemesh.engine.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
 from moemesh.engine.compiler import Compiler
 from moemesh.engine.engine import Description, Engine
-from moemesh.engine.generation_config import checkpoint_defaults
+from moemesh.engine.generation_config import GenerationConfig
 from moemesh.engine.intake import Intake
 from moemesh.engine.ledger import Ledger
 from moemesh.engine.live_weights import LiveWeights
@@ -49,7 +49,6 @@ from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
 from moemesh.sharding.wire import has_ragged_collective
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ def load(
         free_bytes, on_cpu = min(cluster.gather(runtime.free_memory(mesh.local_devices))), found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
         tokenizer = load_tokenizer(files.folder, tool_format)
-        default_options, eos_token_ids = _generation_defaults(files, config, tokenizer)
+        generation = GenerationConfig.read(files, config, tokenizer)
 
         decoder = _with_checked_kernels(config, decoder, mesh.local_devices[0], cluster)
         checkpoint = None if random_weights else Checkpoint(files)
@@ -174,8 +173,9 @@ def load(
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
     intake = Intake(
         prompts,
-        default_options | drafts,
-        eos_token_ids,
+        generation.options | drafts,
+        generation.eos_token_ids,
+        generation.refusal,
         prefix_cache,
         bool(decoder.moe),
         decoder.is_recurrent,
@@ -245,30 +245,6 @@ def _with_checked_kernels(config: Config, decoder: Decoder, device: Any, cluster
         failed = failing_kernels(to_try, device)
     replaced: dict[str, Any] = {name: XLA for names in cluster.gather(failed) for name in names}
     return build_model(config, replace(target, kernels=replace(target.kernels, **replaced))) if replaced else decoder
-
-
-def _generation_defaults(
-    files: ModelFiles, config: Config, tokenizer: Tokenizer | None
-) -> tuple[dict[str, Any], frozenset[int]]:
-    """The checkpoint's default options, and the tokens that end a completion."""
-    name = "generation_config.json"
-    generation = Config(files.read_json(name), files.label(name)) if files.exists(name) else _legacy_generation(config)
-    ends = generation.integers("eos_token_id") or config.text_model().integers("eos_token_id")
-    defaults = checkpoint_defaults(generation.fields, generation.origin)
-    if tokenizer:
-        ends = [*ends, *tokenizer.eos_token_ids]
-    elif defaults.pop("stop", None):  # every request would be refused
-        logger.warning("%s: stop_strings are ignored, because the checkpoint has no tokenizer", generation.origin)
-    return defaults, frozenset(ends)
-
-
-def _legacy_generation(config: Config) -> Config:
-    """With no generation_config.json, transformers finds its fields in config.json, and the outer ones come first."""
-    outer = {name: value for name, value in config.fields.items() if value is not None}
-    fields = {**config.section("text_config").fields, **outer}
-    if not fields.get("do_sample"):  # then nobody chose these: transformers once saved its own defaults here
-        fields |= dict.fromkeys(("temperature", "top_k", "top_p", "min_p"))
-    return Config(fields, config.origin)
 
 
 def _fit_to_checkpoint(config: Config, decoder: Decoder, checkpoint: Checkpoint, held: list[set[int]]) -> Decoder:

@@ -92,12 +92,16 @@ def test_fields_that_are_idle(tmp_path, caplog):
     assert "stop_strings are ignored" in caplog.text
 
 
-def test_generation_fields_of_the_config_count_only_with_no_generation_config(tmp_path):
+def test_generation_fields_of_the_config_count_only_with_no_generation_config(tmp_path, caplog):
     copy_model(tmp_path, "llama", num_beams=4)
     load_tiny(tmp_path).close()
+    assert "num_beams" not in caplog.text
     (tmp_path / "generation_config.json").unlink()
-    with pytest.raises(CheckpointError, match="num_beams=4"):
-        load_tiny(tmp_path)
+    with load_tiny(tmp_path) as engine:
+        assert "num_beams=4" in caplog.text
+        assert_matches_reference(engine, "llama")
+        with pytest.raises(CheckpointError, match="num_beams=4"):
+            engine.generate([5, 6])
 
 
 def test_a_config_can_name_its_weights(tmp_path):

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import moemesh
 from moemesh.engine import loading, sampler
-from moemesh.engine.generation_config import checkpoint_defaults
+from moemesh.engine.generation_config import read_fields
 from moemesh.kernels.selection import Kernels
 from tests.support import assert_close, copy_model, load_tiny, log_softmax, random_prompts, read_tensors, write_tensors
 
@@ -190,11 +190,11 @@ def test_unset_options_come_from_the_generation_config(tmp_path, engine):
 
 def test_a_generation_configs_stops_and_bans():
     config = {"stop_strings": "###", "suppress_tokens": [3, 10**6], "min_new_tokens": 4, "top_k": -1}
-    assert checkpoint_defaults(config) == {"stop": ("###",), "suppress_tokens": {3, 10**6}, "min_tokens": 4, "top_k": 0}
+    assert read_fields(config)[0] == {"stop": ("###",), "suppress_tokens": {3, 10**6}, "min_tokens": 4, "top_k": 0}
     switched_off = {"num_beams": 1, "bad_words_ids": None, "min_length": 0, "typical_p": 0.5, "do_sample": False}
-    assert checkpoint_defaults(switched_off) == {"temperature": 0}
+    assert read_fields(switched_off) == ({"temperature": 0}, None)
     overruled = {"min_length": 9, "min_new_tokens": 0, "do_sample": 1}
-    assert checkpoint_defaults(overruled) == {"min_tokens": 0, "temperature": 1}
+    assert read_fields(overruled) == ({"min_tokens": 0, "temperature": 1}, None)
 
 
 def test_where_a_checkpoints_stop_strings_apply(engine, monkeypatch):
@@ -205,11 +205,12 @@ def test_where_a_checkpoints_stop_strings_apply(engine, monkeypatch):
     assert engine.generate(PROMPT, json_schema={"const": "a#b"}, stop="#").text == '"a'
 
 
-@pytest.mark.parametrize(
-    "field",
-    [{"num_beams": 4}, {"bad_words_ids": [[3, 4]]}, {"typical_p": 0.5}, {"do_sample": "no"}, {"stop_strings": [3]}],
-    ids=str,
-)
-def test_a_generation_config_that_cannot_be_followed_is_refused_by_name(field):
-    with pytest.raises(moemesh.CheckpointError, match=f"generation_config.json: {next(iter(field))}"):
-        checkpoint_defaults({"do_sample": True} | field)
+@pytest.mark.parametrize(("name", "value"), [("num_beams", 4), ("bad_words_ids", [[3, 4]]), ("typical_p", 0.5)])
+def test_a_generation_config_that_cannot_be_followed(name, value):
+    assert read_fields({"do_sample": True, name: value})[1] == f"{name}={value}"
+
+
+@pytest.mark.parametrize(("name", "value"), [("do_sample", "no"), ("stop_strings", [3]), ("min_new_tokens", -1)])
+def test_a_generation_config_with_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(moemesh.CheckpointError, match=f"generation_config.json: {name}"):
+        read_fields({name: value})

@@ -8,10 +8,8 @@ from moemesh.text.lark import SPACE, Lark, either
 from moemesh.text.reply import Reply
 from moemesh.text.scanner import Parsing, Scanner
 from moemesh.text.schemas import Schema
-from moemesh.text.tools.declarations import Names, Tools, is_name, read_tools
+from moemesh.text.tools.declarations import Names, Tools, is_name
 from moemesh.text.tools.reply_parser import END_THINK, THINK, ReplyParser
-
-__all__ = ["ToolFormat", "read_tools"]
 
 
 class ToolFormat(ABC):
