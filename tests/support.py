@@ -33,7 +33,7 @@ def published_file(name, folder="kimi"):
     """Others' files are not ours to distribute. docs/development.md says where tests look for them."""
     path = Path(os.environ.get("MOEMESH_TEST_FILES") or Path(__file__).parents[2] / "shared", folder, name)
     if not path.exists():
-        pytest.skip(f"needs the published {folder}/{name}, in the folder that MOEMESH_TEST_FILES names")
+        pytest.skip(f"needs the published files of {folder}/, in the folder that MOEMESH_TEST_FILES names")
     return path
 
 

@@ -188,7 +188,7 @@ class HubFiles(ModelFiles):
         import huggingface_hub
 
         try:
-            huggingface_hub.repo_info(self.hub_id, revision=self.commit, timeout=_HUB_SECONDS)
+            huggingface_hub.HfApi().repo_info(self.hub_id, revision=self.commit, timeout=_HUB_SECONDS)
         except Exception as error:  # as in `_download`
             message = "The hub could not be asked about %s, so its cached commit %s is read: %s"
             logger.warning(message, self.hub_id, self.commit, one_line(error))

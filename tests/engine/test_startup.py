@@ -34,10 +34,14 @@ events = collections.Counter()
 jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
 engine = moemesh.load(sys.argv[1], devices=2, max_batch_tokens=4)  # also makes the devices
 engine.warm_up()
-print(json.dumps([engine.stats().compilations, events["cache_hits"], engine.generate([5], max_tokens=4).token_ids]))
+checks = sum(name.startswith("the check of") for name in engine._worker.runner.compiler.compiled)
+counts = [engine.stats().compilations, events["cache_hits"]]
+print(json.dumps([*counts, engine.generate([5], max_tokens=4).token_ids, checks]))
 """
     first, second = (run_script(script, GRANITE, MOEMESH_CACHE=str(tmp_path)) for _ in range(2))
-    assert first[1] < 3 and first[0] == second[0] == second[1] < 25 and first[2] == second[2]
+    assert first[1] < 3 and first[0] == second[0] == second[1] and first[2] == second[2]
+    checks = first[3]  # for NaN in updates: small programs, one for each shape of tensor
+    assert first[0] - checks < 25 and checks < 10
 
 
 def test_importing_starts_no_backend():
