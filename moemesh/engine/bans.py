@@ -7,6 +7,7 @@ import numpy as np
 
 from moemesh.engine.options import Options
 from moemesh.errors import InputError
+from moemesh.text.grammar import token_bits
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,9 @@ def join_masks(grammar: np.ndarray | None, bans: np.ndarray | None) -> np.ndarra
 
 
 def _mask(tokens: Collection[int], vocab_size: int) -> np.ndarray:
-    is_banned = np.ones(-(-vocab_size // 32) * 32, bool)
-    is_banned[:vocab_size] = False
-    is_banned[[token for token in tokens if token < vocab_size]] = True
-    return np.packbits(is_banned, bitorder="little").view(np.uint32)
+    """The bits past the vocabulary are set too."""
+    known = [token for token in tokens if token < vocab_size]
+    return token_bits(known, vocab_size) | ~token_bits(slice(vocab_size), vocab_size)
 
 
 def _bans_all(mask: np.ndarray) -> bool:

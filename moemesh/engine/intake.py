@@ -45,6 +45,7 @@ class Intake:
     default_options: Mapping[str, Any]
     eos_token_ids: frozenset[int]
     refusal: str | None  # of every generation, for what the checkpoint asks of it
+    sampled_vocab_size: int  # the ids that both the model and its tokenizer have
     shares_prefixes: bool
     has_experts: bool
     is_recurrent: bool
@@ -91,12 +92,6 @@ class Intake:
         encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
         return [Reading(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
 
-    @property
-    def _sampled_vocab_size(self) -> int:
-        """The ids that both the model and its tokenizer have."""
-        tokenizer = self.prompts.tokenizer
-        return min(self.prompts.vocab_size, tokenizer.vocab_size) if tokenizer else self.prompts.vocab_size
-
     def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}
         options = resolve_options(sampling, {**defaults, **self.default_options}, self.prompts.vocab_size)
@@ -117,7 +112,7 @@ class Intake:
         if self.refusal:
             raise CheckpointError(self.refusal)
         end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self.eos_token_ids)
-        bans = Bans.of(options, end_tokens, self._sampled_vocab_size)
+        bans = Bans.of(options, end_tokens, self.sampled_vocab_size)
         context = self.prompts.max_context
         requests: list[Generation] = []
         constraints: dict[bool, Constraint | None] = {}  # a grammar depends on the prompt only through `thinks`
@@ -147,7 +142,7 @@ class Intake:
         tokenizer, vocab_size = self.prompts.tokenizer, self.prompts.vocab_size
         if tokenizer is None or (grammar := answer.write_grammar(tokenizer, reply, end_tokens, vocab_size)) is None:
             return None
-        return Constraint(tokenizer, grammar, self._sampled_vocab_size, end_tokens)
+        return Constraint(tokenizer, grammar, self.sampled_vocab_size, end_tokens)
 
     def _text_stream(self, options: Options, reply: ToolFormat | None) -> TextStream | None:
         if (tokenizer := self.prompts.tokenizer) is None:

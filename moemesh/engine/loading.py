@@ -28,6 +28,7 @@ from moemesh.engine.compiler import Compiler
 from moemesh.engine.engine import Description, Engine
 from moemesh.engine.generation_config import GenerationConfig
 from moemesh.engine.intake import Intake
+from moemesh.engine.invariance import has_indexer
 from moemesh.engine.ledger import Ledger
 from moemesh.engine.live_weights import LiveWeights
 from moemesh.engine.options import NO_SPECULATION, check_options
@@ -176,6 +177,7 @@ def load(
         generation.options | drafts,
         generation.eos_token_ids,
         generation.refusal,
+        sampled_vocab,
         prefix_cache,
         bool(decoder.moe),
         decoder.is_recurrent,
@@ -234,7 +236,7 @@ def _with_checked_kernels(config: Config, decoder: Decoder, device: Any, cluster
     is_used = {
         "quantized_matmul": bool(target.quantization or target.quantize),
         "delta_rule": decoder.is_recurrent,
-        "sparse_attention": any(getattr(mixer, "indexer", None) for mixer in decoder.mixers),
+        "sparse_attention": has_indexer(decoder),
     }
     versions = target.kernels.versions
     to_try = {name: MOSAIC for name in versions if versions[name] == MOSAIC and is_used.get(name, True)}

@@ -86,6 +86,12 @@ def gpu_memory_fraction() -> float:
     return GPU_MEMORY_FRACTION
 
 
+def bytes_per_device(arrays: Any) -> int:
+    """Of a tree of sharded arrays, which may be abstract."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in leaves)
+
+
 def _free_gpu_memory(device: Any) -> int:
     """Some allocators keep no statistics, or only a few."""
     stats = device.memory_stats() or {}
@@ -95,7 +101,7 @@ def _free_gpu_memory(device: Any) -> int:
     in_use = stats.get("bytes_in_use")
     if in_use is None:
         arrays = [array for array in jax.live_arrays() if any(own is device for own in array.sharding.device_set)]
-        in_use = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+        in_use = bytes_per_device(arrays)
     return limit - in_use
 
 

@@ -18,9 +18,9 @@ class Constraint:
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher: Any = llguidance.LLMatcher(tokenizer._for_grammars, grammar, log_level=0, limits=limits)
-        self._end_tokens = _bits([token for token in end_tokens if token < vocab_size], vocab_size)
+        self._end_tokens = token_bits([token for token in end_tokens if token < vocab_size], vocab_size)
         own_ends = [token for token in tokenizer._for_grammars.eos_tokens if token < vocab_size]
-        self._others = _bits(slice(vocab_size), vocab_size) & ~self._end_tokens & ~_bits(own_ends, vocab_size)
+        self._others = token_bits(slice(vocab_size), vocab_size) & ~self._end_tokens & ~token_bits(own_ends, vocab_size)
         if self._matcher.is_error():
             raise InputError(f"the schema or grammar cannot be used: {one_line(self._matcher.get_error())}")
         self.banned = self._find_banned(InputError)
@@ -49,7 +49,7 @@ class Constraint:
         return ~allowed
 
 
-def _bits(tokens: Any, vocab_size: int) -> np.ndarray:
+def token_bits(tokens: Any, vocab_size: int) -> np.ndarray:
     is_set = np.zeros(-(-vocab_size // 32) * 32, bool)
     is_set[tokens] = True
     return np.packbits(is_set, bitorder="little").view(np.uint32)

@@ -1,15 +1,14 @@
 """The figures by which the SMG gateway chooses among workers."""
 
-import math
 from datetime import UTC, datetime
 from typing import Any
 
-import jax
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 import moemesh
 from moemesh.engine.engine import Engine
 from moemesh.engine.results import Stats
+from moemesh.engine.runtime import bytes_per_device
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 THROUGHPUT_SECONDS = 1.0  # of work, at least, over which the throughput is taken
@@ -97,8 +96,8 @@ class Loads:
     def _memory(self, capacity: int) -> Any:
         programs = self._engine._worker.runner.compiler.programs
         return proto.MemoryMetrics(
-            weight_gb=_gibibytes_per_device(programs.weights),
-            kv_cache_gb=_gibibytes_per_device(programs.memory.cache),
+            weight_gb=bytes_per_device(programs.weights) / 2**30,
+            kv_cache_gb=bytes_per_device(programs.memory.cache) / 2**30,
             token_capacity=capacity,
         )
 
@@ -130,8 +129,3 @@ def _aggregate(load: Any) -> Any:
         avg_throughput=load.gen_throughput,
         avg_utilization=load.utilization,
     )
-
-
-def _gibibytes_per_device(arrays: Any) -> float:
-    sizes = (math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-    return sum(sizes) / 2**30
