@@ -27,6 +27,7 @@ from moemesh.text.tokenizer import Tokenizer
 
 _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
 _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
+_COMPLETION = (*_COMMON, "prompt", "echo")
 _CHUNKS_PER_WRITE = 16  # of those that are ready; none waits for another
 _NO_ECHO = Echo()
 _RUNNING_USAGE = "continuous_usage_stats"
@@ -51,7 +52,7 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
-    body = await read_body(service, request, (*_COMMON, "prompt", "echo"), best_of=1, suffix="")
+    body = await read_body(service, request, _COMPLETION, best_of=1, suffix="")
     options = await service.run(sampling_options, service, body, body.get("response_format"))
     options["logprobs"] = body.get("logprobs")
     prompt = required(body, "prompt")

@@ -1,0 +1,131 @@
+"""Lists the public surface as facts, one to a line. `python -m tests.public_surface` adds new ones to the record."""
+
+import argparse
+import dataclasses
+import inspect
+from pathlib import Path
+
+import moemesh
+import moemesh.plot
+import moemesh.sharding
+from moemesh import cli
+from moemesh.engine.intake import CHAT_OPTION_NAMES
+from moemesh.engine.options import OPTION_NAMES
+from moemesh.serve.http import admin, app, completions, embeddings, responses
+from moemesh.serve.proto import moemesh_pb2
+from moemesh.serve.rpc.sglang import SglangService
+from moemesh.serve.settings import Settings
+from moemesh.text.tokenizer import Tokenizer
+
+RECORD = Path(__file__).parent / "fixtures" / "public_surface.txt"
+PROTOCOL_METHODS = ("__enter__", "__exit__", "__call__", "__iter__", "__len__")
+MADE_BY_LOAD = (moemesh.Engine, Tokenizer)  # so their constructors are private
+
+
+def recorded():
+    return set(RECORD.read_text().splitlines())
+
+
+def current():
+    return {*python_facts(), *option_facts(), *flag_facts(), *route_facts(), *proto_facts()}
+
+
+def python_facts():
+    for module in (moemesh, moemesh.sharding, moemesh.plot):
+        for name in module.__all__:
+            value = getattr(module, name)
+            describe = class_facts if inspect.isclass(value) else function_facts
+            yield from describe(f"{module.__name__}.{name}", value)
+    yield from class_facts("moemesh.Engine.tokenizer", Tokenizer)
+
+
+def class_facts(name, cls):
+    yield name
+    if issubclass(cls, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-1])
+        return
+    if cls not in MADE_BY_LOAD:
+        yield from function_facts(name, cls)
+    if dataclasses.is_dataclass(cls):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
+    for member in dir(cls):
+        if member.startswith("_") and member not in PROTOCOL_METHODS:
+            continue
+        yield f"{name}.{member}"
+        if inspect.isroutine(getattr(cls, member)) and member not in PROTOCOL_METHODS:
+            yield from function_facts(f"{name}.{member}", getattr(cls, member))
+
+
+def function_facts(name, function):
+    yield name
+    parameters = [
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{name}() needs {', '.join(required) or 'nothing'}"
+    for position, parameter in enumerate(parameters):
+        if parameter.kind != parameter.KEYWORD_ONLY:
+            yield f"{name}() takes {parameter.name} at position {position}"
+        if parameter.kind != parameter.POSITIONAL_ONLY:
+            default = "" if parameter.default is parameter.empty else repr(parameter.default)
+            yield f"{name}() takes {parameter.name}={default}"
+
+
+def option_facts():
+    yield from (f"option {name}" for name in OPTION_NAMES)
+    yield from (f"chat option {name}" for name in CHAT_OPTION_NAMES)
+    yield from (f"server setting {field.name}={field.default!r}" for field in dataclasses.fields(Settings))
+
+
+def flag_facts(parser=None):
+    parser = parser or cli._parser()
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flag_facts(command)
+            continue
+        value = "nothing" if action.nargs == 0 else getattr(action.type, "__name__", "str") + (action.nargs or "")
+        repeats = ", repeatedly" if isinstance(action, argparse._AppendAction) else ""
+        for flag in action.option_strings or [action.dest.upper()]:
+            yield f"$ {parser.prog} {flag} takes {value}{repeats}"
+            yield from (f"$ {parser.prog} {flag} {choice}" for choice in action.choices or ())
+
+
+def route_facts():
+    yield from (f"HTTP {method} {path}" for method, path in app.ROUTES)
+    fields = {
+        "/v1/chat/completions": completions._CHAT,
+        "/v1/completions": completions._COMPLETION,
+        "/v1/embeddings": embeddings._FIELDS,
+        "/v1/responses": responses._FIELDS,
+        **{path: names for path, (_, names) in admin.ROUTES.items()},
+    }
+    for path, names in fields.items():
+        yield from (f"HTTP {path} takes {name}" for name in names)
+    yield from (f"rpc SglangScheduler.{name}" for name in vars(SglangService) if name[0].isupper())
+
+
+def proto_facts():
+    for service in moemesh_pb2.DESCRIPTOR.services_by_name.values():
+        for method in service.methods:
+            stream = "stream " if method.server_streaming else ""
+            yield f"rpc {method.full_name}({method.input_type.name}) returns {stream}{method.output_type.name}"
+    for message in moemesh_pb2.DESCRIPTOR.message_types_by_name.values():
+        yield from message_facts(message)
+    for enum in moemesh_pb2.DESCRIPTOR.enum_types_by_name.values():
+        yield from (f"proto {enum.full_name}.{value.name} = {value.number}" for value in enum.values)
+
+
+def message_facts(message):
+    for field in message.fields:
+        label = "repeated" if field.is_repeated else "optional" if field.has_presence else "single"
+        kind = field.message_type.name if field.message_type else f"type {field.type}"
+        yield f"proto {field.full_name} = {field.number}: {label} {kind}"
+    for nested in message.nested_types:
+        yield from message_facts(nested)
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(recorded() | current())))
