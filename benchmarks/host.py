@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 from tokenizers.trainers import BpeTrainer
 
 import moemesh
-from moemesh.engine import runner, scheduler, worker
+from moemesh.engine.loop import runner, worker
+from moemesh.engine.scheduling import scheduler
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 SEQUENCES, STEPS, RUNS = 256, 200, 5

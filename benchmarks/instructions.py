@@ -15,7 +15,7 @@ from pathlib import Path
 
 import jax
 
-from moemesh.engine.gpus import absent_gpus
+from moemesh.engine.runtime.gpus import absent_gpus
 from moemesh.kernels.packed import Code
 from moemesh.kernels.selection import MOSAIC
 from moemesh.kernels.trials.matmul import matmul_trial

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from moemesh.engine.forecast import Forecast, Traffic, decode_bytes
-from moemesh.engine.gpus import GPUS
-from moemesh.engine.sizing import cache_bytes
-from moemesh.engine.xla_dump import Instruction, parse_program
+from moemesh.engine.planning.plan import Forecast, Traffic, decode_bytes
+from moemesh.engine.planning.sizing import cache_bytes
+from moemesh.engine.planning.xla_dump import Instruction, parse_program
+from moemesh.engine.runtime.gpus import GPUS
 from moemesh.files import read_json_object
 from moemesh.model.config import Config
 from moemesh.model.weights import Target

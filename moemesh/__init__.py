@@ -11,9 +11,9 @@ from moemesh.errors import CapacityError, CheckpointError, InputError, LimitErro
 from moemesh.text.reply import ToolCall
 
 if TYPE_CHECKING:
+    from moemesh.engine.default_engine import generate
     from moemesh.engine.engine import Engine
-    from moemesh.engine.loading import load
-    from moemesh.engine.shortcut import generate
+    from moemesh.engine.loading.load import load
     from moemesh.engine.training import Lora
     from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
     from moemesh.serve.server import Server
@@ -50,8 +50,8 @@ _IMPORTED_ON_USE = {
     "Engine": "moemesh.engine.engine",
     "Lora": "moemesh.engine.training",
     "Placement": "moemesh.sharding",
-    "generate": "moemesh.engine.shortcut",
-    "load": "moemesh.engine.loading",
+    "generate": "moemesh.engine.default_engine",
+    "load": "moemesh.engine.loading.load",
 }
 
 

@@ -9,8 +9,8 @@ import moemesh
 import moemesh.plot
 import moemesh.sharding
 from moemesh import cli
-from moemesh.engine.intake import CHAT_OPTION_NAMES
-from moemesh.engine.options import OPTION_NAMES
+from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
+from moemesh.engine.requests.options import OPTION_NAMES
 from moemesh.serve.http import admin, app, completions, embeddings, responses
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.rpc.sglang import SglangService

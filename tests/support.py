@@ -19,7 +19,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import moemesh
-from moemesh.engine.inputs import make_buckets
+from moemesh.engine.step.inputs import make_buckets
 
 FIXTURES = Path(__file__).with_name("fixtures")
 MODELS, ADAPTERS = FIXTURES / "models", FIXTURES / "adapters"
@@ -44,7 +44,7 @@ def load_tiny(model="granitemoe", *, one_bucket=False, **arguments):
         return make_buckets(step_tokens, seats, **options | {"smallest": step_tokens})
 
     defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8, "lora_rank": 0}
-    with patch("moemesh.engine.runner.make_buckets", largest_buckets) if one_bucket else nullcontext():
+    with patch("moemesh.engine.loop.runner.make_buckets", largest_buckets) if one_bucket else nullcontext():
         return moemesh.load(MODELS / model, **defaults | arguments)
 
 

@@ -60,7 +60,7 @@ def test_a_git_url_on_the_oldest_dependencies(tmp_path):
         "tests/kernels",
         "tests/sharding",
         "tests/convert/test_conversion.py",
-        "tests/engine/test_sampling.py::test_draws_follow_the_filtered_distribution",
+        "tests/engine/step/test_sampler.py::test_draws_follow_the_filtered_distribution",
         "tests/model/test_kimi_k3.py::test_bfloat16_stays_near_the_oracle",
     ]
     run(programs / "pytest", *chosen, "-n0", "--one-case", "-m", "not gpu_compile and not slow", cwd=ROOT)

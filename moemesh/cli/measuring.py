@@ -53,7 +53,7 @@ _UNKNOWN_LOOPS = "  {loops_of_unknown_length:,} loops whose length depends on th
 
 
 def bench(arguments: argparse.Namespace) -> None:
-    from moemesh.engine.bench import Workload
+    from moemesh.diagnostics.bench import Workload
 
     workloads = [
         Workload(size, arguments.prompt_tokens, arguments.new_tokens, arguments.runs) for size in arguments.batch
@@ -69,7 +69,7 @@ def bench(arguments: argparse.Namespace) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> None:
-    from moemesh.engine import forecast
+    from moemesh.engine.planning import plan as forecast
 
     report = forecast.plan(arguments.model, **given(arguments, PLAN_FLAGS))
     flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given(arguments, _AS_FOR_LOAD).items())
@@ -100,9 +100,9 @@ def _readable(figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def selftest(arguments: argparse.Namespace) -> None:
-    from moemesh.engine.child import ONLY_THE_MEMORY_IN_USE
-    from moemesh.engine.runtime import find_devices
-    from moemesh.engine.selftest import SelfTest, measure_ceilings, trial_row
+    from moemesh.diagnostics.selftest import SelfTest, measure_ceilings, trial_row
+    from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE
+    from moemesh.engine.runtime.devices import find_devices
     from moemesh.kernels.selection import select_kernels
 
     os.environ.update(ONLY_THE_MEMORY_IN_USE)  # the trials run in child processes, on the same GPU

@@ -76,7 +76,7 @@ def _system_message(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    from moemesh.engine.options import resolve_options
+    from moemesh.engine.requests.options import resolve_options
 
     options = given(arguments, SAMPLING_FLAGS)
     resolve_options(options, defaults={}, vocab_size=0)  # so that a bad one is refused before the model loads

@@ -10,13 +10,13 @@ import jax
 
 from moemesh.diagnostics.logits import SMALL_MODELS, Candidate, Reference, SmallModel
 from moemesh.diagnostics.report import Machine, Report
+from moemesh.diagnostics.selftest import MOST_CHILDREN, Ceilings, measure_ceilings
 from moemesh.diagnostics.shapes import QWEN3_30B_A3B, Fields
 from moemesh.diagnostics.speed import Stopwatch, standard_loads
-from moemesh.engine import runtime
-from moemesh.engine.child import ONLY_THE_MEMORY_IN_USE, Child, ChildError
-from moemesh.engine.selftest import MOST_CHILDREN, Ceilings, measure_ceilings
-from moemesh.engine.startup_trials import Passes, fingerprint
-from moemesh.engine.trial_pool import Result, TrialPool, spare_children
+from moemesh.engine.runtime import devices as runtime
+from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE, Child, ChildError
+from moemesh.engine.trials.pool import Result, TrialPool, spare_children
+from moemesh.engine.trials.startup import Passes, fingerprint
 from moemesh.errors import MoemeshError
 from moemesh.kernels.selection import MOSAIC, XLA, select_kernels
 

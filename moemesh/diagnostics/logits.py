@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from moemesh.diagnostics.shapes import SMALL_GQA, SMALL_HYBRID, Fields, load_shape
-from moemesh.engine.options import MAX_LOGPROBS
+from moemesh.engine.requests.options import MAX_LOGPROBS
 
 STEP_TOKENS = 128
 # The first takes two steps, and the last shares one with a decode. All those steps are of one bucket.

@@ -8,10 +8,10 @@ from typing import Any
 
 from moemesh.diagnostics.logits import Agreement
 from moemesh.diagnostics.profile import Profile
+from moemesh.diagnostics.selftest import Ceilings, trial_row
 from moemesh.diagnostics.speed import Load, Timing
-from moemesh.engine.gpus import GPUS
-from moemesh.engine.selftest import Ceilings, trial_row
-from moemesh.engine.trial_pool import Result
+from moemesh.engine.runtime.gpus import GPUS
+from moemesh.engine.trials.pool import Result
 from moemesh.files import write_json
 
 

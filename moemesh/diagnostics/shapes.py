@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moemesh.engine.engine import Engine
-from moemesh.engine.loading import load
+from moemesh.engine.loading.load import load
 
 type Fields = dict[str, Any]
 

@@ -14,13 +14,13 @@ import numpy as np
 from moemesh import checks
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.updates import split_arrays
-from moemesh.engine.balancer import Balancer, read_placement
-from moemesh.engine.changes import Change
-from moemesh.engine.intake import POOLINGS, Intake
-from moemesh.engine.prompts import Messages, Prompt, as_list, is_batch, is_conversation
-from moemesh.engine.requests import Generation, Reading, Request, is_last
+from moemesh.engine.live.changes import Change
+from moemesh.engine.loop.rebalancer import Balancer, read_placement
+from moemesh.engine.loop.worker import Worker
+from moemesh.engine.requests.admission import POOLINGS, Intake
+from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
+from moemesh.engine.requests.request import Generation, Reading, Request, is_last
 from moemesh.engine.results import Delta, Rebalance, Stats, TokenLogprob
-from moemesh.engine.worker import Worker
 from moemesh.errors import InputError, MoemeshError, brief
 from moemesh.files import write_json
 from moemesh.model.decoder import Decoder

@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh import checks
 from moemesh.convert.peft import Pair, write_adapter
-from moemesh.engine.bank import as_stored, bank_buffers
 from moemesh.engine.engine import Engine
-from moemesh.engine.prompts import as_list, is_conversation
+from moemesh.engine.live.adapter_pool import as_stored, bank_buffers
+from moemesh.engine.requests.prompts import as_list, is_conversation
 from moemesh.errors import InputError, brief
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import MAX_RANK, Adapters, Factors

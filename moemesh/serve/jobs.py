@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import contextmanager
 from typing import Any
 
-from moemesh.engine.requests import Generation, is_last
+from moemesh.engine.loop.worker import Worker
+from moemesh.engine.requests.request import Generation, is_last
 from moemesh.engine.results import Completion
-from moemesh.engine.worker import Worker
 from moemesh.errors import LimitError
 from moemesh.serve.metrics import Metrics
 from moemesh.serve.refusals import QueueFull

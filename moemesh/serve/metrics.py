@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from moemesh.engine.engine import Engine
-from moemesh.engine.requests import Generation
+from moemesh.engine.requests.request import Generation
 from moemesh.errors import MoemeshError
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from moemesh import checks
-from moemesh.engine.changes import caller_has_left
 from moemesh.engine.engine import Engine, WeightsChanged
-from moemesh.engine.intake import POOLINGS
-from moemesh.engine.requests import Generation, Request
+from moemesh.engine.live.changes import caller_has_left
+from moemesh.engine.requests.admission import POOLINGS
+from moemesh.engine.requests.request import Generation, Request
 from moemesh.engine.results import TokenLogprob
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.serve.jobs import Job, Jobs

@@ -13,9 +13,9 @@ from moemesh.diagnostics import gpu_check
 from moemesh.diagnostics.logits import SMALL_MODELS, Candidate, Reference
 from moemesh.diagnostics.profile import KernelTime, Profile, read_launches
 from moemesh.diagnostics.report import Machine, Report
+from moemesh.diagnostics.selftest import Ceilings
 from moemesh.diagnostics.shapes import QWEN3_30B_A3B
 from moemesh.diagnostics.speed import Load, Timing
-from moemesh.engine.selftest import Ceilings
 
 H100 = Machine("NVIDIA H100 80GB HBM3", "gpu", "0.11.2", "", {"route": "mosaic_gpu"})
 # Times are in picoseconds. The copy overlaps the second matmul, and the last line repeats the first.

@@ -10,8 +10,8 @@ import pytest
 
 import moemesh
 from moemesh import InputError, MoemeshError
-from moemesh.engine import shortcut
-from moemesh.engine.runner import Runner
+from moemesh.engine import default_engine as shortcut
+from moemesh.engine.loop.runner import Runner
 from tests.support import (
     assert_decoding_equals_full_pass,
     copy_model,

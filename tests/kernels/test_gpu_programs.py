@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from moemesh.engine.gpus import absent_gpus
-from moemesh.engine.inputs import Bucket
-from moemesh.engine.step import Programs
+from moemesh.engine.runtime.gpus import absent_gpus
+from moemesh.engine.step.inputs import Bucket
+from moemesh.engine.step.programs import Programs
 from moemesh.kernels.attention import EntryLayout
 from moemesh.kernels.plan import plan_dispatch
 from moemesh.kernels.route import route

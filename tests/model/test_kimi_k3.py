@@ -11,7 +11,7 @@ from moemesh import CheckpointError
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
 from moemesh.convert.peft import open_adapter, read_adapter
-from moemesh.engine.loading import read_config
+from moemesh.engine.loading.load import read_config
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
@@ -19,7 +19,7 @@ from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from tests import k3_oracle
-from tests.engine import published_shapes
+from tests.engine.planning import published_shapes
 from tests.support import (
     FIXTURES,
     assert_close,

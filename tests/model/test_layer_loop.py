@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.engine.gpus import absent_gpus
+from moemesh.engine.runtime.gpus import absent_gpus
 from moemesh.kernels.layer_loop import find_repeats, for_each_layer, set_entry
 
 MODES = {"table": {}, "static": {"static_loops": True}, "differentiable": {"is_differentiable": True}}

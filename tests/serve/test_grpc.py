@@ -11,7 +11,7 @@ from grpc_tools import protoc
 
 import moemesh
 from moemesh import InputError, RpcError
-from moemesh.engine.options import OPTION_NAMES
+from moemesh.engine.requests.options import OPTION_NAMES
 from moemesh.serve.proto import moemesh_pb2
 from tests.schemas import WEATHER
 from tests.serve.conftest import ENDLESS, MESSAGES, UNTHINKING

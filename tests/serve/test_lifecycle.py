@@ -16,9 +16,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moemesh
 from moemesh import InputError, RpcError
-from moemesh.engine.gate import Gate
-from moemesh.engine.runner import Runner
-from moemesh.engine.worker import Worker
+from moemesh.engine.loop.pause import Gate
+from moemesh.engine.loop.runner import Runner
+from moemesh.engine.loop.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
 from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
 from tests.support import fresh_environment, load_tiny, two_processes, wait_until

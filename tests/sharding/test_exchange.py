@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from moemesh import InputError, Placement
-from moemesh.engine import loading
+from moemesh.engine.loading import load as loading
 from moemesh.kernels import usage
 from moemesh.kernels.combine import SumNorm
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from moemesh.engine.gpus import absent_gpus
-from moemesh.engine.step import Programs
+from moemesh.engine.runtime.gpus import absent_gpus
+from moemesh.engine.step.programs import Programs
 from moemesh.kernels.selection import select_kernels
 from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config

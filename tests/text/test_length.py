@@ -4,7 +4,7 @@ import pydantic
 import pytest
 
 from moemesh import InputError, ToolCall
-from moemesh.engine.prompts import PromptEncoder
+from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.templates.jinja import Template
 from tests.text.conversations import around_template, call, calling, result, say, tool

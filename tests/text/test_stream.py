@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moemesh.engine.options import MAX_STOP_LENGTH
+from moemesh.engine.requests.options import MAX_STOP_LENGTH
 from moemesh.text.stops import StopFinder
 from moemesh.text.stream import TextStream
 

@@ -12,10 +12,10 @@ import numpy as np
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.intake import CHAT_OPTION_NAMES
-from moemesh.engine.options import MAX_LOGPROBS, Options, resolve_options
-from moemesh.engine.prompts import is_batch
-from moemesh.engine.requests import Reading
+from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
+from moemesh.engine.requests.options import MAX_LOGPROBS, Options, resolve_options
+from moemesh.engine.requests.prompts import is_batch
+from moemesh.engine.requests.request import Reading
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options

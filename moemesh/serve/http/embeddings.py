@@ -7,8 +7,8 @@ import numpy as np
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.prompts import is_batch
-from moemesh.engine.requests import Reading
+from moemesh.engine.requests.prompts import is_batch
+from moemesh.engine.requests.request import Reading
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import adapter_of
 from moemesh.serve.http.wire import Json, read_body, required, send_json

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.options import MAX_LOGPROBS
+from moemesh.engine.requests.options import MAX_LOGPROBS
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options

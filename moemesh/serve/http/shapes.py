@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moemesh import checks
-from moemesh.engine.options import OPTION_NAMES
+from moemesh.engine.requests.options import OPTION_NAMES
 from moemesh.engine.results import TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.http.encoding import LazyArray, array_of

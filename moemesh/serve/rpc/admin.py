@@ -10,7 +10,7 @@ import numpy as np
 
 from moemesh import checks
 from moemesh.convert.safetensors import DTYPES
-from moemesh.engine.sizing import weight_bytes
+from moemesh.engine.planning.sizing import weight_bytes
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc.messages import read_table, write_table

@@ -14,7 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from moemesh import checks
 from moemesh.convert.safetensors import DTYPES
-from moemesh.engine.prompts import Messages, Prompt, as_list, is_batch, is_conversation
+from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
 from moemesh.engine.results import Delta, Rebalance
 from moemesh.errors import InputError, MoemeshError, brief
 from moemesh.files import read_json_object, write_json

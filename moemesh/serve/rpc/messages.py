@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from moemesh import checks
-from moemesh.engine.options import MAX_TOKEN_ID, check_options
-from moemesh.engine.prompts import as_list
+from moemesh.engine.requests.options import MAX_TOKEN_ID, check_options
+from moemesh.engine.requests.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto

@@ -7,7 +7,7 @@ from typing import Any
 
 import moemesh
 from moemesh import checks
-from moemesh.engine.requests import Reading
+from moemesh.engine.requests.request import Reading
 from moemesh.engine.results import Completion
 from moemesh.errors import InputError, LimitError
 from moemesh.serve.jobs import Job

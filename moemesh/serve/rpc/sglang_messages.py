@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 from moemesh import checks
-from moemesh.engine.options import MAX_LOGPROBS
+from moemesh.engine.requests.options import MAX_LOGPROBS
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError
 

@@ -1,0 +1,1 @@
+"""One engine on many hosts."""

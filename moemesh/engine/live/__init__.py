@@ -1,0 +1,1 @@
+"""Changes to a running model: its weights, adapters and placement."""

@@ -1,0 +1,1 @@
+"""`moemesh.load`, stage by stage."""

@@ -1,0 +1,1 @@
+"""The engine's thread: it schedules, launches and reads each step."""

@@ -1,0 +1,156 @@
+"""Turns what a caller asks for into checked requests. It runs on the caller's thread, so a slow one delays nobody."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from moemesh import checks
+from moemesh.engine.requests.banned_tokens import Bans
+from moemesh.engine.requests.options import NO_SPECULATION, Options, resolve_options
+from moemesh.engine.requests.prompts import PromptEncoder
+from moemesh.engine.requests.request import Generation, Reading
+from moemesh.engine.requests.speculation import Drafter
+from moemesh.errors import CheckpointError, InputError, brief
+from moemesh.text.answer import Answer, choose_tools
+from moemesh.text.grammar import Constraint
+from moemesh.text.length import check_characters
+from moemesh.text.stream import TextStream
+from moemesh.text.tokenizer import EFFORTS
+from moemesh.text.tools import FORMATS
+from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import Tools, read_tools, strict_names
+
+CONTINUATION_TOKENS = 256  # a reply ends by itself, but a plain continuation need not
+POOLINGS = ("mean", "last")
+_PROMPT_END = 16  # tokens; enough to show whether a prompt has opened the reasoning
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """The options that only a conversation has."""
+
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: Any = None
+    reasoning_effort: Any = None
+    template_options: Any = None
+
+
+CHAT_OPTION_NAMES = tuple(option.name for option in fields(ChatOptions))
+
+
+@dataclass(frozen=True)
+class Intake:
+    prompts: PromptEncoder
+    default_options: Mapping[str, Any]
+    eos_token_ids: frozenset[int]
+    refusal: str | None  # of every generation, for what the checkpoint asks of it
+    sampled_vocab_size: int  # the ids that both the model and its tokenizer have
+    shares_prefixes: bool
+    has_experts: bool
+    is_recurrent: bool
+    adapters: Callable[[], Collection[str]]
+
+    def continuations(self, prompts: Sequence[Any], given: Mapping[str, Any], *, may_think: bool = False) -> list[Any]:
+        """`n` generations for each prompt. With `may_think`, the prompts are those of chats, already encoded."""
+        if used := [name for name in CHAT_OPTION_NAMES if given.get(name)]:
+            raise InputError(f"{used[0]} needs a list of messages, not a plain prompt")
+        options = self._options(given, {"max_tokens": CONTINUATION_TOKENS})
+        encoded = [self.prompts.encode(prompt) for prompt in prompts]
+        return self._generations(encoded, options, _answer_of(options), {} if may_think else None)
+
+    def replies(self, conversations: Sequence[Any], given: Mapping[str, Any]) -> list[Generation]:
+        """`n` generations for each conversation."""
+        chat = ChatOptions(*map(given.get, CHAT_OPTION_NAMES))
+        options = self._options(given, {})
+        tokenizer = self.prompts.need_tokenizer("chat")
+        chat_format = tokenizer._need_chat_format()
+        if chat.tool_choice != "none":  # before their schemas are read
+            check_characters(chat.tools, self.prompts.max_context)
+        choice, tools = choose_tools(read_tools(chat.tools), chat.tool_choice)
+        many_calls = chat.parallel_tool_calls is None or checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
+        must_call = choice in ("required", "named")
+        answer = replace(
+            _answer_of(options),
+            must_call=must_call,
+            many_calls=many_calls and choice != "named",
+            strict_tools=strict_names(chat.tools).intersection(tools),
+        )
+        if tools:
+            tokenizer._report_guessed_format()
+        if not isinstance(chat.template_options, Mapping | None):
+            raise InputError(f"template_options must be a dict, not {brief(chat.template_options)}")
+        if chat.reasoning_effort is not None:
+            checks.choice("reasoning_effort", chat.reasoning_effort, EFFORTS)
+        variables = chat_format.options_for(chat.reasoning_effort, must_call, answer.json_schema)
+        variables |= chat.template_options or {}
+        encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]
+        return self._generations(encoded, options, answer, tools)
+
+    def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[Reading]:
+        options = self._options({"adapter": adapter, "stop": []}, {})
+        encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
+        return [Reading(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
+
+    def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+        sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}
+        options = resolve_options(sampling, {**defaults, **self.default_options}, self.prompts.vocab_size)
+        if options.stop or _answer_of(options).has_form:
+            self.prompts.need_tokenizer("a stop string" if options.stop else "structured output")
+        if options.return_experts and not self.has_experts:
+            raise InputError("return_experts needs a model with experts")
+        if options.speculate and self.is_recurrent:
+            raise InputError(NO_SPECULATION)
+        if options.adapter is not None and options.adapter not in (loaded := self.adapters()):
+            raise InputError(f"the adapter {brief(options.adapter)} is not loaded; {brief(sorted(loaded))} are")
+        return options
+
+    def _generations(
+        self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None
+    ) -> list[Generation]:
+        """`tools` is None for a plain continuation, whose text is not parsed."""
+        if self.refusal:
+            raise CheckpointError(self.refusal)
+        end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self.eos_token_ids)
+        bans = Bans.of(options, end_tokens, self.sampled_vocab_size)
+        context = self.prompts.max_context
+        requests: list[Generation] = []
+        constraints: dict[bool, Constraint | None] = {}  # a grammar depends on the prompt only through `thinks`
+        for prompt in prompts:
+            reply = None if tools is None else self._reply_format(prompt, tools, answer)
+            if (thinks := bool(reply and reply.thinks)) not in constraints:
+                constraints[thinks] = self._constraint(answer, reply, end_tokens)
+            constraint, max_length = constraints[thinks], min(len(prompt) + (options.max_tokens or context), context)
+            for _ in range(options.n):
+                stream = self._text_stream(options, reply)
+                request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
+                request.constraint = constraint.copy() if constraint else None
+                request.bans = bans
+                request.cache_space = request.cache_space if self.shares_prefixes else None
+                if options.speculate and not constraint and not options.return_experts:
+                    request.drafter = Drafter(request.tokens, options.speculate)
+                requests.append(request)
+        return requests
+
+    def _reply_format(self, prompt: list[int], tools: Tools, answer: Answer) -> ToolFormat:
+        tokenizer = self.prompts.need_tokenizer("chat")
+        kind = FORMATS[tokenizer.tool_format]
+        end = tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False)
+        return kind(tools, thinks=kind.opens_reasoning(end), is_enforced=answer.needs_grammar)
+
+    def _constraint(self, answer: Answer, reply: ToolFormat | None, end_tokens: frozenset[int]) -> Constraint | None:
+        tokenizer, vocab_size = self.prompts.tokenizer, self.prompts.vocab_size
+        if tokenizer is None or (grammar := answer.write_grammar(tokenizer, reply, end_tokens, vocab_size)) is None:
+            return None
+        return Constraint(tokenizer, grammar, self.sampled_vocab_size, end_tokens)
+
+    def _text_stream(self, options: Options, reply: ToolFormat | None) -> TextStream | None:
+        if (tokenizer := self.prompts.tokenizer) is None:
+            return None
+        if reply is None:
+            return TextStream(tokenizer, options.stop, continues_text=True)
+        return TextStream(tokenizer, options.stop, reply.parse, reply.all_markers())
+
+
+def _answer_of(options: Options) -> Answer:
+    return Answer({"type": "object"} if options.json_mode else options.json_schema, options.regex, options.grammar)

@@ -1,0 +1,1 @@
+"""Starting JAX: devices, their memory, the compilation cache and child processes."""

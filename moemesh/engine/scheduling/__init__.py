@@ -1,0 +1,1 @@
+"""Which tokens of which sequences run in each step. It imports no JAX."""

@@ -1,0 +1,1 @@
+"""The compiled programs of a step, and their inputs."""

@@ -1,0 +1,1 @@
+"""Tries kernels against their XLA versions, in child processes."""

@@ -1,0 +1,3 @@
+from tests.engine.conftest import chat_model, engine, shared_engine
+
+__all__ = ["chat_model", "engine", "shared_engine"]

@@ -1,0 +1,35 @@
+import pytest
+
+from tests.engine.live.conftest import MESH
+from tests.engine.live.interleaving import fresh_replies, interleave
+from tests.support import two_processes
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fresh")
+    return folder, fresh_replies(folder)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_one_process(engine, fresh, seed):
+    interleave(engine, *fresh, seed, actions=100)
+
+
+@pytest.mark.slow
+def test_across_two_processes(fresh):
+    folder, replies = fresh
+    script = f"""
+import sys
+import pytest
+from tests.engine.live.interleaving import interleave, load_tiny
+hosts = dict(coordinator=sys.argv[1], num_processes=2, process_id=int(sys.argv[2]))
+with load_tiny(**{MESH}, **hosts) as engine:
+    engine.warm_up()
+    with pytest.raises(Exception, match="not a folder"):
+        engine.update_weights("/missing")
+    interleave(engine, {str(folder)!r}, {replies}, seed=0, actions=60)
+"""
+    with two_processes(script) as processes:
+        logs = [process.communicate(timeout=500)[1] for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], logs

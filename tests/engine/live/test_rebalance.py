@@ -1,0 +1,122 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from moemesh import InputError, MoemeshError
+from moemesh.engine.live.weights import LiveWeights
+from moemesh.sharding import device_loads, utilization
+from tests.engine.live.conftest import MESH
+from tests.support import (
+    ADAPTERS,
+    FIXTURES,
+    assert_close,
+    assert_matches_reference,
+    expected,
+    load_tiny,
+    no_compilations,
+    random_adapter,
+    random_placement,
+    wait_until,
+)
+
+LONG = {"max_tokens": 100, "ignore_eos": True, "logprobs": 5}
+
+
+def test_the_counts_and_each_tokens_experts_are_those_of_transformers(engine, tmp_path):
+    tokens, routes = expected("granitemoe")["token_ids"], np.load(ADAPTERS / "routes.npy")
+    engine.rebalance(random_placement(engine, 0))
+    engine.start_expert_record()
+    assert (np.sort(engine.generate(tokens, max_tokens=1, return_experts=True).experts) == np.sort(routes)).all()
+    engine.stop_expert_record()
+    want = [np.bincount(layer.ravel(), minlength=10).tolist() for layer in routes.swapaxes(0, 1)]
+    assert engine.expert_load(reset=True).tolist() == want and not engine.expert_load().any()
+    engine.generate([5], max_tokens=1)
+    engine.dump_expert_record(tmp_path / "load.json")
+    assert json.loads((tmp_path / "load.json").read_text())["logical_count"] == want
+    assert all(0.25 <= engine.stats().utilization[steps] < 1 for steps in (10, 100, 1000))
+
+
+def test_a_rebalance_evens_the_load_and_a_second_moves_nothing(engine):
+    engine.rebalance(random_placement(engine, 1))
+    engine.generate([[7] * 40, [9] * 40], max_tokens=1)
+    with no_compilations():
+        first, second = engine.rebalance(), engine.rebalance()
+    assert first.utilization_before + 0.1 < first.utilization_after == second.utilization_before
+    assert first.moved_slots and not second.moved_slots
+    assert_matches_reference(engine, "granitemoe")
+
+
+def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(tmp_path):
+    with load_tiny("deepseek_v3_fp8", **MESH | {"max_batch_tokens": 1}) as engine:
+        engine.load_adapter("x", random_adapter(engine, tmp_path, 0))
+        want, got = engine.generate([5, 6], adapter="x", **LONG), []
+        stream = engine.stream([5, 6], adapter="x", **LONG)
+        engine._worker.after_step = lambda: setattr(engine._worker.gate, "is_paused", True)
+        for seed in range(20):
+            engine.resume()
+            got += next(stream).logprobs
+            assert engine.rebalance(random_placement(engine, seed)).moved_slots and engine.stats().running
+        engine._worker.after_step = lambda: None
+        engine.resume()
+        got += [delta.logprobs[0] for delta in stream]
+    assert_close([[*step.top.values()] for step in got], [[*step.top.values()] for step in want.logprobs])
+
+
+def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
+    move, steps = LiveWeights._move_layer, []
+    monkeypatch.setattr(LiveWeights, "_move_layer", lambda *own: steps.append(engine._worker.steps) or move(*own))
+    next(stream := engine.stream([5], n=50, **LONG))
+    engine.rebalance(random_placement(engine, 2))
+    stream.close()
+    assert len(set(steps)) == len(steps) == 2
+
+
+def test_automatic_rebalancing_reports_a_failure_and_tries_again(monkeypatch):
+    policy = {"enable_eplb": True, "eplb_rebalance_num_iterations": 5}
+    with load_tiny(**MESH, **policy) as engine:
+        start = engine.placement
+        with monkeypatch.context() as patch:
+            patch.setattr(LiveWeights, "_move_layer", lambda *_: 1 / 0)
+            assert_matches_reference(engine, "granitemoe")
+            wait_until(lambda: engine.stats().rebalance_error)
+            with pytest.raises(MoemeshError, match="moving experts failed: division by zero"):
+                engine.rebalance()
+        assert engine.placement == start
+        wait_until(lambda: engine.generate([7] * 30, max_tokens=1) and engine.stats().rebalances)
+        assert engine.placement != start and engine.stats().rebalance_error is None
+        assert_matches_reference(engine, "granitemoe")
+    with load_tiny(**MESH, **policy, eplb_min_rebalancing_utilization_threshold=0.25) as engine:
+        assert_matches_reference(engine, "granitemoe")
+        assert engine.placement == start
+
+
+def test_loading_with_a_version_1_record_plans_from_it():
+    path = FIXTURES / "formats" / "expert-load-v1.json"
+    with load_tiny("qwen3_moe", **MESH, placement=path) as engine:
+        load = np.array(json.loads(path.read_text())["logical_count"])[[1, 2, 4]]
+        assert utilization(device_loads(load, engine.placement, 4)) > 0.9 and not engine.rebalance(path).moved_slots
+    with pytest.raises(InputError, match="the load record has 5 layers"):
+        load_tiny(placement=path)
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract", "abort"])
+def test_pausing(engine, mode):
+    want, stream = (
+        engine.generate([5], max_tokens=60, ignore_eos=True),
+        engine.stream([5], n=40, max_tokens=60, ignore_eos=True),
+    )
+    next(stream)
+    engine.pause(mode)
+    stats = engine.stats()
+    assert (stats.free_pages == stats.total_pages) == (mode != "in_place") and stats.is_paused
+    with ThreadPoolExecutor() as pool:
+        later = pool.submit(engine.generate, [5], max_tokens=1)
+        wait_until(lambda: engine.stats().waiting > stats.waiting)
+        assert engine.stats().steps == stats.steps
+        engine.resume()
+        first = next(delta.completion for delta in stream if delta.completion)
+        stream.close()
+        assert later.result().token_ids == want.token_ids[:1]
+    assert first.finish_reason == "abort" if mode == "abort" else first.token_ids == want.token_ids

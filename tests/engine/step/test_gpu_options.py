@@ -1,0 +1,6 @@
+from moemesh.engine.step.gpu_options import GPU_OPTIONS, gpu_options
+
+
+def test_the_users_flags_come_first(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer= --xla_gpu_shard_autotuning_other")
+    assert GPU_OPTIONS.keys() - gpu_options().keys() == {"xla_gpu_enable_command_buffer"}
