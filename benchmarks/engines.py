@@ -34,7 +34,7 @@ def moemesh_engine(model: str, **settings: object) -> Generate:
     _moemesh_engines.append(engine)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        requests = engine._intake.continuations(
+        requests = engine._admission.continuations(
             prompts, {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         )
         requests[-1].is_streamed = True

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from moemesh.engine.planning.plan import Forecast, Traffic, decode_bytes
+from moemesh.engine.planning.plan import Plan, Traffic, decode_bytes
 from moemesh.engine.planning.sizing import cache_bytes
 from moemesh.engine.planning.xla_dump import Instruction, parse_program
 from moemesh.engine.runtime.gpus import GPUS
@@ -109,7 +109,7 @@ def main() -> None:
         "linear_attn_config": fields["linear_attn_config"] | kinds,
     }
     config, traffic = Config(fields | {"text_config": None, "model_type": "kimi_k3"}), Traffic()
-    forecast = Forecast.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
+    forecast = Plan.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
     _, step = next(forecast.compile(config))
     needed = decode_bytes(forecast.model, traffic)
     moved = moved_bytes(step.forward.as_text())

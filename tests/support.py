@@ -40,8 +40,8 @@ def published_file(name, folder="kimi"):
 def load_tiny(model="granitemoe", *, one_bucket=False, **arguments):
     """With `one_bucket` every step is padded to `max_batch_tokens`, so one step and one sampler are compiled."""
 
-    def largest_buckets(step_tokens, seats, **options):
-        return make_buckets(step_tokens, seats, **options | {"smallest": step_tokens})
+    def largest_buckets(step_tokens, request_slots, **options):
+        return make_buckets(step_tokens, request_slots, **options | {"smallest": step_tokens})
 
     defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8, "lora_rank": 0}
     with patch("moemesh.engine.loop.runner.make_buckets", largest_buckets) if one_bucket else nullcontext():

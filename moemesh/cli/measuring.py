@@ -69,9 +69,9 @@ def bench(arguments: argparse.Namespace) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> None:
-    from moemesh.engine.planning import plan as forecast
+    from moemesh.engine.planning.plan import plan as make_plan
 
-    report = forecast.plan(arguments.model, **given(arguments, PLAN_FLAGS))
+    report = make_plan(arguments.model, **given(arguments, PLAN_FLAGS))
     flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given(arguments, _AS_FOR_LOAD).items())
     print(json.dumps(report) if arguments.json else "\n".join(_plan_as_text(report, flags)))
 

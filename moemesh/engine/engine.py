@@ -15,11 +15,11 @@ from moemesh import checks
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.updates import split_arrays
 from moemesh.engine.live.changes import Change
-from moemesh.engine.loop.rebalancer import Balancer, read_placement
+from moemesh.engine.loop.rebalancer import Rebalancer, read_placement
 from moemesh.engine.loop.worker import Worker
-from moemesh.engine.requests.admission import POOLINGS, Intake
+from moemesh.engine.requests.admission import POOLINGS, Admission
 from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
-from moemesh.engine.requests.request import Generation, Reading, Request, is_last
+from moemesh.engine.requests.request import Generation, PoolingRequest, Request, is_last
 from moemesh.engine.results import Delta, Rebalance, Stats, TokenLogprob
 from moemesh.errors import InputError, MoemeshError, brief
 from moemesh.files import write_json
@@ -49,13 +49,13 @@ class Engine:
     """A loaded model; `moemesh.load` makes one. Threads can share it, and their requests batch together."""
 
     def __init__(
-        self, model: Decoder, worker: Worker, intake: Intake, balancer: Balancer, description: Description
+        self, model: Decoder, worker: Worker, admission: Admission, rebalancer: Rebalancer, description: Description
     ) -> None:
         self._model: Decoder | None = model
-        self._target, self._worker, self._balancer = model.target, worker, balancer
-        self._load_at_reset = self._record_start = worker.ledger.totals()
+        self._target, self._worker, self._rebalancer = model.target, worker, rebalancer
+        self._load_at_reset = self._record_start = worker.expert_load.totals()
         self._record_stop: np.ndarray | None = self._record_start  # None while recording
-        self._description, self._intake, self._prompts = description, intake, intake.prompts
+        self._description, self._admission, self._prompts = description, admission, admission.prompts
         self._stop_worker = weakref.finalize(self, worker.close)
 
     @property
@@ -75,7 +75,7 @@ class Engine:
 
     @property
     def adapters(self) -> list[str]:
-        return list(self._worker.weights.bank.adapters)
+        return list(self._worker.weights.adapter_pool.adapters)
 
     @property
     def max_context(self) -> int:
@@ -89,7 +89,7 @@ class Engine:
             A `Completion`, or a list for a list of prompts. With `n` above 1, each is a list of `n` instead.
         """
         prompts = as_list(prompts)
-        results = self._complete(self._intake.continuations(prompts if is_batch(prompts) else [prompts], options))
+        results = self._complete(self._admission.continuations(prompts if is_batch(prompts) else [prompts], options))
         return results if is_batch(prompts) else results[0]
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
@@ -100,13 +100,15 @@ class Engine:
         """
         messages = as_list(messages)
         is_many = is_batch(messages) and not isinstance(messages[0], str)
-        results = self._complete(self._intake.replies(messages if is_many else [messages], options))
+        results = self._complete(self._admission.replies(messages if is_many else [messages], options))
         return results if is_many else results[0]
 
     def stream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> Iterator[Delta]:
         """Yields a `Delta` for each new token. Closing or dropping the iterator cancels the request."""
         given = as_list(prompt_or_messages)
-        requests = (self._intake.replies if is_conversation(given) else self._intake.continuations)([given], options)
+        requests = (self._admission.replies if is_conversation(given) else self._admission.continuations)(
+            [given], options
+        )
         for request in requests:
             request.is_streamed = True
         return self._results(requests)
@@ -114,7 +116,7 @@ class Engine:
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> np.ndarray:
         """float32 [tokens, vocab]: the logits that follow each token, computed by the serving step."""
         while True:
-            (reading,) = self._results(self._intake.readings([token_ids], adapter=adapter))
+            (reading,) = self._results(self._admission.readings([token_ids], adapter=adapter))
             with suppress(WeightsChanged):
                 return self._logits_of(reading, reading.result)
 
@@ -123,7 +125,7 @@ class Engine:
     ) -> np.ndarray:
         """float32 [hidden] of unit length, or [texts, hidden] for a list: the mean final state, or the "last"."""
         texts, pooling = as_list(texts), checks.choice("pooling", pooling, POOLINGS)
-        readings = self._results(self._intake.readings(texts if is_batch(texts) else [texts], pooling, adapter))
+        readings = self._results(self._admission.readings(texts if is_batch(texts) else [texts], pooling, adapter))
         vectors = np.stack([reading.result for reading in sorted(readings, key=lambda reading: reading.index)])
         return vectors if is_batch(texts) else vectors[0]
 
@@ -171,8 +173,8 @@ class Engine:
             raise InputError("this model has no experts to rebalance")
         if isinstance(given, dict):
             load = read_record(given, model.moe_layers, model.depth, model.moe_shape[1])
-            return self._balancer.rebalance(load, None, max_moves)
-        return self._balancer.rebalance(self.expert_load(), given, max_moves)
+            return self._rebalancer.rebalance(load, None, max_moves)
+        return self._rebalancer.rebalance(self.expert_load(), given, max_moves)
 
     def update_weights(self, source: Any) -> int:
         """Replaces some or all weights, once the requests that have started are over. Returns the new version.
@@ -217,12 +219,12 @@ class Engine:
                 drafted_tokens=worker.drafted_tokens,
                 accepted_tokens=worker.accepted_tokens,
                 busy_seconds=worker.busy_seconds,
-                is_paused=worker.gate.is_paused,
+                is_paused=worker.pause_state.is_paused,
                 weight_version=worker.weights.version,
-                utilization=worker.ledger.utilization(),
-                rebalances=self._balancer.rebalances,
-                moved_slots=self._balancer.moved_slots,
-                rebalance_error=self._balancer.error,
+                utilization=worker.expert_load.utilization(),
+                rebalances=self._rebalancer.rebalances,
+                moved_slots=self._rebalancer.moved_slots,
+                rebalance_error=self._rebalancer.error,
             )
         )
 
@@ -293,9 +295,9 @@ class Engine:
                 return worker.commit(commit)
 
     def _load_totals(self) -> np.ndarray:
-        return self._worker.call(self._worker.ledger.totals)
+        return self._worker.call(self._worker.expert_load.totals)
 
-    def _logits_of(self, reading: Reading, hidden: np.ndarray) -> np.ndarray:
+    def _logits_of(self, reading: PoolingRequest, hidden: np.ndarray) -> np.ndarray:
         def project() -> np.ndarray:
             if self._worker.weights.version != reading.weight_version:
                 raise WeightsChanged("the weights changed during the request; send it again")
@@ -303,7 +305,7 @@ class Engine:
 
         return self._worker.call(project)
 
-    def _score(self, reading: Reading, top: int) -> list[TokenLogprob]:
+    def _score(self, reading: PoolingRequest, top: int) -> list[TokenLogprob]:
         """The log-probability of each of its tokens but the first."""
         scores, tokens, hidden = [], reading.tokens, reading.result
         for start in range(0, len(tokens) - 1, SCORED_AT_ONCE):

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh import checks
 from moemesh.convert.peft import Pair, write_adapter
 from moemesh.engine.engine import Engine
-from moemesh.engine.live.adapter_pool import as_stored, bank_buffers
+from moemesh.engine.live.adapter_pool import adapter_buffers, as_stored
 from moemesh.engine.requests.prompts import as_list, is_conversation
 from moemesh.errors import InputError, brief
 from moemesh.kernels.sequences import Sequences
@@ -127,7 +127,7 @@ class Lora:
         return jax.tree.map(jnp.add, total, jax.value_and_grad(self._loss)(params, *inputs))
 
     def _loss(self, params: Params, weights: list[Array], table: Array, tokens: Array, shares: Array) -> Array:
-        programs, buffers = self._programs, bank_buffers(self._engine.model, self.rank)
+        programs, buffers = self._programs, adapter_buffers(self._engine.model, self.rank)
         factors, specs = {}, {}
         for name, group in self._groups.items():
             parts = jnp.split(params[name]["b"] * (self.alpha / self.rank), len(group), axis=-2)

@@ -36,7 +36,7 @@ class DeltaInputs(NamedTuple):
 def delta_rule(
     inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, *, version: str = XLA
 ) -> tuple[Array, Array]:
-    """The outputs [tokens, heads, value], and `states` [layers, seats, heads, key, value] after this batch.
+    """The outputs [tokens, heads, value], and `states` [layers, request_slots, heads, key, value] after this batch.
 
     The outputs of padding are zeros, whatever its inputs are.
     """
@@ -109,22 +109,22 @@ def _advance(
 
     def advance(sequence: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         outputs, states = carry
-        seat = sequences.seats[sequence]
+        request_slot = sequences.request_slots[sequence]
         is_new = sequences.length[sequence] == sequences.queries[sequence]
-        state, outputs = run(sequence, jnp.where(is_new, 0, states[layer, seat]), outputs)
-        return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, seat, 0, 0, 0))
+        state, outputs = run(sequence, jnp.where(is_new, 0, states[layer, request_slot]), outputs)
+        return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, request_slot, 0, 0, 0))
 
     return lax.fori_loop(first, sequences.size, advance, (outputs, states))
 
 
 def all_decodes(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
     """With no loop: the outputs [sequence slots, heads, value], which are zeros past the decodes, and the states."""
-    slots = len(sequences.seats)
+    slots = len(sequences.request_slots)
     is_decode = jnp.arange(slots) < sequences.decodes
-    own = jnp.where((sequences.length == 1)[:, None, None, None], 0, states[layer, sequences.seats])
+    own = jnp.where((sequences.length == 1)[:, None, None, None], 0, states[layer, sequences.request_slots])
     own, outputs = jax.vmap(_one_token)(own, *(x[:slots] for x in inputs))
-    seats = jnp.where(is_decode, sequences.seats, -1)
-    states = states.at[layer, seats].set(own, mode="drop", wrap_negative_indices=False)
+    request_slots = jnp.where(is_decode, sequences.request_slots, -1)
+    states = states.at[layer, request_slots].set(own, mode="drop", wrap_negative_indices=False)
     return jnp.where(is_decode[:, None, None], outputs, 0), states
 
 

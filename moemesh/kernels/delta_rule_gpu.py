@@ -33,14 +33,14 @@ def delta_rule_on_gpu(
     inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: str
 ) -> tuple[Array, Array]:
     tokens, heads, key = inputs.q.shape
-    slots = len(sequences.seats)
+    slots = len(sequences.request_slots)
     width, unroll = PREFILL if tokens > slots else DECODE
     grid = 1 + slots, heads, states.shape[4] // width
     layout = _state_layout(width)
     states_ref = jax.new_ref(states)
 
     def delta_rule(block: Array, layer_ref: Any, size_ref: Any, first_ref: Any, queries_ref: Any, *refs: Any) -> None:
-        length_ref, seats_ref, q_ref, k_ref, v_ref, log_decay_ref, beta_ref, outputs_ref, *scratch = refs
+        length_ref, request_slots_ref, q_ref, k_ref, v_ref, log_decay_ref, beta_ref, outputs_ref, *scratch = refs
         job, head, part = mosaic.unravel(block, grid)
         columns = pl.ds(pl.multiple_of(part * width, width), width)
 
@@ -95,7 +95,7 @@ def delta_rule_on_gpu(
         sequence = jnp.maximum(size_ref[0] - jnp.maximum(job, 1), 0)
         first = first_ref[sequence]
         count = queries_ref[sequence]
-        seat = seats_ref[sequence]
+        request_slot = request_slots_ref[sequence]
         is_new = length_ref[sequence] == count
         layer = layer_ref[0]
 
@@ -105,7 +105,7 @@ def delta_rule_on_gpu(
 
         @pl.when((job > 0) & (job <= size_ref[0]))
         def run_sequence() -> None:
-            own = states_ref.at[layer, seat, head, :, columns]
+            own = states_ref.at[layer, request_slot, head, :, columns]
             state = jnp.where(is_new, 0.0, _load(own, layout))
             tiles = lax.div(count, TILE)
             if tokens >= TILE:
@@ -121,7 +121,7 @@ def delta_rule_on_gpu(
         scratch=scratch if tokens >= TILE else [],
         version=version,
     )
-    extents = sequences.first_query, sequences.queries, sequences.length, sequences.seats
+    extents = sequences.first_query, sequences.queries, sequences.length, sequences.request_slots
     outputs = kernel(mosaic.scalar(layer), mosaic.scalar(sequences.size), *extents, *inputs)
     return outputs, jax.freeze(states_ref)
 

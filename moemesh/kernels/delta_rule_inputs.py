@@ -44,7 +44,7 @@ def delta_inputs(
     """The inputs, whose rows of padding may hold anything, and the histories after this batch.
 
     Args:
-        histories: [layers, seats, taps - 1, 3, heads, width], each sequence's latest rows of `qkv`.
+        histories: [layers, request_slots, taps - 1, 3, heads, width], each sequence's latest rows of `qkv`.
         floor: the lowest log decay, if the model has one.
     """
     if version in MOSAIC_VERSIONS:

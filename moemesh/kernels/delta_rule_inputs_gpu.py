@@ -41,7 +41,7 @@ def delta_inputs_on_gpu(
     histories_ref = jax.new_ref(histories)
 
     def delta_inputs(block: Array, layer_ref: Any, owners_ref: Any, first_ref: Any, *refs: Any) -> None:
-        queries_ref, length_ref, seats_ref, joined_ref, forget_ref = refs[:5]
+        queries_ref, length_ref, request_slots_ref, joined_ref, forget_ref = refs[:5]
         taps_refs = refs[5:8]
         bias_ref, log_rate_ref, *result_refs = refs[8:]
         results = DeltaInputs(*result_refs)
@@ -52,7 +52,7 @@ def delta_inputs_on_gpu(
         offset = token - first_ref[sequence]
         count = queries_ref[sequence]
         earlier = length_ref[sequence] - count  # tokens in earlier steps
-        seat = seats_ref[sequence]
+        request_slot = request_slots_ref[sequence]
 
         def read_row(token: Array) -> list[Array]:
             """Rounded as a history's rows are, so that chunking changes nothing."""
@@ -63,7 +63,7 @@ def delta_inputs_on_gpu(
             return [read_row(stop - kept + row) for row in range(kept)]
 
         def read_history() -> Window:
-            # A seat still holds its last occupant's rows when a new sequence starts there.
+            # A request slot still holds its last occupant's rows when a new sequence starts there.
             return [
                 [
                     jnp.where(earlier >= kept - row, _load(history(row, part)).astype(jnp.float32), 0.0)
@@ -73,7 +73,7 @@ def delta_inputs_on_gpu(
             ]
 
         def history(row: int, part: int) -> Any:
-            return histories_ref.at[layer, seat, row, part, head]
+            return histories_ref.at[layer, request_slot, row, part, head]
 
         @pl.when((offset < count) & (lax.rem(offset, SPAN) == 0))
         def run() -> None:
@@ -107,7 +107,7 @@ def delta_inputs_on_gpu(
 
     results = [jax.ShapeDtypeStruct((tokens, heads, size), jnp.float32) for size in (width, width, width, width, 1)]
     kernel = mosaic.launch(delta_inputs, results, blocks=tokens * heads, version=version)
-    extents = sequences.owners, sequences.first_query, sequences.queries, sequences.length, sequences.seats
+    extents = sequences.owners, sequences.first_query, sequences.queries, sequences.length, sequences.request_slots
     # These come from one matmul, and XLA would take a launch for each shape to cut them out of its result.
     joined = jnp.concatenate([*projections.qkv, mosaic.pad_to_lanes(projections.beta, 0)], axis=1)
     arrays = joined.reshape(tokens, -1, width), projections.forget, *jax.tree.leaves(weights)

@@ -42,7 +42,7 @@ class Capacity:
 
     pages: int
     page_size: int
-    seats: int  # sequences that can run at once
+    request_slots: int  # sequences that can run at once
     context: int  # tokens in one sequence
 
     @property

@@ -93,7 +93,9 @@ class Decoder(nnx.Module):
     @property
     def is_recurrent(self) -> bool:
         """Whether any layer keeps a state for each sequence, which unlike pages cannot be rewound."""
-        return any(buffer.is_by_seat for buffer in jax.tree.leaves(self.cache_buffers(Capacity(1, PAGE_SIZE, 1, 1))))
+        return any(
+            buffer.is_per_request for buffer in jax.tree.leaves(self.cache_buffers(Capacity(1, PAGE_SIZE, 1, 1)))
+        )
 
     def cache_buffers(self, capacity: Capacity) -> Cache:
         return [mixer.cache_buffers(capacity) for mixer in self.mixers]

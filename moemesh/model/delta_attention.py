@@ -53,8 +53,8 @@ class DeltaAttention(nnx.Module):
     def cache_buffers(self, capacity: Capacity) -> tuple[Buffer, Buffer]:
         """Each sequence's state, and its latest inputs to the three convolutions."""
         heads, key, value = Axis("heads", self.heads), Axis("key", self.width), Axis("value", self.width)
-        states = self.scope.seat_buffer(capacity, heads, key, value, dtype=jnp.float32)
-        return states, self.scope.seat_buffer(capacity, Axis("recent", self.taps - 1), Axis("qkv", 3), heads, key)
+        states = self.scope.state_buffer(capacity, heads, key, value, dtype=jnp.float32)
+        return states, self.scope.state_buffer(capacity, Axis("recent", self.taps - 1), Axis("qkv", 3), heads, key)
 
     def plan(self, batch: Batch) -> None:
         return None

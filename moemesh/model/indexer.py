@@ -44,7 +44,7 @@ class Indexer(nnx.Module):
         """The keys of whole pools, in pages; and each sequence's latest keys and gates, for its unfinished pool."""
         pooled = replace(capacity, page_size=capacity.page_size // self.pool)
         latest = Axis("recent", max(self.pool - 1, 1)), Axis("key_and_gate", 2 * self.width)
-        return paged_buffer(self.scope, pooled, Axis("one", 1), self.width), self.scope.seat_buffer(capacity, *latest)
+        return paged_buffer(self.scope, pooled, Axis("one", 1), self.width), self.scope.state_buffer(capacity, *latest)
 
     def __call__(
         self, x: Array, query_latent: Array, cache: tuple[Array, Array], site: Site

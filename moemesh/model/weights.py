@@ -48,8 +48,8 @@ class Buffer:
         return partition_spec(self.axes)
 
     @property
-    def is_by_seat(self) -> bool:
-        return any(axis.name == "seats" for axis in self.axes)
+    def is_per_request(self) -> bool:
+        return any(axis.name == "request_slots" for axis in self.axes)
 
     def abstract(self, mesh: MeshShape) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(stored_shape(self.axes, mesh), self.dtype)
@@ -137,9 +137,9 @@ class Scope:
         """An array with these axes for each of the layers."""
         return Buffer((Axis("layers", len(self.layers)), *axes), jnp.dtype(dtype or self.target.dtype))
 
-    def seat_buffer(self, capacity: Capacity, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
+    def state_buffer(self, capacity: Capacity, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
         """An array with these axes for each of the layers and each running sequence."""
-        return self.buffer(Axis("seats", capacity.seats * self.target.mesh.rows), *axes, dtype=dtype)
+        return self.buffer(Axis("request_slots", capacity.request_slots * self.target.mesh.rows), *axes, dtype=dtype)
 
     def weight(
         self,

@@ -129,10 +129,10 @@ class Service:
         request_id: str = "",
     ) -> AbstractAsyncContextManager[Job]:
         """`inputs` are prompts or conversations."""
-        intake = self.engine._intake
+        admission = self.engine._admission
 
         def build() -> list[Generation]:
-            make = intake.replies if is_chat else partial(intake.continuations, may_think=may_think)
+            make = admission.replies if is_chat else partial(admission.continuations, may_think=may_think)
             requests = make(inputs, options)
             for request in requests:
                 request.is_streamed = is_streamed
@@ -169,9 +169,9 @@ class Service:
     async def read(
         self, prompts: Sequence[Any], pooling: Any = None, adapter: Any = None, request_id: str = ""
     ) -> Sequence[Any]:
-        """A finished `Reading` of each prompt."""
+        """A finished `PoolingRequest` of each prompt."""
         pooling = None if pooling is None else checks.choice("pooling", pooling, POOLINGS)
-        build = partial(self.engine._intake.readings, prompts, pooling, adapter)
+        build = partial(self.engine._admission.readings, prompts, pooling, adapter)
         async with self.admit(build, len(prompts), request_id) as job:
             await self._finish(job)
             return job.requests
@@ -183,7 +183,7 @@ class Service:
         scored: list[tuple[list[TokenLogprob], int]] = []
         while rest := prompts[len(scored) :]:
             with self.jobs.open("", len(rest), takes_places=False) as job, suppress(WeightsChanged):
-                job.requests = await self.run(self.engine._intake.readings, rest, None, adapter)
+                job.requests = await self.run(self.engine._admission.readings, rest, None, adapter)
                 await self._finish(job)
                 for reading in job.requests:
                     scored.append((await self.run(self.engine._score, reading, top), reading.weight_version))
@@ -193,7 +193,7 @@ class Service:
         """For an admitted job: the experts of each prompt's tokens."""
         options = {"max_tokens": 1, "return_experts": True, "adapter": adapter}
         with self.jobs.open("", len(prompts), takes_places=False) as job:
-            job.requests = await self.run(self.engine._intake.continuations, prompts, options)
+            job.requests = await self.run(self.engine._admission.continuations, prompts, options)
             self.start(job)
             return [completion.experts for completion in await job.completions()]
 

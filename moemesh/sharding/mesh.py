@@ -22,7 +22,7 @@ MESH_AXES: dict[str, str | tuple[str, str]] = {
     "gathered": TENSOR,  # outputs that the devices compute in parts and then join
     "slots": ALL_DEVICES,  # of experts
     "pages": DATA,
-    "seats": DATA,
+    "request_slots": DATA,
 }
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import moemesh
 from moemesh import InputError, MoemeshError
-from moemesh.engine import default_engine as shortcut
+from moemesh.engine import default_engine
 from moemesh.engine.loop.runner import Runner
 from tests.support import (
     assert_decoding_equals_full_pass,
@@ -237,12 +237,12 @@ def test_closing_ends_a_stream_with_an_error(chat_model):
         list(stream)
 
 
-def test_the_shortcut_reuses_its_engine(engine, chat_model, monkeypatch):
-    monkeypatch.setattr(shortcut, "_kept", [])
+def test_generate_reuses_the_default_engine(engine, chat_model, monkeypatch):
+    monkeypatch.setattr(default_engine, "_kept", [])
     arguments = {"model": chat_model, "devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_batch_tokens": 1}
     for same_engine in {}, {"model": str(chat_model), "speculate": 3, "tp": 1, "progress": False}:
         assert moemesh.generate("The", **arguments | same_engine, **WANDER) == engine.generate("The", **WANDER)
-    ((_, kept),) = shortcut._kept
+    ((_, kept),) = default_engine._kept
     assert kept.stats().generated_tokens == 60
     kept._worker.abort("of a test")
     assert moemesh.generate("The", **arguments, max_tokens=1).token_ids

@@ -1,4 +1,4 @@
-"""The kernels that keep state in seats."""
+"""The kernels that keep state in request slots."""
 
 from functools import partial
 
@@ -17,18 +17,18 @@ from tests.kernels.test_gpu_programs import compile_for_h100
 from tests.support import needs_wgmma_interpreter
 
 TOKENS = 80
-# Two decodes, three chunks and padding. The first and the last start afresh, in seats that hold NaN.
-QUERIES, LENGTH, SEATS = np.array([[1, 1, 2, 51, 16, 0], [1, 9, 3, 60, 16, 0], [4, 0, 2, 5, 1, -1]], np.int32)
+# Two decodes, three chunks and padding. The first and the last start afresh, in request slots that hold NaN.
+QUERIES, LENGTH, REQUEST_SLOTS = np.array([[1, 1, 2, 51, 16, 0], [1, 9, 3, 60, 16, 0], [4, 0, 2, 5, 1, -1]], np.int32)
 FIRST = np.cumsum(QUERIES) - QUERIES
 OWNERS = np.pad(np.repeat(np.arange(6), QUERIES), (0, TOKENS - QUERIES.sum()))
 INTERPRETED = partial(pytest.param, MOSAIC_INTERPRETED, marks=needs_wgmma_interpreter)
-SEQUENCES = Sequences(5, 2, FIRST, QUERIES, LENGTH, SEATS, None, OWNERS)
+SEQUENCES = Sequences(5, 2, FIRST, QUERIES, LENGTH, REQUEST_SLOTS, None, OWNERS)
 
 
-def dirty_seats(random, *shape):
-    seats = random.standard_normal((2, 7, *shape), np.float32)
-    seats[1, [4, 1]] = np.nan
-    return seats
+def dirty_states(random, *shape):
+    request_slots = random.standard_normal((2, 7, *shape), np.float32)
+    request_slots[1, [4, 1]] = np.nan
+    return request_slots
 
 
 def hard_inputs(random, heads, key, value):
@@ -50,8 +50,8 @@ def recurrence(inputs, before, sequences):
     q, k, v, log_decay, beta = inputs
     outputs = np.zeros_like(v)
     after = before.astype(float)
-    for first, count, length, seat in zip(FIRST[:sequences], QUERIES, LENGTH, SEATS, strict=False):
-        state = after[1, seat]
+    for first, count, length, request_slot in zip(FIRST[:sequences], QUERIES, LENGTH, REQUEST_SLOTS, strict=False):
+        state = after[1, request_slot]
         state[:] = 0 if count == length else state
         for t in range(first, first + count):
             state *= np.exp(log_decay[t])[:, :, None]
@@ -64,7 +64,7 @@ def test_xlas_tiles_for_a_gpu_match_the_recurrence(monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
     random = np.random.default_rng(0)
     inputs = hard_inputs(random, 3, 8, 5)
-    before = dirty_seats(random, 3, 8, 5)
+    before = dirty_states(random, 3, 8, 5)
 
     results = jax.jit(partial(delta_rule, version=XLA))(inputs, before, 1, SEQUENCES)
 
@@ -76,7 +76,7 @@ def test_xlas_tiles_for_a_gpu_match_the_recurrence(monkeypatch):
 def test_delta_rule_matches_the_recurrence(version, heads, key, value, no_races):
     random = np.random.default_rng(0)
     inputs = hard_inputs(random, heads, key, value)
-    before = dirty_seats(random, heads, key, value)
+    before = dirty_states(random, heads, key, value)
 
     results = jax.jit(partial(delta_rule, version=version))(inputs, before, 1, SEQUENCES)
 
@@ -89,13 +89,13 @@ def test_delta_rule_matches_the_recurrence(version, heads, key, value, no_races)
 def test_all_decodes_at_once_leave_the_chunks_alone():
     random = np.random.default_rng(0)
     inputs = hard_inputs(random, 3, 8, 5)
-    before = dirty_seats(random, 3, 8, 5)
+    before = dirty_states(random, 3, 8, 5)
 
     outputs, after = jax.jit(all_decodes)(inputs, before, 1, SEQUENCES)
 
     want_outputs, want_after = recurrence(inputs, before, 2)
     np.testing.assert_allclose(outputs, want_outputs[:6], atol=2e-5, equal_nan=False)
-    np.testing.assert_allclose(after, want_after, atol=2e-5)  # the last chunk's seat still holds NaN
+    np.testing.assert_allclose(after, want_after, atol=2e-5)  # the last chunk's request slot still holds NaN
 
 
 @pytest.mark.parametrize("size", [1, 5, 16])
@@ -116,7 +116,7 @@ def test_delta_inputs_match_their_definition(version, floor, no_races):
     beta = random.standard_normal((TOKENS, heads), np.float32)
     taps = random.standard_normal((3, 2, heads * width, 1, 4), np.float32)
     bias, log_rate = (random.standard_normal((2, size), np.float32) for size in (heads * width, heads))
-    before = dirty_seats(random, 3, 3, heads, width).astype(jnp.bfloat16)
+    before = dirty_states(random, 3, 3, heads, width).astype(jnp.bfloat16)
     projections = DeltaProjections(tuple(qkv.reshape(TOKENS, 3, -1).swapaxes(0, 1)), forget.reshape(TOKENS, -1), beta)
 
     run = jax.jit(partial(delta_inputs, floor=floor, version=version))
@@ -124,10 +124,10 @@ def test_delta_inputs_match_their_definition(version, floor, no_races):
 
     want_after = before.astype(float)
     convolved = []
-    for first, count, length, seat in zip(FIRST[:5], QUERIES, LENGTH, SEATS, strict=False):
-        rows = np.concatenate([before[1, seat], qkv[first : first + count].astype(jnp.bfloat16)]).astype(float)
+    for first, count, length, request_slot in zip(FIRST[:5], QUERIES, LENGTH, REQUEST_SLOTS, strict=False):
+        rows = np.concatenate([before[1, request_slot], qkv[first : first + count].astype(jnp.bfloat16)]).astype(float)
         rows[: max(3 - (length - count), 0)] = 0
-        want_after[1, seat] = rows[-3:]
+        want_after[1, request_slot] = rows[-3:]
         windows = np.lib.stride_tricks.sliding_window_view(rows, 4, axis=0)  # [tokens, 3, heads, width, taps]
         convolved.extend((windows * taps[:, 1].reshape(3, heads, width, 4)).sum(-1))
     q, k, v = np.swapaxes(convolved / (1 + np.exp(-np.array(convolved))), 0, 1)
@@ -155,15 +155,15 @@ def test_kimi_k3s_prefill_compiles_without_spills(make, spilled_bytes):
 
 def test_recent_rows_reach_back_into_earlier_steps():
     random = np.random.default_rng(0)
-    x, before = random.standard_normal((TOKENS, 2), np.float32), dirty_seats(random, 3, 2)
+    x, before = random.standard_normal((TOKENS, 2), np.float32), dirty_states(random, 3, 2)
 
     window, after = jax.jit(recent_rows)(x, before, 1, SEQUENCES)
 
     want = before.copy()
-    for first, count, length, seat in zip(FIRST[:5], QUERIES, LENGTH, SEATS, strict=False):
-        rows = np.concatenate([before[1, seat], x[first : first + count]])
+    for first, count, length, request_slot in zip(FIRST[:5], QUERIES, LENGTH, REQUEST_SLOTS, strict=False):
+        rows = np.concatenate([before[1, request_slot], x[first : first + count]])
         rows[: max(3 - (length - count), 0)] = 0
         for tap, got in enumerate(window):
             np.testing.assert_array_equal(got[first : first + count], rows[tap : tap + count])
-        want[1, seat] = rows[-3:]
+        want[1, request_slot] = rows[-3:]
     np.testing.assert_array_equal(after, want)

@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moemesh
 from moemesh import InputError, RpcError
-from moemesh.engine.loop.pause import Gate
+from moemesh.engine.loop.pause import PauseState
 from moemesh.engine.loop.runner import Runner
 from moemesh.engine.loop.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
@@ -138,10 +138,10 @@ def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypat
         calls = [pool.submit(engine.generate, "a"), pool.submit(client.generate, "a")]
         wait_until(lambda: engine.stats().running == 2)
         calls += [pool.submit(one.update_weights, served_model) for one in (engine, client)]
-        wait_until(lambda: engine._worker.gate._holds and len(engine._worker.changes._queue) == 2)
+        wait_until(lambda: engine._worker.pause_state._holds and len(engine._worker.changes._queue) == 2)
         calls.append(pool.submit(engine.embed, "a"))
         wait_until(lambda: engine.stats().waiting)
-        monkeypatch.setattr(Gate, "announce_drained", die)
+        monkeypatch.setattr(PauseState, "announce_drained", die)
         engine._worker.cancel([])  # wakes it
         assert is_dying.wait(30)
         calls += [pool.submit(engine.pause), pool.submit(client.flush_cache)]

@@ -13,7 +13,7 @@ class Prefix:
     key: Hashable = None
     page: int = -1
     users: int = 0
-    state: int | None = None  # the seat that holds the recurrent state as it is after this page
+    state: int | None = None  # the request slot that holds the recurrent state as it is after this page
     children: dict[Hashable, "Prefix"] = field(default_factory=dict)
 
 
@@ -27,12 +27,12 @@ class Lease:
     pages: list[int]
 
 
-class Pages:
+class PrefixCache:
     """A page that nobody uses stays in the tree until another is needed, so it counts as available."""
 
-    def __init__(self, count: int, page_size: int, state_seats: range) -> None:
-        self.count, self.page_size, self._state_seats = count, page_size, state_seats
-        self._free, self._free_states = list(reversed(range(count))), list(state_seats)
+    def __init__(self, count: int, page_size: int, state_slots: range) -> None:
+        self.count, self.page_size, self._state_slots = count, page_size, state_slots
+        self._free, self._free_states = list(reversed(range(count))), list(state_slots)
         self._root = Prefix()
         # Both least recently used first. A lease lets go of children before parents, so the first is a leaf.
         self.idle: OrderedDict[Prefix, None] = OrderedDict()
@@ -85,8 +85,8 @@ class Pages:
             if not prefix.users:
                 self.idle[prefix] = None
 
-    def state_seat(self, prefix: Prefix) -> int:
-        """The seat for a prefix's recurrent state. If it has none, it may take the one that was used longest ago."""
+    def state_slot(self, prefix: Prefix) -> int:
+        """The request slot of a prefix's recurrent state. If it has none, it may take the least recently used."""
         if prefix.state is None:
             if not self._free_states:
                 self._drop_state(next(iter(self._with_state)))
@@ -108,7 +108,7 @@ class Pages:
         assert sorted(self._free + own + [prefix.page for prefix in (*set(used), *self.idle)]) == [*range(self.count)]
         assert all(prefix.users == used.count(prefix) for prefix in (*used, *self.idle))
         states = [prefix.state for prefix in self._with_state if prefix.state is not None]
-        assert sorted(self._free_states + states) == list(self._state_seats)
+        assert sorted(self._free_states + states) == list(self._state_slots)
 
     def _keys(self, space: Hashable, tokens: list[int], first_page: int, stop: int) -> Iterator[Hashable]:
         size = self.page_size

@@ -1,4 +1,4 @@
-"""The bank: the factors of all loaded adapters, side by side along the rank, and sharded as their matrices are."""
+"""The factors of all loaded adapters, side by side along the rank, and sharded as their matrices are."""
 
 import itertools
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ from moemesh.sharding.placement import Placement
 
 
 @dataclass(eq=False)
-class Bank:
-    adapters: Mapping[str, Adapter]  # on the host, from where the bank is built anew at each change
+class AdapterPool:
+    adapters: Mapping[str, Adapter]  # on the host, from where the adapter pool is built anew at each change
     ranges: dict[str, int]  # as `rank_range` gives them
     factors: dict[str, Factors]
 
 
-def bank_buffers(model: Decoder, rank: int) -> dict[str, Any]:
+def adapter_buffers(model: Decoder, rank: int) -> dict[str, Any]:
     """`Factors` of `Buffer`s, for each matrix."""
     buffers, narrow, dtype = {}, Axis("rank", rank), jnp.dtype(model.target.dtype)
     for matrix in matrices_of(model):
@@ -37,7 +37,9 @@ def bank_buffers(model: Decoder, rank: int) -> dict[str, Any]:
     return buffers
 
 
-def build_bank(adapters: Mapping[str, Adapter], model: Decoder, rank: int, mesh: Mesh, placement: Placement) -> Bank:
+def build_adapter_pool(
+    adapters: Mapping[str, Adapter], model: Decoder, rank: int, mesh: Mesh, placement: Placement
+) -> AdapterPool:
     stops = list(itertools.accumulate(adapter.rank for adapter in adapters.values()))
     if stops and stops[-1] > rank:
         raise CapacityError(
@@ -58,7 +60,7 @@ def build_bank(adapters: Mapping[str, Adapter], model: Decoder, rank: int, mesh:
         array = jax.make_array_from_single_device_arrays(whole, sharding, shards)
         return owned(array) if shape.devices > 1 else array
 
-    for name, buffers in bank_buffers(model, rank).items() if adapters else ():
+    for name, buffers in adapter_buffers(model, rank).items() if adapters else ():
         pairs = [(starts[key], adapter.factors[name]) for key, adapter in adapters.items() if name in adapter.factors]
         a, b = (assemble(buffers[side], [(start, pair[side]) for start, pair in pairs]) for side in (0, 1))
         is_used = np.zeros(buffers.is_used.axes[0].size, np.int32)
@@ -66,7 +68,7 @@ def build_bank(adapters: Mapping[str, Adapter], model: Decoder, rank: int, mesh:
             is_used |= own_a.reshape(len(own_a), -1).any(1)
         factors[name] = Factors(a, b, put(is_used, NamedSharding(mesh, buffers.is_used.spec)))
     ranges = {name: rank_range(start, stop) for (name, start), stop in zip(starts.items(), stops, strict=True)}
-    return Bank(adapters, ranges, jax.block_until_ready(factors))
+    return AdapterPool(adapters, ranges, jax.block_until_ready(factors))
 
 
 def as_stored(factor: Any, axes: tuple[Axis, ...], mesh: MeshShape, table: Any, part: Any = None) -> Any:

@@ -24,7 +24,7 @@ from moemesh.convert.matching import Binding
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.convert.updates import Arrays, OrbaxTree, bind_update, check_ties, open_update
 from moemesh.engine.hosts.cluster import Cluster, everywhere
-from moemesh.engine.live.adapter_pool import Bank, bank_buffers, build_bank
+from moemesh.engine.live.adapter_pool import AdapterPool, adapter_buffers, build_adapter_pool
 from moemesh.engine.live.array_checks import check_arrays, finite_program
 from moemesh.engine.live.update_programs import lower_move, lower_write, scratch_for
 from moemesh.engine.step.compiler import Compiler
@@ -56,7 +56,7 @@ class LiveWeights:
         self.placement = placement
         self.arrays = weights(model)
         self.version = 0
-        self.bank = Bank({}, {}, {})
+        self.adapter_pool = AdapterPool({}, {}, {})
         self.cluster = cluster
         self._access = access
         self._bindings = bindings
@@ -74,7 +74,7 @@ class LiveWeights:
         if self._experts:
             self._move_program()
         if self._experts and self._programs.lora_rank:
-            self._bank_move_program()
+            self._adapter_move_program()
         for binding in self._bindings:
             origin = binding.weight.origin
             for dtype in {origin.dtype, np.dtype(self.model.target.dtype)} if binding.is_float else [origin.dtype]:
@@ -135,18 +135,24 @@ class LiveWeights:
 
     def close(self) -> None:
         self._stager.shutdown(wait=False)
-        self.arrays, self.bank, self._staged, self._experts, self._bindings = [], Bank({}, {}, {}), None, [], []
+        self.arrays, self.adapter_pool, self._staged, self._experts, self._bindings = (
+            [],
+            AdapterPool({}, {}, {}),
+            None,
+            [],
+            [],
+        )
         del self.model
 
     def _move_layer(self, layer: int, rounds: np.ndarray) -> Any:
-        factors, scratch = self.bank.factors, self._scratch
+        factors, scratch = self.adapter_pool.factors, self._scratch
         arguments = [put(x, self._programs.replicated) for x in (np.array(layer, np.int32), rounds)]
         stacks, scratch[0], done = self._move_program()([w.get_value() for w in self._experts], scratch[0], *arguments)
         for weight, stack in zip(self._experts, stacks, strict=True):
             weight.set_value(stack)
         if factors:
             stacks = [x for name in self._routed for x in factors[name][:2]]
-            stacks, scratch[1], done = self._bank_move_program()(stacks, scratch[1], *arguments)
+            stacks, scratch[1], done = self._adapter_move_program()(stacks, scratch[1], *arguments)
             for name, (a, b) in zip(self._routed, itertools.batched(stacks, 2), strict=True):
                 factors[name] = factors[name]._replace(a=a, b=b)
         return done
@@ -154,15 +160,18 @@ class LiveWeights:
     def _stage_moves(self) -> Commit:
         """A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move."""
         self._move_program()  # compiled here, so that no step waits for it
-        if self.bank.factors:
-            self._bank_move_program()
+        if self.adapter_pool.factors:
+            self._adapter_move_program()
         mesh, shape = self._programs.mesh, self._programs.shape
 
         def blank(buffer: Buffer) -> jax.Array:
             zeros, whole = np.zeros(buffer.shard_shape(shape), buffer.dtype), buffer.abstract(shape).shape
             return owned(jax.make_array_from_callback(whole, NamedSharding(mesh, buffer.spec), lambda _: zeros))
 
-        buffers = [weight.buffer for weight in self._experts], self._bank_buffers() if self.bank.factors else []
+        buffers = (
+            [weight.buffer for weight in self._experts],
+            self._adapter_buffers() if self.adapter_pool.factors else [],
+        )
         scratch = [[blank(scratch_for(buffer, shape)) for buffer in own] for own in buffers]
         stacks = [w.get_value() if self._owned_version == self.version else owned(w.get_value()) for w in self._experts]
 
@@ -216,10 +225,12 @@ class LiveWeights:
 
     def _stage_adapter(self, name: str, source: Checkpoint | None) -> Commit:
         """With no source the adapter is left out."""
-        adapters = {key: adapter for key, adapter in self.bank.adapters.items() if key != name}
+        adapters = {key: adapter for key, adapter in self.adapter_pool.adapters.items() if key != name}
         adapters |= {} if source is None else {name: read_adapter(source, self.model)}
-        bank = build_bank(adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement)
-        return lambda _: setattr(self, "bank", bank)
+        adapter_pool = build_adapter_pool(
+            adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement
+        )
+        return lambda _: setattr(self, "adapter_pool", adapter_pool)
 
     def _stage_weights(self, update: Checkpoint | Arrays, described: dict[str, Any]) -> Commit:
         """`described` has the type and shape of each tensor that is on the devices already."""
@@ -265,11 +276,11 @@ class LiveWeights:
     def _move_program(self) -> jax.stages.Compiled:
         return self._compiler.get("the move of experts", lower_move, self._programs, [w.buffer for w in self._experts])
 
-    def _bank_move_program(self) -> jax.stages.Compiled:
-        return self._compiler.get("the move of adapters", lambda: lower_move(self._programs, self._bank_buffers()))
+    def _adapter_move_program(self) -> jax.stages.Compiled:
+        return self._compiler.get("the move of adapters", lambda: lower_move(self._programs, self._adapter_buffers()))
 
-    def _bank_buffers(self) -> list[Buffer]:
-        buffers = bank_buffers(self.model, self._programs.lora_rank)
+    def _adapter_buffers(self) -> list[Buffer]:
+        buffers = adapter_buffers(self.model, self._programs.lora_rank)
         return [buffer for name in self._routed for buffer in buffers[name][:2]]
 
     def _write_program(self, binding: Binding, dtype: np.dtype) -> jax.stages.Compiled:

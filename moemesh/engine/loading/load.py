@@ -24,12 +24,12 @@ from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine.engine import Description, Engine
 from moemesh.engine.hosts.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
 from moemesh.engine.live.weights import LiveWeights
-from moemesh.engine.loop.expert_load import Ledger
-from moemesh.engine.loop.rebalancer import Balancer, Planner, Policy, planner, read_placement
+from moemesh.engine.loop.expert_load import ExpertLoad
+from moemesh.engine.loop.rebalancer import Planner, Policy, Rebalancer, planner, read_placement
 from moemesh.engine.loop.runner import Runner
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.planning.sizing import Limits, choose_sizes
-from moemesh.engine.requests.admission import Intake
+from moemesh.engine.requests.admission import Admission
 from moemesh.engine.requests.generation_config import GenerationConfig
 from moemesh.engine.requests.options import NO_SPECULATION, check_options
 from moemesh.engine.requests.prompts import PromptEncoder
@@ -165,14 +165,14 @@ def load(
         rows=shape.rows,
         pages=capacity.pages,
         page_size=capacity.page_size,
-        seats=sizes.sequences,
-        saved_states=capacity.seats - sizes.sequences,
+        request_slots=sizes.sequences,
+        saved_states=capacity.request_slots - sizes.sequences,
         step_tokens=sizes.step_tokens,
     )
-    worker = Worker(runner, scheduler, Ledger(placed, decoder.moe_shape[1], shape.devices))
+    worker = Worker(runner, scheduler, ExpertLoad(placed, decoder.moe_shape[1], shape.devices))
     cluster.on_loss = worker.abort
     prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
-    intake = Intake(
+    admission = Admission(
         prompts,
         generation.options | drafts,
         generation.eos_token_ids,
@@ -181,10 +181,10 @@ def load(
         prefix_cache,
         bool(decoder.moe),
         decoder.is_recurrent,
-        lambda: weights.bank.adapters,
+        lambda: weights.adapter_pool.adapters,
     )
     description = Description(files, config.fields["model_type"], np.sum(bytes_read, 0).tolist())
-    return Engine(decoder, worker, intake, Balancer(worker, policy, plan, shape.devices), description)
+    return Engine(decoder, worker, admission, Rebalancer(worker, policy, plan, shape.devices), description)
 
 
 def read_config(files: ModelFiles) -> Config:

@@ -12,7 +12,7 @@ from moemesh.sharding.placement import EMPTY, Placement
 WINDOWS = (10, 100, 1000)  # steps
 
 
-class Ledger:
+class ExpertLoad:
     """Totals only grow. A reader that wants the load since some time keeps the totals of that time."""
 
     def __init__(self, placement: Placement, experts: int, devices: int) -> None:

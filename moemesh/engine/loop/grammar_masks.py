@@ -10,7 +10,7 @@ SLOW_SECONDS = 0.02
 PROBATION = 16  # quick masks in a row, after which a slow request rejoins the others
 
 
-class Masks:
+class GrammarMasks:
     """A mask is usually made on the engine's thread, while the devices run the forward pass that needs it.
 
     Once one has been slow, that request's masks are made on other threads, and it sits out the steps meanwhile.

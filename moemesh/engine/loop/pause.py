@@ -39,7 +39,7 @@ class Hold:
         return False
 
 
-class Gate:
+class PauseState:
     """Only the engine's thread uses it."""
 
     def __init__(self) -> None:

@@ -60,12 +60,12 @@ def read_placement(placement: Any) -> Placement | dict[str, Any] | None:
     return placement
 
 
-class Balancer:
+class Rebalancer:
     """Plans on its caller's thread, or on one of its own. The engine's thread only launches the moves."""
 
     def __init__(self, worker: Worker, policy: Policy, plan: Planner, devices: int) -> None:
         self._worker, self._policy, self._plan, self._devices = worker, policy, plan, devices
-        self._seen, self._due = worker.ledger.totals(), policy.every_steps
+        self._seen, self._due = worker.expert_load.totals(), policy.every_steps
         self._thread: threading.Thread | None = None
         self.rebalances = self.moved_slots = 0
         self.error: str | None = None  # of the latest attempt
@@ -110,9 +110,9 @@ class Balancer:
 
     def _start_if_due(self) -> None:
         if self._worker.steps >= self._due and not (self._thread and self._thread.is_alive()):
-            totals, self._due = self._worker.ledger.totals(), self._worker.steps + self._policy.every_steps
+            totals, self._due = self._worker.expert_load.totals(), self._worker.steps + self._policy.every_steps
             load, self._seen = totals - self._seen, totals
-            self._thread = threading.Thread(target=self._run, args=(load,), name="moemesh-balancer", daemon=True)
+            self._thread = threading.Thread(target=self._run, args=(load,), name="moemesh-rebalancer", daemon=True)
             self._thread.start()
 
     def _run(self, load: np.ndarray) -> None:

@@ -12,8 +12,8 @@ from moemesh.engine.hosts.cluster import everywhere
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.planning.sizing import Sizes
 from moemesh.engine.results import TokenLogprob
-from moemesh.engine.scheduling.scheduler import SeatCopy
-from moemesh.engine.scheduling.sequences import NO_SEAT
+from moemesh.engine.scheduling.scheduler import RequestSlotCopy
+from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT
 from moemesh.engine.step.batch_invariance import smallest_cpu_bucket
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.inputs import (
@@ -26,8 +26,8 @@ from moemesh.engine.step.inputs import (
     pack_biases,
     pack_step,
 )
-from moemesh.engine.step.programs import HEAD_ROWS, Memory, Trace
-from moemesh.engine.step.sampler import Choice, Draws, Stages, stages_for
+from moemesh.engine.step.programs import HEAD_ROWS, DeviceState, Trace
+from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, stages_for
 from moemesh.sharding.mesh import put
 from moemesh.sharding.placement import Placement
 
@@ -41,7 +41,7 @@ class Launched:
     placement: Placement
     trace: Trace
     device_counts: jax.Array | None
-    device_draws: Draws | None = None
+    device_draws: SamplerOutput | None = None
 
     @property
     def tokens(self) -> list[list[int]]:
@@ -57,7 +57,7 @@ class Launched:
         return TokenLogprob(token_id=int(token), logprob=float(logprob), top=top)
 
     @functools.cached_property
-    def _draws(self) -> Draws:
+    def _draws(self) -> SamplerOutput:
         return jax.device_get(self.device_draws)
 
     @property
@@ -91,8 +91,8 @@ class Runner:
         )
         self._samplers = list(Stages) if is_gpu else [Stages.ALL]
         self._no_extras: dict[int, list[jax.Array]] = {}
-        self._choice: Choice | None = None  # from the forward pass that awaits its sampler
-        self._memory: Memory | None = self._blank_memory()
+        self._choice: SamplerInput | None = None  # from the forward pass that awaits its sampler
+        self._memory: DeviceState | None = self._blank_memory()
 
     def follow(self) -> None:
         """Does what process 0 does, until its engine is closed."""
@@ -106,7 +106,9 @@ class Runner:
         """Starts a step's forward pass. `sample` must follow."""
         step = [in_batch_order(work) for work in step]
         tokens = max(work.tokens for work in step)
-        is_adapted = bool(self.weights.bank.factors) and any(r.rank_range for work in step for r in work.sequences)
+        is_adapted = bool(self.weights.adapter_pool.factors) and any(
+            r.rank_range for work in step for r in work.sequences
+        )
         index, bucket = next(
             (i, b) for i, b in enumerate(self._buckets) if b.tokens >= tokens and b.has_adapters == is_adapted
         )
@@ -130,13 +132,13 @@ class Runner:
         for part in jax.tree.leaves(launched.device_draws):
             part.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
 
-    def copy_seats(self, copies: list[list[SeatCopy]]) -> None:
+    def copy_request_slots(self, copies: list[list[RequestSlotCopy]]) -> None:
         """Those of each data row, in order."""
-        for each_row in itertools.zip_longest(*copies, fillvalue=SeatCopy(NO_SEAT, NO_SEAT, [])):
+        for each_row in itertools.zip_longest(*copies, fillvalue=RequestSlotCopy(NO_REQUEST_SLOT, NO_REQUEST_SLOT, [])):
             words = np.zeros((self._rows, 2 + self._capacity.pages_per_sequence), np.int32)
             for row, copy in zip(words, each_row, strict=True):
                 row[: 2 + len(copy.pages)] = copy.source, copy.target, *copy.pages
-            self._copy_seat(words)
+            self._copy_request_slot(words)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         """[tokens, hidden] -> [tokens, vocab]"""
@@ -153,7 +155,7 @@ class Runner:
             if not self.cluster.is_alone:
                 self._gather_program(bucket)
         self._head_program()
-        self._seat_program()
+        self._request_slot_program()
         self.weights.warm_up()
 
     def recover(self, error: Exception) -> None:
@@ -175,15 +177,15 @@ class Runner:
     def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> tuple[Trace, jax.Array | None]:
         bucket = self._buckets[index]
         program, memory = self._forward_program(bucket), self._memory or self._blank_memory()
-        factors = self.weights.bank.factors if bucket.has_adapters else None
+        factors = self.weights.adapter_pool.factors if bucket.has_adapters else None
         self._memory, self._choice, trace, counts = program(self.weights.arrays, factors, memory, self._put(words))
         return self._gather_program(bucket)(trace) if must_gather else trace, counts
 
     @everywhere
-    def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> Draws:
+    def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> SamplerOutput:
         memory, choice, self._choice = self._memory, self._choice, None
         assert memory is not None and choice is not None
-        if (sequences := choice.seats.shape[1]) not in self._no_extras:
+        if (sequences := choice.request_slots.shape[1]) not in self._no_extras:
             shapes = self._programs.sampler_extras(sequences)
             self._no_extras[sequences] = [self._put(np.zeros(extra.shape, extra.dtype)) for extra in shapes]
         extras = zip((biases, banned), self._no_extras[sequences], strict=True)
@@ -195,8 +197,8 @@ class Runner:
         return draws
 
     @everywhere
-    def _copy_seat(self, words: np.ndarray) -> None:
-        self._memory = self._seat_program()(self._memory or self._blank_memory(), self._put(words))
+    def _copy_request_slot(self, words: np.ndarray) -> None:
+        self._memory = self._request_slot_program()(self._memory or self._blank_memory(), self._put(words))
 
     @everywhere
     def _head(self, hidden: np.ndarray) -> jax.Array:
@@ -205,7 +207,7 @@ class Runner:
     def _put(self, rows: np.ndarray) -> jax.Array:
         return put(rows, self._programs.by_row)
 
-    def _blank_memory(self) -> Memory:
+    def _blank_memory(self) -> DeviceState:
         return self.compiler.get("the cache", self._programs.lower_blank_memory)()
 
     def _forward_program(self, bucket: Bucket) -> jax.stages.Compiled:
@@ -219,8 +221,8 @@ class Runner:
     def _gather_program(self, bucket: Bucket) -> jax.stages.Compiled:
         return self.compiler.get(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)
 
-    def _seat_program(self) -> jax.stages.Compiled:
-        return self.compiler.get("the start from a prefix", self._programs.lower_seat_copy)
+    def _request_slot_program(self) -> jax.stages.Compiled:
+        return self.compiler.get("the start from a prefix", self._programs.lower_request_slot_copy)
 
     def _head_program(self) -> jax.stages.Compiled:
         return self.compiler.get("the output head", self._programs.lower_head)

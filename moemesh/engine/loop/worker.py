@@ -15,9 +15,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from moemesh.engine.live.changes import Change, ChangeQueue
-from moemesh.engine.loop.expert_load import Ledger
-from moemesh.engine.loop.grammar_masks import Masks
-from moemesh.engine.loop.pause import Gate, Hold
+from moemesh.engine.loop.expert_load import ExpertLoad
+from moemesh.engine.loop.grammar_masks import GrammarMasks
+from moemesh.engine.loop.pause import Hold, PauseState
 from moemesh.engine.loop.runner import Launched, Runner
 from moemesh.engine.requests.request import Emit, Request
 from moemesh.engine.scheduling.scheduler import Scheduler
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 class Worker:
     """A fault in a request's own code fails that request. One in a step fails all in hand. Any other stops it."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request], ledger: Ledger) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler[Request], expert_load: ExpertLoad) -> None:
         self.runner = runner
         self.scheduler = scheduler
-        self.ledger = ledger
+        self.expert_load = expert_load
         self.weights = runner.weights
         self.steps = self.generated_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.busy_seconds = 0.0
@@ -43,7 +43,7 @@ class Worker:
         self.changes = ChangeQueue(self.weights, self.check_running)
         self.changing = self.changes.lock  # whoever holds it sees no change to the weights but their own
         self.after_step: Callable[[], None] = lambda: None
-        self.gate = Gate()
+        self.pause_state = PauseState()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posting = threading.RLock()  # nothing may follow the None that stops the thread
         self._is_closed = False
@@ -53,7 +53,7 @@ class Worker:
         self._commits: list[Callable[[], None]] = []  # that are due before the next step
         self._in_flight: Launched | None = None
         self._is_stalled = True  # nothing can run until a message comes
-        self._masks = Masks(self._inbox.put, self._blame)
+        self._masks = GrammarMasks(self._inbox.put, self._blame)
         self._thread = threading.Thread(target=self._run, name="moemesh-engine", daemon=True)
         self._thread.start()
 
@@ -101,7 +101,7 @@ class Worker:
         """None ends the pause."""
 
         def pause() -> None:
-            self.gate.is_paused = mode is not None
+            self.pause_state.is_paused = mode is not None
             previous = self._in_flight
             self._in_flight = None
             if previous is not None:
@@ -138,13 +138,13 @@ class Worker:
         def begin() -> None:
             if change.aborts:
                 self._cut_short(self.scheduler.sequences)
-            self.gate.add(hold, self.scheduler.sequences, lets_waiting_finish=change.unloads)
+            self.pause_state.add(hold, self.scheduler.sequences, lets_waiting_finish=change.unloads)
 
         try:
             self._post(begin)
             yield hold.is_drained
         finally:
-            self._inbox.put(partial(self.gate.remove, hold))
+            self._inbox.put(partial(self.pause_state.remove, hold))
 
     def close(self) -> None:
         with self._posting:
@@ -183,7 +183,7 @@ class Worker:
     def _run(self) -> None:
         try:
             while self._read_inbox():
-                self.gate.announce_drained()
+                self.pause_state.announce_drained()
                 self._apply_commits()
                 start = time.perf_counter() - self.runner.compiler.seconds
                 self._try_step(self._advance)
@@ -217,25 +217,25 @@ class Worker:
 
     def _apply_commits(self) -> None:
         while self._commits:
-            bank = self.weights.bank
+            adapter_pool = self.weights.adapter_pool
             version = self.weights.version
             self._commits.pop(0)()
             if self.weights.version != version:
                 self.scheduler.flush_prefixes()
-            if self.weights.version != version or self.weights.bank is not bank:
+            if self.weights.version != version or self.weights.adapter_pool is not adapter_pool:
                 for request in self.scheduler.sequences:
                     self._bind(request)
 
     def _bind(self, request: Request) -> None:
         """Tells a request which weights it runs on."""
-        request.weight_version, bank = self.weights.version, self.weights.bank
+        request.weight_version, adapter_pool = self.weights.version, self.weights.adapter_pool
         if (name := request.options.adapter) is None:
             return
-        if name not in bank.adapters:
+        if name not in adapter_pool.adapters:
             self._fail(request, InputError(f"the adapter {brief(name)} is not loaded"))
             return
-        request.rank_range = bank.ranges[name]
-        request.cache_space = None if request.cache_space is None else bank.adapters[name].identity
+        request.rank_range = adapter_pool.ranges[name]
+        request.cache_space = None if request.cache_space is None else adapter_pool.adapters[name].identity
 
     def _try_step(self, work: Callable[[], None]) -> None:
         try:
@@ -250,9 +250,9 @@ class Worker:
     def _advance(self) -> None:
         """Launches a step, and only then reads the one before it, so the devices do not wait for the host."""
         step = []
-        if not self.gate.is_shut:
-            step = self.scheduler.schedule(self.gate.lets_start)
-            self.runner.copy_seats([row.copies for row in self.scheduler.rows])
+        if not self.pause_state.is_shut:
+            step = self.scheduler.schedule(self.pause_state.lets_start)
+            self.runner.copy_request_slots([row.copies for row in self.scheduler.rows])
         has_work = any(work.tokens for work in step)
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if has_work else None
         self._is_stalled = previous is None and self._in_flight is None
@@ -265,7 +265,7 @@ class Worker:
         each_rows_tokens = launched.tokens  # waits for the step, and raises if it failed
         self.steps, self._step_error = self.steps + 1, None
         if launched.counts is not None:
-            self.ledger.add(launched.counts, launched.placement)
+            self.expert_load.add(launched.counts, launched.placement)
         for row, tokens in enumerate(each_rows_tokens):
             self._deliver_row(launched, row, tokens)
         self.after_step()

@@ -23,8 +23,10 @@ class Budget:
     def of(cls, model: Decoder, memory: int, needed: Capacity) -> "Budget":
         """`needed` is for the running sequences alone."""
         share = int(memory * gpu_memory_fraction())
-        # `load` adds seats for the states of cached prefixes, and its page table suits the model's longest context.
-        capacity = replace(needed, seats=sizing.seats_for(model, needed.seats), context=model.max_context)
+        # `load` adds request slots for the states of cached prefixes, and its page table suits the longest context.
+        capacity = replace(
+            needed, request_slots=sizing.request_slots_for(model, needed.request_slots), context=model.max_context
+        )
         return cls(
             memory=memory,
             weights=sizing.weight_bytes(model),

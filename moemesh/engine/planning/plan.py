@@ -61,13 +61,13 @@ class CompiledStep:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Plan:
     model: Decoder
     gpu: Gpu
     traffic: Traffic
 
     @classmethod
-    def of(cls, config: Config, target: Target, gpu: Gpu, traffic: Traffic) -> "Forecast":
+    def of(cls, config: Config, target: Target, gpu: Gpu, traffic: Traffic) -> "Plan":
         model = build_model(config, target)
         if traffic.context > model.max_context:
             raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
@@ -79,9 +79,9 @@ class Forecast:
 
     @property
     def needed(self) -> Capacity:
-        seats = math.ceil(self.traffic.sequences / self.mesh.rows)
+        request_slots = math.ceil(self.traffic.sequences / self.mesh.rows)
         context = self.traffic.context
-        return Capacity(seats * math.ceil(context / PAGE_SIZE), PAGE_SIZE, seats, context)
+        return Capacity(request_slots * math.ceil(context / PAGE_SIZE), PAGE_SIZE, request_slots, context)
 
     @cached_property
     def budget(self) -> Budget:
@@ -91,7 +91,9 @@ class Forecast:
     def sizes(self) -> Sizes | None:
         """As `load` would choose them; None if it would refuse."""
         try:
-            return choose_sizes(self.model, Limits(max_sequences=self.needed.seats), self.budget.share, on_cpu=False)
+            return choose_sizes(
+                self.model, Limits(max_sequences=self.needed.request_slots), self.budget.share, on_cpu=False
+            )
         except CapacityError:
             return None
 
@@ -103,8 +105,10 @@ class Forecast:
             return f"each device is {_amount(-budget.free)} short, and has no room even for its weights"
         if budget.free < 0:
             return f"each device is {_amount(-budget.free)} short; the weights fit, but not the cache"
-        if self.needed.seats > GPU_STEP_TOKENS:
-            return f"each data row would run {self.needed.seats:,} sequences, and a step takes {GPU_STEP_TOKENS:,}"
+        if self.needed.request_slots > GPU_STEP_TOKENS:
+            return (
+                f"each data row would run {self.needed.request_slots:,} sequences, and a step takes {GPU_STEP_TOKENS:,}"
+            )
         return None
 
     @property
@@ -119,7 +123,7 @@ class Forecast:
             "gpu": self.gpu.name,
             "devices": self.mesh.devices,
             "tp": self.mesh.tp,
-            "max_sequences": self.needed.seats,
+            "max_sequences": self.needed.request_slots,
             "sequences": self.traffic.sequences,
             "context": self.traffic.context,
             "fits": True,
@@ -240,7 +244,7 @@ def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
     return Config(read_json_object(path), str(model))
 
 
-def _with_compiled_steps(report: dict[str, Any], forecast: Forecast, config: Config) -> dict[str, Any]:
+def _with_compiled_steps(report: dict[str, Any], forecast: Plan, config: Config) -> dict[str, Any]:
     steps = {}
     start = time.perf_counter()
     for name, step in forecast.compile(config):
@@ -336,21 +340,21 @@ def _moe_layers(model: Decoder) -> list[SparseMoE]:
 
 def _choose_mesh(
     config: Config, target: Target, gpu: Gpu, traffic: Traffic, devices: int | None, tp: int | None
-) -> Forecast:
+) -> Plan:
     """The fewest devices that fit, as whole hosts or part of one, and the best `tp` on them."""
     if tp is not None:
         checks.integer("tp", tp, 1, runtime.MAX_DEVICES)
 
-    def forecast_on(count: int, size: int) -> Forecast | None:
+    def forecast_on(count: int, size: int) -> Plan | None:
         hosts = count // GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else 1
         try:
-            return Forecast.of(config, replace(target, mesh=MeshShape(count, size, hosts)), gpu, traffic)
+            return Plan.of(config, replace(target, mesh=MeshShape(count, size, hosts)), gpu, traffic)
         except InputError:  # this `tp` would split a head, or a packed word
             if size in (tp, 1):
                 raise
             return None
 
-    def forecasts_on(count: int, sizes: list[int]) -> list[Forecast]:
+    def forecasts_on(count: int, sizes: list[int]) -> list[Plan]:
         return [forecast for size in sizes if (forecast := forecast_on(count, size))]
 
     if devices is not None:
@@ -361,7 +365,7 @@ def _choose_mesh(
     counts = sorted({math.lcm(count, tp or 1) for count in counts})
     counts = [count for count in counts if count <= MOST_DEVICES_TRIED] or counts[:1]
     # For each `tp`, the largest mesh. If that does not fit, no smaller one needs to be built.
-    largest: dict[int, Forecast | None] = {}
+    largest: dict[int, Plan | None] = {}
 
     def may_fit(size: int) -> bool:
         if size not in largest:
@@ -387,16 +391,16 @@ def _tensor_sizes(devices: int) -> list[int]:
     return [tp for tp in range(1, devices + 1) if devices % tp == 0 and (host % tp == 0 or tp % host == 0)]
 
 
-def _best(forecasts: list[Forecast]) -> Forecast:
+def _best(forecasts: list[Plan]) -> Plan:
     """Of those that fit, the one with the least to read among those whose tensor groups span the fewest hosts.
 
     If none does, the one that comes nearest.
     """
 
-    def cost(forecast: Forecast) -> tuple[int, float]:
+    def cost(forecast: Plan) -> tuple[int, float]:
         return math.ceil(forecast.mesh.tp / GPUS_PER_HOST), decode_bytes(forecast.model, forecast.traffic)
 
-    def nearness(forecast: Forecast) -> tuple[bool, int]:
+    def nearness(forecast: Plan) -> tuple[bool, int]:
         return forecast.budget.holds_weights, forecast.budget.free
 
     fitting = [forecast for forecast in forecasts if forecast.fits]

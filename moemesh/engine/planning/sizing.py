@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from moemesh import checks
-from moemesh.engine.live.adapter_pool import bank_buffers
+from moemesh.engine.live.adapter_pool import adapter_buffers
 from moemesh.engine.step.programs import memory_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.adapters import MAX_RANK
@@ -18,10 +18,10 @@ CPU_STEP_TOKENS = 512
 GPU_STEP_TOKENS = 2048
 CPU_CACHE_TOKENS = 16384
 CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
-SEATS_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
+RECURRENT_STATE_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
 SEQUENCES_PER_SAVED_STATE = 4
 LORA_RANKS = (64, 32, 16)
-GPU_BANK_SHARE = 0.015  # of free memory: the most that the bank of the default rank takes
+GPU_ADAPTER_POOL_SHARE = 0.015  # of free memory: the most that the adapter pool of the default rank takes
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
 
@@ -47,7 +47,7 @@ class Limits:
 class Sizes:
     capacity: Capacity
     step_tokens: int  # in each data row
-    sequences: int  # that run at once there; any further seats hold the recurrent states of cached prefixes
+    sequences: int  # that run at once there; any further request slots hold the recurrent states of cached prefixes
     lora_rank: int  # of all loaded adapters together
 
 
@@ -59,18 +59,18 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
     context = limits.max_context or model.max_context
     step_tokens = limits.max_batch_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
 
-    def cache_of(pages: int, seats: int) -> int:
-        return cache_bytes(model, Capacity(pages, PAGE_SIZE, seats, context)) * (mesh.devices if on_cpu else 1)
+    def cache_of(pages: int, request_slots: int) -> int:
+        return cache_bytes(model, Capacity(pages, PAGE_SIZE, request_slots, context)) * (mesh.devices if on_cpu else 1)
 
     lora_rank = limits.lora_rank
     if lora_rank is None:
         lora_rank = LORA_RANKS[0] if on_cpu else gpu_lora_rank(model, free_bytes)
     weights = weight_bytes(model, on_cpu=on_cpu) + (0 if on_cpu else adapter_bytes(model, lora_rank))
     room = free_bytes - (0 if on_cpu else workspace_bytes(free_bytes))
-    seats_that_fit = max(int(SEATS_SHARE * (room - weights)) // cache_of(0, 1), 1)
-    sequences = min(limits.max_sequences or min(64 if on_cpu else 256, seats_that_fit), step_tokens)
-    seats = seats_for(model, sequences)
-    pages_that_fit = (room - weights - cache_of(0, seats)) // cache_of(1, 0)
+    request_slots_that_fit = max(int(RECURRENT_STATE_SHARE * (room - weights)) // cache_of(0, 1), 1)
+    sequences = min(limits.max_sequences or min(64 if on_cpu else 256, request_slots_that_fit), step_tokens)
+    request_slots = request_slots_for(model, sequences)
+    pages_that_fit = (room - weights - cache_of(0, request_slots)) // cache_of(1, 0)
     if limits.cache_tokens:
         pages = least = _pages(limits.cache_tokens / mesh.rows)
     else:
@@ -85,7 +85,7 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             else "more devices or a smaller model"
         )
         raise CapacityError(
-            f"the model needs {_gib(weights)} of memory for weights and {_gib(cache_of(least, seats))} for its "
+            f"the model needs {_gib(weights)} of memory for weights and {_gib(cache_of(least, request_slots))} for its "
             f"cache, but {where} {_gib(room)} free; use {advice}"
         )
     pages = max(pages, least)
@@ -94,23 +94,25 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
             f"cache_tokens={limits.cache_tokens} cannot hold max_context={limits.max_context} in each of "
             f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
         )
-    return Sizes(Capacity(pages, PAGE_SIZE, seats, min(context, pages * PAGE_SIZE)), step_tokens, sequences, lora_rank)
+    return Sizes(
+        Capacity(pages, PAGE_SIZE, request_slots, min(context, pages * PAGE_SIZE)), step_tokens, sequences, lora_rank
+    )
 
 
-def seats_for(model: Decoder, sequences: int) -> int:
+def request_slots_for(model: Decoder, sequences: int) -> int:
     """A recurrent model has more than its running sequences need, for the states of cached prefixes."""
     return sequences + (max(sequences // SEQUENCES_PER_SAVED_STATE, 2) if model.is_recurrent else 0)
 
 
 def gpu_lora_rank(model: Decoder, free_bytes: int) -> int:
     """The default: the largest that is affordable, or 0."""
-    affordable = (rank for rank in LORA_RANKS if bank_bytes(model, rank) <= GPU_BANK_SHARE * free_bytes)
+    affordable = (rank for rank in LORA_RANKS if adapter_pool_bytes(model, rank) <= GPU_ADAPTER_POOL_SHARE * free_bytes)
     return next(affordable, 0)
 
 
 def adapter_bytes(model: Decoder, rank: int) -> int:
-    """The bank is made with the first adapter. A GPU must keep room for it, and for its successor."""
-    return 2 * bank_bytes(model, rank) if rank else 0
+    """The adapter pool is made with the first adapter. A GPU must keep room for it, and for its successor."""
+    return 2 * adapter_pool_bytes(model, rank) if rank else 0
 
 
 def workspace_bytes(free_bytes: int) -> int:
@@ -125,8 +127,8 @@ def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
     return sum(buffer.shard_bytes(mesh) for buffer in buffers)
 
 
-def bank_bytes(model: Decoder, rank: int) -> int:
-    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(bank_buffers(model, rank)))
+def adapter_pool_bytes(model: Decoder, rank: int) -> int:
+    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(adapter_buffers(model, rank)))
 
 
 def cache_bytes(model: Decoder, capacity: Capacity) -> int:

@@ -8,7 +8,7 @@ from moemesh import checks
 from moemesh.engine.requests.banned_tokens import Bans
 from moemesh.engine.requests.options import NO_SPECULATION, Options, resolve_options
 from moemesh.engine.requests.prompts import PromptEncoder
-from moemesh.engine.requests.request import Generation, Reading
+from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
@@ -40,7 +40,7 @@ CHAT_OPTION_NAMES = tuple(option.name for option in fields(ChatOptions))
 
 
 @dataclass(frozen=True)
-class Intake:
+class Admission:
     prompts: PromptEncoder
     default_options: Mapping[str, Any]
     eos_token_ids: frozenset[int]
@@ -87,10 +87,10 @@ class Intake:
         encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]
         return self._generations(encoded, options, answer, tools)
 
-    def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[Reading]:
+    def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[PoolingRequest]:
         options = self._options({"adapter": adapter, "stop": []}, {})
         encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
-        return [Reading(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
+        return [PoolingRequest(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
 
     def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}

@@ -159,7 +159,7 @@ class Generation(Request):
 
 
 @dataclass(eq=False, slots=True)
-class Reading(Request):
+class PoolingRequest(Request):
     """Samples nothing. Emits itself once it has `result`, from the final hidden states.
 
     That is float32 [tokens, hidden]; or with `pooling`, one vector of unit length.

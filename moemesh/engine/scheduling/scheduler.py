@@ -4,15 +4,15 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from moemesh.engine.cache.prefix_cache import Lease, Pages, Prefix
-from moemesh.engine.scheduling.decode_batch import Cohort
-from moemesh.engine.scheduling.sequences import NO_SEAT, Chunk, Sequence, Work
+from moemesh.engine.cache.prefix_cache import Lease, Prefix, PrefixCache
+from moemesh.engine.scheduling.decode_batch import DecodeBatch
+from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT, Chunk, Sequence, Work
 
 TOKENS_PER_NEIGHBOUR = 64  # a row that has this many more tokens cached is worth one more running sequence
 
 
-class SeatCopy(NamedTuple):
-    """What the devices must do before a step: give a seat the recurrent state of another, and its first pages."""
+class RequestSlotCopy(NamedTuple):
+    """Before a step, the devices give a request slot the recurrent state of another, and its first pages."""
 
     source: int
     target: int
@@ -22,21 +22,21 @@ class SeatCopy(NamedTuple):
 class Row[S: Sequence]:
     """One data row of the mesh, with the sequences whose cache it holds."""
 
-    def __init__(self, pages: Pages, seats: int) -> None:
-        self.pages, self.free_seats = pages, list(reversed(range(seats)))
+    def __init__(self, pages: PrefixCache, request_slots: int) -> None:
+        self.pages, self.free_request_slots = pages, list(reversed(range(request_slots)))
         self.running: dict[S, Lease] = {}  # oldest first
-        self.cohort = Cohort[S](seats, pages.page_size)  # some of those
-        self.copies: list[SeatCopy] = []  # that precede the step just scheduled
-        self.saves: list[SeatCopy] = []  # that follow it
+        self.decode_batch = DecodeBatch[S](request_slots, pages.page_size)  # some of those
+        self.copies: list[RequestSlotCopy] = []  # that precede the step just scheduled
+        self.saves: list[RequestSlotCopy] = []  # that follow it
 
     def release(self, sequence: S) -> None:
-        if sequence in self.cohort.members:
-            self.cohort.leave(sequence)
+        if sequence in self.decode_batch.members:
+            self.decode_batch.leave(sequence)
         lease = self.running.pop(sequence)
         self.pages.publish(lease, sequence.tokens, sequence.cached, is_ending=True)
         self.pages.release(lease)
-        self.free_seats.append(sequence.seat)
-        sequence.pages, sequence.seat, sequence.cached = [], NO_SEAT, 0
+        self.free_request_slots.append(sequence.request_slot)
+        sequence.pages, sequence.request_slot, sequence.cached = [], NO_REQUEST_SLOT, 0
 
 
 class _Offer[S: Sequence](NamedTuple):
@@ -51,14 +51,22 @@ class Scheduler[S: Sequence]:
     """First come, first served. When pages run out the newest sequence gives up its own, and is run again later.
 
     `schedule` may run one step ahead of `Sequence.record`. Every sequence must fit an empty row. A model with recurrent
-    layers has `saved_states`: further seats, from which alone it can resume a prefix.
+    layers has `saved_states`: further request slots, from which alone it can resume a prefix.
     """
 
     def __init__(
-        self, *, rows: int, pages: int, page_size: int, seats: int, step_tokens: int, saved_states: int = 0
+        self, *, rows: int, pages: int, page_size: int, request_slots: int, step_tokens: int, saved_states: int = 0
     ) -> None:
-        self.page_size, self.seats, self.step_tokens, self._is_recurrent = page_size, seats, step_tokens, saved_states
-        self.rows = [Row[S](Pages(pages, page_size, range(seats, seats + saved_states)), seats) for _ in range(rows)]
+        self.page_size, self.request_slots, self.step_tokens, self._is_recurrent = (
+            page_size,
+            request_slots,
+            step_tokens,
+            saved_states,
+        )
+        self.rows = [
+            Row[S](PrefixCache(pages, page_size, range(request_slots, request_slots + saved_states)), request_slots)
+            for _ in range(rows)
+        ]
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
         self.prompt_tokens = self.reused_tokens = 0  # of the sequences that have started
@@ -106,10 +114,10 @@ class Scheduler[S: Sequence]:
         for sequence in self.waiting:
             if sequence.is_held or not lets_start(sequence):
                 continue  # it keeps its place, and those behind it go ahead
-            # A preempted sequence waits for its last token, which its old seat held, to reach the host.
+            # A preempted sequence waits for its last token, which its old request slot held, to reach the host.
             if sequence.in_flight:
                 break
-            offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_seats])
+            offer = self._best_offer(sequence, [row for row in self.rows if budgets[row] and row.free_request_slots])
             if offer is None or not self._admit(sequence, offer):
                 break
             admitted.append(sequence)
@@ -121,7 +129,7 @@ class Scheduler[S: Sequence]:
         for row, work in step.items():
             for chunk in work.chunks:
                 if chunk.samples and chunk.sequence.is_regular:
-                    row.cohort.join(chunk.sequence)
+                    row.decode_batch.join(chunk.sequence)
             self._add_drafts(row, work, budgets[row])
         return list(step.values())
 
@@ -133,24 +141,26 @@ class Scheduler[S: Sequence]:
         return is_right
 
     def check_integrity(self) -> None:
-        """Asserts that each page and each seat is accounted for exactly once."""
+        """Asserts that each page and each request slot is accounted for exactly once."""
         for row in self.rows:
             row.pages.check_integrity(row.running.values())
-            assert row.cohort.members <= row.running.keys()
-            assert sorted(row.free_seats + [sequence.seat for sequence in row.running]) == list(range(self.seats))
+            assert row.decode_batch.members <= row.running.keys()
+            assert sorted(row.free_request_slots + [sequence.request_slot for sequence in row.running]) == list(
+                range(self.request_slots)
+            )
         assert not any(sequence.pages or sequence.cached for sequence in self.waiting)
 
     def _continue_running(self, row: Row[S]) -> tuple[Work[S], int]:
         """The work, and the tokens left over. Oldest first: prefills are the newest, so decodes come before them."""
-        cohort = row.cohort
-        for sequence, position in cohort.due():
+        decode_batch = row.decode_batch
+        for sequence, position in decode_batch.due():
             if position + 1 < sequence.max_length and row.pages.available:
                 row.pages.extend(row.running[sequence], 1)
-                cohort.turn_page(sequence)
+                decode_batch.turn_page(sequence)
             else:
-                cohort.leave(sequence)
-        chunks, budget = [], self.step_tokens - len(cohort.members)
-        for sequence in [sequence for sequence in row.running if sequence not in cohort.members]:
+                decode_batch.leave(sequence)
+        chunks, budget = [], self.step_tokens - len(decode_batch.members)
+        for sequence in [sequence for sequence in row.running if sequence not in decode_batch.members]:
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
             while sequence in row.running and self._pages_lacking(sequence) > row.pages.available:
@@ -158,11 +168,11 @@ class Scheduler[S: Sequence]:
             if sequence in row.running:
                 chunks.append(chunk := self._take_chunk(row, sequence, budget))
                 budget -= chunk.stop - chunk.start
-        return Work(cohort.advance(), chunks), budget
+        return Work(decode_batch.advance(), chunks), budget
 
     def _add_drafts(self, row: Row[S], work: Work[S], budget: int) -> None:
         """Guesses take only the room that is left over."""
-        chunks, room = work.chunks, min(budget, self.seats - len(work.decodes) - len(work.chunks))
+        chunks, room = work.chunks, min(budget, self.request_slots - len(work.decodes) - len(work.chunks))
         for chunk in [chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples]:
             sequence, stop = chunk.sequence, chunk.stop
             places = (len(sequence.pages) + row.pages.available) * self.page_size
@@ -191,13 +201,21 @@ class Scheduler[S: Sequence]:
     def _admit(self, sequence: S, offer: _Offer[S]) -> bool:
         """False if the state that it would resume from is saved only after this step."""
         row, path, cached = offer
-        source = row.pages.state_seat(path[cached // self.page_size - 1]) if self._is_recurrent and cached else NO_SEAT
+        source = (
+            row.pages.state_slot(path[cached // self.page_size - 1])
+            if self._is_recurrent and cached
+            else NO_REQUEST_SLOT
+        )
         if any(save.target == source for save in row.saves):
             return False
         self._homes[sequence], row.running[sequence] = row, row.pages.lease(sequence.cache_space, path)
-        sequence.pages, sequence.seat, sequence.cached = row.running[sequence].pages, row.free_seats.pop(), cached
+        sequence.pages, sequence.request_slot, sequence.cached = (
+            row.running[sequence].pages,
+            row.free_request_slots.pop(),
+            cached,
+        )
         if cached:
-            row.copies.append(SeatCopy(source, sequence.seat, list(sequence.pages)))
+            row.copies.append(RequestSlotCopy(source, sequence.request_slot, list(sequence.pages)))
         if sequence.reused is None:
             sequence.reused = cached
             self.reused_tokens += cached
@@ -223,7 +241,9 @@ class Scheduler[S: Sequence]:
         if sequence.stops_to_save and stop == sequence.stops_to_save[0]:
             count = sequence.stops_to_save.pop(0) // self.page_size
             if count <= len(lease.path):
-                row.saves.append(SeatCopy(sequence.seat, row.pages.state_seat(lease.path[count - 1]), []))
+                row.saves.append(
+                    RequestSlotCopy(sequence.request_slot, row.pages.state_slot(lease.path[count - 1]), [])
+                )
         samples = stop == length < sequence.max_length
         sequence.in_flight += samples
         return Chunk(sequence, start, stop, samples)

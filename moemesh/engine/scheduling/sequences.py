@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-NO_SEAT = -1
+NO_REQUEST_SLOT = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -16,18 +16,18 @@ class Sequence:
     runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that the host has not seen
     is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run, ahead or otherwise
     is_over: bool = field(default=False, init=False)  # it has been removed
-    # These two mean nothing while it is in a `Cohort`, which sets them as it leaves.
+    # These two mean nothing while it is in a `DecodeBatch`, which sets them as it leaves.
     in_flight: int = field(default=0, init=False)  # tokens that launched steps will sample
     cached: int = field(default=0, init=False)  # tokens whose cache entries launched steps will have written
     reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
     pages: list[int] = field(default_factory=list, init=False)
-    seat: int = field(default=NO_SEAT, init=False)
+    request_slot: int = field(default=NO_REQUEST_SLOT, init=False)
     drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
     stops_to_save: list[int] = field(default_factory=list, init=False)  # where its recurrent state is worth keeping
 
     @property
     def is_regular(self) -> bool:
-        """Whether it will always run ahead, and never be held or have drafts, so that it can join a `Cohort`."""
+        """Whether it will always run ahead, and never be held or have drafts, so that it can join a `DecodeBatch`."""
         return False
 
     @property
@@ -63,7 +63,7 @@ class Decodes[S: Sequence]:
     """Sequences that each run the token that they drew last, and draw the next. The shortest come first."""
 
     sequences: list[S]
-    seats: np.ndarray  # int [sequences]
+    request_slots: np.ndarray  # int [sequences]
     positions: np.ndarray  # of the token
     pages: np.ndarray  # that hold that position
 

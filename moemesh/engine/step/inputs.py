@@ -55,11 +55,13 @@ class Bucket:
         return batch, take(each, SETTINGS_WORDS), take(each)
 
 
-def make_buckets(step_tokens: int, seats: int, *, has_adapters: bool = False, smallest: int = 1) -> list[Bucket]:
+def make_buckets(
+    step_tokens: int, request_slots: int, *, has_adapters: bool = False, smallest: int = 1
+) -> list[Bucket]:
     """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size."""
     wanted = {max(size, smallest) for size in (1, 4, 16, *(2**power for power in range(6, 20)))}
     sizes = sorted(size for size in wanted if size < step_tokens)
-    plain = [Bucket(size, min(size, seats)) for size in (*sizes, step_tokens)]
+    plain = [Bucket(size, min(size, request_slots)) for size in (*sizes, step_tokens)]
     return plain + [replace(bucket, has_adapters=True) for bucket in reversed(plain[::-2]) if has_adapters]
 
 
@@ -121,8 +123,12 @@ def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Chunk[Request]]]:
 
 def _fill_decodes(batch: Any, decodes: Decodes[Request], page_size: int) -> None:
     sequences, own, positions = batch.sequences, slice(len(decodes)), decodes.positions
-    sequences.seats[:], batch.places[:] = -1, -1  # for the padding
-    sequences.seats[own], sequences.length[own], sequences.queries[own] = decodes.seats, positions + 1, 1
+    sequences.request_slots[:], batch.places[:] = -1, -1  # for the padding
+    sequences.request_slots[own], sequences.length[own], sequences.queries[own] = (
+        decodes.request_slots,
+        positions + 1,
+        1,
+    )
     sequences.first_query[own] = sequences.owners[own] = np.arange(len(decodes))
     batch.token_ids[own], batch.positions[own] = ON_DEVICE, positions
     batch.places[own] = decodes.pages * page_size + positions % page_size
@@ -134,7 +140,7 @@ def _add_chunks(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> Non
     own, starts = slice(first, first + len(chunks)), np.array([chunk.start for chunk in chunks])
     stops = sequences.length[own] = np.array([chunk.stop for chunk in chunks])
     queries = sequences.queries[own] = stops - starts
-    sequences.seats[own] = [chunk.sequence.seat for chunk in chunks]
+    sequences.request_slots[own] = [chunk.sequence.request_slot for chunk in chunks]
     sequences.first_query[own] = first + np.cumsum(queries) - queries
     sequences.size[...], sequences.decodes[...] = own.stop, first + np.count_nonzero(queries == 1)
 

@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from moemesh.engine.live.adapter_pool import bank_buffers
+from moemesh.engine.live.adapter_pool import adapter_buffers
 from moemesh.engine.requests.options import MAX_LOGIT_BIASES
 from moemesh.engine.step.batch_invariance import cpu_options
 from moemesh.engine.step.gpu_options import gpu_options
 from moemesh.engine.step.inputs import ON_DEVICE, Bucket
-from moemesh.engine.step.sampler import SETTINGS_WORDS, Choice, Draws, Stages, sample
+from moemesh.engine.step.sampler import SETTINGS_WORDS, SamplerInput, SamplerOutput, Stages, sample
 from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Adapters
@@ -30,13 +30,15 @@ from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR, Axis
 HEAD_ROWS = 64
 
 
-class Memory(NamedTuple):
+class DeviceState(NamedTuple):
     """What stays on the devices from one step to the next. Each step updates it in place."""
 
     cache: Any
-    page_table: Any  # int32 [seats, pages of a sequence]; a step tells the devices only of the pages that it writes
+    page_table: (
+        Any  # int32 [request_slots, pages of a sequence]; a step tells the devices only of the pages that it writes
+    )
     history: Any  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
-    last_tokens: Any  # int32 [seats]: each sequence's latest draw
+    last_tokens: Any  # int32 [request_slots]: each sequence's latest draw
 
 
 class Trace(NamedTuple):
@@ -46,14 +48,14 @@ class Trace(NamedTuple):
     slots: Any  # int32 [rows, moe_layers, tokens padded for the tensor group, top_k]; None without experts
 
 
-def memory_buffers(model: Decoder, capacity: Capacity) -> Memory:
+def memory_buffers(model: Decoder, capacity: Capacity) -> DeviceState:
     rows, int32 = model.target.mesh.rows, jnp.dtype(jnp.int32)
-    seats, pages = Axis("seats", rows * capacity.seats), Axis("pages", rows * capacity.pages)
-    return Memory(
+    request_slots, pages = Axis("request_slots", rows * capacity.request_slots), Axis("pages", rows * capacity.pages)
+    return DeviceState(
         model.cache_buffers(capacity),
-        Buffer((seats, Axis("own_pages", capacity.pages_per_sequence)), int32),
+        Buffer((request_slots, Axis("own_pages", capacity.pages_per_sequence)), int32),
         Buffer((pages, Axis("page_size", capacity.page_size)), int32),
-        Buffer((seats,), int32),
+        Buffer((request_slots,), int32),
     )
 
 
@@ -74,7 +76,7 @@ class Programs:
         self.usage: Usage = {}  # of the programs lowered so far
         self._buffers = memory_buffers(model, capacity)
         self.memory = jax.tree.map(self.abstract, self._buffers)
-        self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, bank_buffers(model, lora_rank))
+        self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, adapter_buffers(model, lora_rank))
         self._moe_layers, self._top_k = model.moe_shape[0], model.moe.router.rule.top_k if model.moe else 0
         self.by_row, self.replicated = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
         self._trace = Trace(self.by_row, NamedSharding(mesh, P(DATA, None, TENSOR)))
@@ -82,31 +84,33 @@ class Programs:
         self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
 
     def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
-        """(weights, adapters' factors, memory, words) -> (memory, a `Choice`, a `Trace`, each slot's tokens)"""
+        """(weights, adapters' factors, memory, words) -> (memory, a `SamplerInput`, a `Trace`, each slot's tokens)"""
 
-        def forward(weights: list[Array], factors: Any, memory: Memory, words: Array) -> tuple[Any, ...]:
+        def forward(weights: list[Array], factors: Any, memory: DeviceState, words: Array) -> tuple[Any, ...]:
             model, (batch, settings, rank_ranges) = self.model(weights), bucket.unpack(words[0])
             sequences = batch.sequences
             adapters = factors and Adapters(factors, rank_ranges[sequences.owners])
-            drawn = memory.last_tokens[sequences.seats]  # only decodes use it, and they come first
+            drawn = memory.last_tokens[sequences.request_slots]  # only decodes use it, and they come first
             drawn = jnp.pad(drawn, (0, bucket.tokens - bucket.sequences))
             token_ids = jnp.where(batch.token_ids == ON_DEVICE, drawn, batch.token_ids)
             history = _set(memory.history.ravel(), batch.places, token_ids).reshape(memory.history.shape)
             own_page = jnp.where(batch.places < 0, -1, batch.positions // self._page_size)
             page_table = _set(
-                memory.page_table, (sequences.seats[sequences.owners], own_page), batch.places // self._page_size
+                memory.page_table,
+                (sequences.request_slots[sequences.owners], own_page),
+                batch.places // self._page_size,
             )
 
-            sequences = sequences._replace(page_table=page_table[sequences.seats])
+            sequences = sequences._replace(page_table=page_table[sequences.request_slots])
             batch = batch._replace(token_ids=token_ids, sequences=sequences, adapters=adapters)
             hidden, cache, slots = model(batch, memory.cache)
             with jax.named_scope("head"):
                 last_query = sequences.first_query + sequences.queries - 1  # -1 for padding
                 logits = model.logits(hidden[last_query], sequences.size)[:, : self._sampled_vocab]
-            choice = Choice(logits, settings, sequences.length, sequences.seats)
+            choice = SamplerInput(logits, settings, sequences.length, sequences.request_slots)
             counts = None if slots is None else _count(slots, model.target.slots(model.moe_shape[1]))
             return (
-                Memory(cache, page_table, history, memory.last_tokens),
+                DeviceState(cache, page_table, history, memory.last_tokens),
                 *_as_row((choice, Trace(hidden, slots))),
                 counts,
             )
@@ -117,15 +121,15 @@ class Programs:
         return self.lower(forward, arguments, results, donate=(2,))
 
     def lower_sampler(self, sequences: int, stages: Stages = Stages.ALL) -> jax.stages.Lowered:
-        """(last tokens, page table, history, a `Choice`, biases, banned tokens) -> (last tokens, draws)"""
+        """(last tokens, page table, history, a `SamplerInput`, biases, banned tokens) -> (last tokens, draws)"""
 
-        def sampler(last_tokens: Array, page_table: Array, history: Array, *inputs: Any) -> tuple[Array, Draws]:
+        def sampler(last_tokens: Array, page_table: Array, history: Array, *inputs: Any) -> tuple[Array, SamplerOutput]:
             choice, biases, banned = jax.tree.map(lambda x: x[0], inputs)
             draws = sample(choice, biases, banned, page_table, history, stages, self.kernels)
-            return _set(last_tokens, choice.seats, draws.tokens), _as_row(draws)
+            return _set(last_tokens, choice.request_slots, draws.tokens), _as_row(draws)
 
         logits, each = self._rows_of((sequences, self._sampled_vocab), jnp.float32), self._rows_of((sequences,))
-        choice = Choice(logits, self._rows_of((sequences, SETTINGS_WORDS)), each, each)
+        choice = SamplerInput(logits, self._rows_of((sequences, SETTINGS_WORDS)), each, each)
         memory = self.memory.last_tokens, self.memory.page_table, self.memory.history
         arguments = *memory, choice, *self.sampler_extras(sequences)
         return self.lower(sampler, arguments, (self.by_row, self._for_host), donate=(0,))
@@ -135,23 +139,25 @@ class Programs:
         banned = self._rows_of((sequences, -(-self._sampled_vocab // 32)), jnp.uint32)
         return self._rows_of((sequences, 2, MAX_LOGIT_BIASES)), banned
 
-    def lower_seat_copy(self) -> jax.stages.Lowered:
-        """(memory, the words of a `SeatCopy`) -> memory"""
+    def lower_request_slot_copy(self) -> jax.stages.Lowered:
+        """(memory, the words of a `RequestSlotCopy`) -> memory"""
 
-        def copy_seat(memory: Memory, words: Array) -> Memory:
+        def copy_request_slot(memory: DeviceState, words: Array) -> DeviceState:
             source, target, pages = words[0, 0], words[0, 1], words[0, 2:]
-            seat = jnp.maximum(target, 0)
+            request_slot = jnp.maximum(target, 0)
 
             def copy_state(buffer: Buffer, states: Array) -> Array:
-                if not buffer.is_by_seat:
+                if not buffer.is_per_request:
                     return states
-                return lax.dynamic_update_index_in_dim(states, states[:, jnp.where(source < 0, seat, source)], seat, 1)
+                return lax.dynamic_update_index_in_dim(
+                    states, states[:, jnp.where(source < 0, request_slot, source)], request_slot, 1
+                )
 
             cache = jax.tree.map(copy_state, self._buffers.cache, memory.cache)
             return memory._replace(cache=cache, page_table=_set(memory.page_table, target, pages))
 
         words = self._rows_of((2 + self.memory.page_table.shape[1],))
-        return self.lower(copy_seat, (self.memory, words), _shardings(self.memory), donate=(0,))
+        return self.lower(copy_request_slot, (self.memory, words), _shardings(self.memory), donate=(0,))
 
     def lower_head(self) -> jax.stages.Lowered:
         """(weights, hidden states [rows, HEAD_ROWS, hidden]) -> logits [rows, HEAD_ROWS, vocab]"""
@@ -173,7 +179,7 @@ class Programs:
         def blank(buffer: Buffer) -> Array:
             return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self.kernels.attention)
 
-        def blank_memory() -> Memory:
+        def blank_memory() -> DeviceState:
             return jax.tree.map(blank, self._buffers)
 
         return self.lower(blank_memory, (), _shardings(self.memory))

@@ -77,16 +77,16 @@ def _unpack_settings(words: Array) -> Settings:
     return Settings._make([*fields, jnp.stack([high, low], axis=1)])
 
 
-class Choice(NamedTuple):
+class SamplerInput(NamedTuple):
     """What a forward pass hands to the sampler."""
 
     logits: Array  # float32 [sequences, vocab]
     settings: Array  # int32 [sequences, SETTINGS_WORDS]
     length: Array  # int32 [sequences]
-    seats: Array  # int32 [sequences]
+    request_slots: Array  # int32 [sequences]
 
 
-class Draws(NamedTuple):
+class SamplerOutput(NamedTuple):
     """Only a program with `Stages.ALL` gives more than the tokens."""
 
     tokens: Array  # int32 [sequences]
@@ -96,14 +96,20 @@ class Draws(NamedTuple):
 
 
 def sample(
-    choice: Choice, biases: Array, banned: Array, page_table: Array, history: Array, stages: Stages, kernels: Kernels
-) -> Draws:
-    """Draws a token from each row of logits.
+    choice: SamplerInput,
+    biases: Array,
+    banned: Array,
+    page_table: Array,
+    history: Array,
+    stages: Stages,
+    kernels: Kernels,
+) -> SamplerOutput:
+    """SamplerOutput a token from each row of logits.
 
     Args:
         biases: int32 [sequences, 2, biases], token ids and the bits of the float32 to add to their logits.
         banned: uint32 [sequences, vocab / 32], a bit for each token, lowest first.
-        page_table: int32 [seats, pages].
+        page_table: int32 [request_slots, pages].
         history: int32 [pages, page_size], the token at each place in the cache.
     """
     logits = choice.logits
@@ -136,22 +142,22 @@ def sample(
         return draw_from(jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, -jnp.inf, adjusted))
 
     if stages < Stages.ALL:
-        return Draws(draw_from(logits))
+        return SamplerOutput(draw_from(logits))
     is_plain = is_greedy.all() & ~has_penalty.any() & ~biases[:, 1].any() & ~banned.any()
     tokens = when(~is_plain, draw_from_adjusted, lambda: find_best(logits)[1])
 
-    def with_logprobs() -> Draws:
+    def with_logprobs() -> SamplerOutput:
         logprobs = jax.nn.log_softmax(logits)
         count = min(MAX_LOGPROBS, logits.shape[1])
         top_logprobs, likeliest = top_tokens(logprobs, count, static_loops=kernels.static_loops)
-        return Draws(tokens, logprobs[rows, tokens], likeliest, top_logprobs)
+        return SamplerOutput(tokens, logprobs[rows, tokens], likeliest, top_logprobs)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_logprobs))._replace(tokens=tokens)
     return when(settings.wants_logprobs.any(), with_logprobs, lambda: blank)
 
 
 def _penalize(
-    logits: Array, settings: Settings, choice: Choice, page_table: Array, history: Array, pages: int
+    logits: Array, settings: Settings, choice: SamplerInput, page_table: Array, history: Array, pages: int
 ) -> Array:
     """The repetition penalty covers the prompt too; the other two cover only generated tokens.
 
@@ -163,7 +169,9 @@ def _penalize(
 
     def count_block(index: Array | int, counts: Array) -> Array:
         columns = index * pages + jnp.arange(pages)
-        tokens = history[page_table.at[choice.seats[:, None], columns].get(mode="clip")].reshape(len(logits), block)
+        tokens = history[page_table.at[choice.request_slots[:, None], columns].get(mode="clip")].reshape(
+            len(logits), block
+        )
         positions = index * block + jnp.arange(block)
         tokens = jnp.where(positions < choice.length[:, None], tokens, logits.shape[1])
         is_generated = (positions >= settings.prompt_length[:, None]).astype(jnp.int32)
@@ -189,7 +197,7 @@ def _filter(gaps: Array, settings: Settings, version: str) -> Array:
 
 
 def _draw(logits: Array, keys: Array, positions: Array) -> Array:
-    """Draws a block of tokens and then a token in it, which needs far fewer random numbers than one stage.
+    """SamplerOutput a block of tokens and then a token in it, which needs far fewer random numbers than one stage.
 
     The noise depends only on the request's key and the position, never on the rest of the batch.
     """

@@ -15,7 +15,7 @@ from moemesh import checks
 from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
 from moemesh.engine.requests.options import MAX_LOGPROBS, Options, resolve_options
 from moemesh.engine.requests.prompts import is_batch
-from moemesh.engine.requests.request import Reading
+from moemesh.engine.requests.request import PoolingRequest
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
@@ -77,8 +77,8 @@ async def _only_echo(
     size = service.count_sequences(prompts, options)
     checked = await service.run(resolve_options, options, {}, engine._prompts.vocab_size)
 
-    def build() -> list[Reading]:
-        readings = engine._intake.readings(prompts, None, checked.adapter)
+    def build() -> list[PoolingRequest]:
+        readings = engine._admission.readings(prompts, None, checked.adapter)
         return [replace(reading, options=checked) for reading in readings for _ in range(checked.n)]
 
     async with service.admit(build, size) as job:  # which never starts

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from moemesh import checks
 from moemesh.engine.requests.prompts import is_batch
-from moemesh.engine.requests.request import Reading
+from moemesh.engine.requests.request import PoolingRequest
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import adapter_of
 from moemesh.serve.http.wire import Json, read_body, required, send_json
@@ -30,7 +30,7 @@ async def embed(service: Service, request: web.Request) -> web.StreamResponse:
             vector = vector[:width] / (np.linalg.norm(vector[:width]) or 1)
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    def item(reading: Reading) -> Json:
+    def item(reading: PoolingRequest) -> Json:
         return {"object": "embedding", "index": reading.index, "embedding": encode(reading.result)}
 
     tokens = sum(reading.prompt_length for reading in readings)

@@ -7,7 +7,7 @@ from typing import Any
 
 import moemesh
 from moemesh import checks
-from moemesh.engine.requests.request import Reading
+from moemesh.engine.requests.request import PoolingRequest
 from moemesh.engine.results import Completion
 from moemesh.errors import InputError, LimitError
 from moemesh.serve.jobs import Job
@@ -70,7 +70,7 @@ class OwnService(AdminMethods):
             max_context=engine.max_context,
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
-            eos_token_ids=sorted(engine._intake.eos_token_ids),
+            eos_token_ids=sorted(engine._admission.eos_token_ids),
             tool_format=engine.tokenizer.tool_format if engine.tokenizer else "",
             devices=model.target.mesh.devices,
             tp=model.target.mesh.tp,
@@ -120,6 +120,6 @@ def _write_completions(completions: list[Completion]) -> proto.Completions:
     return proto.Completions(completions=map(messages.write_completion, completions))
 
 
-def _write_embeddings(readings: Sequence[Reading]) -> proto.Embeddings:
+def _write_embeddings(readings: Sequence[PoolingRequest]) -> proto.Embeddings:
     embeddings = (proto.Embedding(values=one.result.tolist(), prompt_tokens=one.prompt_length) for one in readings)
     return proto.Embeddings(embeddings=embeddings)

@@ -89,7 +89,9 @@ class SglangService:
     async def GetModelInfo(self, request: Any) -> Any:
         engine = self._engine
         files = engine._description.files
-        defaults = {name: value for name, value in engine._intake.default_options.items() if name in _GATEWAY_DEFAULTS}
+        defaults = {
+            name: value for name, value in engine._admission.default_options.items() if name in _GATEWAY_DEFAULTS
+        }
         return proto.GetModelInfoResponse(
             model_path=files.name,
             tokenizer_path=str(files.folder),
@@ -100,7 +102,7 @@ class SglangService:
             max_context_length=engine.max_context,
             max_req_input_len=engine.max_context - 1,
             vocab_size=engine.model.vocab_size,
-            eos_token_ids=sorted(engine._intake.eos_token_ids),
+            eos_token_ids=sorted(engine._admission.eos_token_ids),
             default_sampling_params_json=json.dumps(defaults),
         )
 

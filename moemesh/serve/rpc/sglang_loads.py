@@ -43,7 +43,7 @@ class Loads:
         waiting_tokens, queues = worker.call(self._look_at_queue)
         capacity = stats.total_pages * stats.page_size
         used = capacity - stats.free_pages * stats.page_size
-        seats = worker.scheduler.seats * len(worker.scheduler.rows)
+        request_slots = worker.scheduler.request_slots * len(worker.scheduler.rows)
         return proto.SchedulerLoad(
             num_running_reqs=stats.running,
             num_waiting_reqs=stats.waiting,
@@ -54,8 +54,8 @@ class Loads:
             token_usage=used / capacity,
             gen_throughput=self._recent_throughput(stats),
             cache_hit_rate=stats.cached_tokens / max(stats.prompt_tokens, 1),
-            utilization=stats.running / seats,
-            max_running_requests=seats,
+            utilization=stats.running / request_slots,
+            max_running_requests=request_slots,
             memory=self._memory(capacity) if "memory" in sections else None,
             speculative=_speculation(stats) if "spec" in sections else None,
             lora=self._adapters() if "lora" in sections else None,
@@ -88,7 +88,7 @@ class Loads:
         queues = proto.QueueMetrics(
             waiting=len(scheduler.waiting),
             grammar=sum(request.is_held for request in scheduler.sequences),
-            paused=len(scheduler.running) if worker.gate.is_paused else 0,
+            paused=len(scheduler.running) if worker.pause_state.is_paused else 0,
             retracted=retracted,
         )
         return tokens - cached, queues
@@ -107,7 +107,7 @@ class Loads:
         room = worker.runner.compiler.programs.lora_rank
         if not room:
             return None
-        used = sum(adapter.rank for adapter in worker.weights.bank.adapters.values())
+        used = sum(adapter.rank for adapter in worker.weights.adapter_pool.adapters.values())
         return proto.LoRAMetrics(slots_used=used, slots_total=room, utilization=used / room)
 
 

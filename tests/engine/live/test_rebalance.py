@@ -53,7 +53,7 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
         engine.load_adapter("x", random_adapter(engine, tmp_path, 0))
         want, got = engine.generate([5, 6], adapter="x", **LONG), []
         stream = engine.stream([5, 6], adapter="x", **LONG)
-        engine._worker.after_step = lambda: setattr(engine._worker.gate, "is_paused", True)
+        engine._worker.after_step = lambda: setattr(engine._worker.pause_state, "is_paused", True)
         for seed in range(20):
             engine.resume()
             got += next(stream).logprobs

@@ -10,7 +10,7 @@ import requests
 
 import moemesh
 from moemesh import RpcError
-from moemesh.engine.loop import pause as gate
+from moemesh.engine.loop import pause
 from moemesh.engine.requests.request import Generation
 from moemesh.serve import service
 from moemesh.serve.proto import moemesh_pb2 as proto
@@ -56,7 +56,7 @@ def start_endless(engine, pool, monkeypatch):
 
 def wait_for_changes(engine, count):
     worker = engine._worker
-    wait_until(lambda: len(worker.changes._queue) == count and bool(worker.gate._holds) == bool(count))
+    wait_until(lambda: len(worker.changes._queue) == count and bool(worker.pause_state._holds) == bool(count))
 
 
 def close_to(logprob):
@@ -70,7 +70,7 @@ def first_logprob(engine, adapter):
 
 @pytest.mark.parametrize("unloads", [False, True])
 def test_a_change_to_an_adapter_holds_up_only_its_own_requests(engine, pool, start_endless, monkeypatch, unloads):
-    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(pause, "PATIENCE_SECONDS", 600)
     engine.load_adapter("a", FUSED)
     endless = start_endless(adapter="a")
     change = pool.submit(engine.unload_adapter, "a") if unloads else pool.submit(engine.load_adapter, "a", DOWN_ONLY)
@@ -94,7 +94,7 @@ def test_a_change_to_an_adapter_holds_up_only_its_own_requests(engine, pool, sta
 
 
 def test_a_request_that_has_waited_long_runs_on_the_old_adapter(engine, pool, start_endless, monkeypatch):
-    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(pause, "PATIENCE_SECONDS", 0)
     engine.load_adapter("a", FUSED)
     old = first_logprob(engine, "a")
     first = start_endless(adapter="a")

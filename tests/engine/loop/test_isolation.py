@@ -7,7 +7,7 @@ import pytest
 
 from moemesh import MoemeshError
 from moemesh.engine.loop.runner import Launched
-from moemesh.engine.requests.request import Generation, Reading
+from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.text.grammar import Constraint
 from moemesh.text.stream import TextStream
@@ -42,7 +42,7 @@ def break_for(monkeypatch, victim, owner, method, error):
         (Constraint, "update", {"regex": "a{9}"}, Panic),
         (Drafter, "propose", {"speculate": True}, IndexError),
         (Generation, "read", {"return_experts": True}, MemoryError),
-        (Reading, "read", None, MemoryError),
+        (PoolingRequest, "read", None, MemoryError),
     ],
 )
 def test_the_neighbour_finishes_and_the_cache_stays(engine, monkeypatch, owner, method, options, error):
@@ -79,7 +79,9 @@ def test_a_fault_while_aborting_one_request_spares_the_others_and_the_caller(eng
 
 def test_a_listener_that_always_raises_loses_only_its_own_request(engine):
     heard = []
-    engine._worker.submit(engine._intake.continuations([[9]], {"max_tokens": 1}), lambda event: heard.append(event) / 0)
+    engine._worker.submit(
+        engine._admission.continuations([[9]], {"max_tokens": 1}), lambda event: heard.append(event) / 0
+    )
     assert engine.generate(PROMPT, **OPTIONS).completion_tokens == 12
     assert isinstance(heard[-1], MoemeshError) and engine._worker.problem is None
 

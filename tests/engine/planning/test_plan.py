@@ -12,7 +12,7 @@ from moemesh import CapacityError, CheckpointError, InputError
 from moemesh.cli import main
 from moemesh.convert.hub import ModelFiles
 from moemesh.diagnostics.shapes import MXFP4_EXPERTS
-from moemesh.engine.planning.plan import Forecast, Traffic, plan
+from moemesh.engine.planning.plan import Plan, Traffic, plan
 from moemesh.engine.planning.sizing import Limits, choose_sizes, weight_bytes
 from moemesh.engine.runtime import devices as runtime
 from moemesh.engine.runtime.gpus import GPUS
@@ -82,9 +82,9 @@ def test_the_lines_add_up_to_the_devices_memory(flags, capsys):
 
 @pytest.mark.parametrize("config", [published_shapes.qwen3(48), published_shapes.glm_5_3_flash(8)], ids=["qwen", "glm"])
 def test_memory_is_free_exactly_as_far_as_load_would_find_room(config):
-    """With adapters, the page table, and a recurrent model's seats for cached prefixes."""
+    """With adapters, the page table, and a recurrent model's request slots for cached prefixes."""
     config = config | {"max_position_embeddings": 2**26}  # so that the cache takes all that is left
-    forecast = Forecast.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
+    forecast = Plan.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
     page = forecast.budget.cache - replace(forecast, traffic=Traffic(8, 1024 - 16)).budget.cache
     sizes = choose_sizes(forecast.model, Limits(max_sequences=8), int(84.9e9 * 0.92), on_cpu=False)
     assert forecast.budget.adapters > 0
@@ -226,9 +226,7 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
         config = Config(published_shapes.kimi_k3(92))
     else:
         config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
-    forecast = Forecast.of(
-        config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192)
-    )
+    forecast = Plan.of(config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192))
     assert forecast.fits
     stack = forecast.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(forecast.mesh)
     for step, compiled in forecast.compile(config):

@@ -85,7 +85,7 @@ def test_the_grammar_starts_after_the_reasoning(engine, monkeypatch, thinking, f
 def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
     def answer(is_strict):
         declared = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}, "strict": is_strict}
-        (request,) = engine._intake.replies([MESSAGES], {"tools": [declared]})
+        (request,) = engine._admission.replies([MESSAGES], {"tools": [declared]})
         return request.constraint
 
     assert answer(False) is None

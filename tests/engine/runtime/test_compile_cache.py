@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from moemesh.engine.runtime import compile_cache as program_cache
+from moemesh.engine.runtime import compile_cache
 from moemesh.engine.runtime.compile_cache import ProgramCache
 from tests.support import run_python
 
@@ -24,7 +24,7 @@ def test_the_programs_used_longest_ago_make_room(tmp_path):
 def test_small_programs_are_bounded_in_number_and_few_writes_read_the_folder(tmp_path, monkeypatch):
     scandir = os.scandir
     scans = []
-    monkeypatch.setattr(program_cache, "MAX_ENTRIES", 100)
+    monkeypatch.setattr(compile_cache, "MAX_ENTRIES", 100)
     monkeypatch.setattr(os, "scandir", lambda folder: scans.append(folder) or scandir(folder))
     cache = ProgramCache(tmp_path)
     for key in range(300):

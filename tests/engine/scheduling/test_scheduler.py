@@ -22,10 +22,10 @@ class Regular(Sequence):
 
 def as_chunks(work):
     decodes, chunks = work.decodes, []
-    for sequence, seat, position, page in zip(
-        *attrgetter("sequences", "seats", "positions", "pages")(decodes), strict=True
+    for sequence, request_slot, position, page in zip(
+        *attrgetter("sequences", "request_slots", "positions", "pages")(decodes), strict=True
     ):
-        assert (seat, page) == (sequence.seat, sequence.pages[position // PAGE_SIZE])
+        assert (request_slot, page) == (sequence.request_slot, sequence.pages[position // PAGE_SIZE])
         chunks.append(Chunk(sequence, int(position), int(position) + 1, True))
     return chunks + work.chunks
 
@@ -43,7 +43,7 @@ def guesses(sequence):
 
 
 class FakeDevice:
-    """Keeps tokens in pages and seats as the cache does, so one that is mixed up changes the output."""
+    """Keeps tokens in pages and request slots as the cache does, so one that is mixed up changes the output."""
 
     def __init__(self, is_recurrent):
         self.places, self.page_tables, self.states, self.last_tokens = {}, {}, {}, {}
@@ -53,32 +53,36 @@ class FakeDevice:
         for source, target, pages in copies:
             self.page_tables[target], self.states[target] = dict(enumerate(pages)), self.states.get(source)
         for sequence, start, stop, draft in map(attrgetter("sequence", "start", "stop", "draft"), chunks):
-            tokens = sequence.tokens[start:stop] or [self.last_tokens[sequence.seat] if draft is None else draft]
+            tokens = sequence.tokens[start:stop] or [
+                self.last_tokens[sequence.request_slot] if draft is None else draft
+            ]
             for position, token in zip(range(start, stop), tokens, strict=True):
                 page = sequence.pages[position // PAGE_SIZE]
-                self.page_tables.setdefault(sequence.seat, {})[position // PAGE_SIZE] = page
+                self.page_tables.setdefault(sequence.request_slot, {})[position // PAGE_SIZE] = page
                 self.places[page, position % PAGE_SIZE] = sequence.cache_space, token
             if self.is_recurrent:
-                self.states[sequence.seat] = [*(self.states[sequence.seat] if start else []), *tokens]
+                self.states[sequence.request_slot] = [*(self.states[sequence.request_slot] if start else []), *tokens]
         results = []
         for chunk in chunks:
             sequence, stop = chunk.sequence, chunk.stop
-            table = self.page_tables[sequence.seat]
+            table = self.page_tables[sequence.request_slot]
             spaces, context = zip(
                 *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
             )
             assert set(spaces) == {sequence.cache_space}
-            assert not self.is_recurrent or self.states[sequence.seat] == list(context)
-            self.last_tokens[sequence.seat] = next_token(sequence.cache_space, context)
-            results.append((chunk, self.last_tokens[sequence.seat]))
+            assert not self.is_recurrent or self.states[sequence.request_slot] == list(context)
+            self.last_tokens[sequence.request_slot] = next_token(sequence.cache_space, context)
+            results.append((chunk, self.last_tokens[sequence.request_slot]))
         return results
 
 
 @settings(max_examples=600)
 @given(st.lists(request, max_size=12), st.integers(1, 3), st.integers(1, 4), st.integers(4, 9), st.integers(0, 2))
-def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, seats, step_tokens, saved_states):
+def test_every_request_gets_the_tokens_that_it_would_get_alone(
+    requests, rows, request_slots, step_tokens, saved_states
+):
     sizes = {"pages": PAGES, "page_size": PAGE_SIZE, "step_tokens": step_tokens, "saved_states": saved_states}
-    scheduler = Scheduler(rows=rows, seats=seats, **sizes)
+    scheduler = Scheduler(rows=rows, request_slots=request_slots, **sizes)
     devices, in_flight = [FakeDevice(saved_states) for _ in range(rows)], []
     kinds = [Sequence if new in (5, 7, 10, 12) else Regular for _, _, new, _, _ in requests]
     sequences = [
@@ -118,7 +122,7 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(requests, rows, s
 
 
 def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded():
-    scheduler = Scheduler(rows=2, pages=500, page_size=4, seats=9, step_tokens=999)
+    scheduler = Scheduler(rows=2, pages=500, page_size=4, request_slots=9, step_tokens=999)
     for sequence in [Sequence([1] * 9, 999), *(Sequence([2] * 200 + [n], 999) for n in range(6))]:
         scheduler.add(sequence)
     other_row, its_row = ([chunk.start for chunk in work.chunks] for work in scheduler.schedule())
@@ -126,7 +130,7 @@ def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded(
 
 
 def test_a_long_prefill_does_not_hold_up_decodes():
-    scheduler = Scheduler(rows=1, pages=100, page_size=4, seats=4, step_tokens=8)
+    scheduler = Scheduler(rows=1, pages=100, page_size=4, request_slots=4, step_tokens=8)
     short, long = Regular([0], 50), Regular([0] * 100, 101)
     scheduler.add(short)
     scheduler.add(long)
@@ -137,14 +141,14 @@ def test_a_long_prefill_does_not_hold_up_decodes():
 
 
 def test_sequences_are_spread_over_the_rows():
-    scheduler = Scheduler(rows=3, pages=100, page_size=4, seats=4, step_tokens=8)
+    scheduler = Scheduler(rows=3, pages=100, page_size=4, request_slots=4, step_tokens=8)
     for _ in range(6):
         scheduler.add(Sequence([0], 2))
     assert [work.tokens for work in scheduler.schedule()] == [2, 2, 2]
 
 
 def test_a_sequence_that_may_not_start_keeps_its_place_and_holds_up_nobody():
-    scheduler = Scheduler(rows=1, pages=100, page_size=4, seats=4, step_tokens=8)
+    scheduler = Scheduler(rows=1, pages=100, page_size=4, request_slots=4, step_tokens=8)
     barred, held, free = (Sequence([token] * 2, 9) for token in range(3))
     held.is_held = True
     for sequence in (barred, held, free):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moemesh.engine.loading import load as loading
-from moemesh.engine.trials import startup as startup_trials
+from moemesh.engine.trials import startup
 from moemesh.engine.trials.pool import TrialPool
 from moemesh.kernels.selection import MOSAIC, OPERATIONS, XLA, Kernels
 from moemesh.kernels.trials.trial import difference
@@ -37,20 +37,20 @@ def test_only_kernels_that_passed_are_remembered(monkeypatch, tmp_path, caplog):
         tried.append(sorted(versions))
         return unruly_pool(versions, **settings | {"children": 1})
 
-    monkeypatch.setattr(startup_trials, "TrialPool", pool)
-    monkeypatch.setattr(startup_trials, "_cache_folder", lambda: tmp_path)
-    check = partial(startup_trials.failing_kernels, device=jax.devices()[0])
+    monkeypatch.setattr(startup, "TrialPool", pool)
+    monkeypatch.setattr(startup, "_cache_folder", lambda: tmp_path)
+    check = partial(startup.failing_kernels, device=jax.devices()[0])
     assert check({"attention": MOSAIC, "sampler": MOSAIC}) == ["attention"]
     assert "The attention kernel differs from its XLA version" in caplog.text
     assert check({"sampler": MOSAIC}) == [] and tried == [["attention", "sampler"]]
-    assert not startup_trials.Passes(startup_trials.fingerprint(jax.devices()[0])).has("attention", MOSAIC)
-    assert not startup_trials.Passes("another driver").has("sampler", MOSAIC)
+    assert not startup.Passes(startup.fingerprint(jax.devices()[0])).has("attention", MOSAIC)
+    assert not startup.Passes("another driver").has("sampler", MOSAIC)
 
 
 def test_a_kernel_that_cannot_run_is_replaced_at_start_up(monkeypatch, caplog):
     on_a_cpu = Kernels(route=MOSAIC, plan=MOSAIC, delta_rule=MOSAIC)
     monkeypatch.setattr(loading, "select_kernels", lambda *_: on_a_cpu)
-    monkeypatch.setattr(startup_trials, "MOST_CHILDREN", 1)
+    monkeypatch.setattr(startup, "MOST_CHILDREN", 1)
     with load_tiny(devices=2) as engine:
         assert engine.stats().kernels["plan"] == "unused"
         assert_matches_reference(engine, "granitemoe")
