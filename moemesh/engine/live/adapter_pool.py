@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from moemesh.convert.peft import Adapter
+from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError
 from moemesh.model.adapters import Factors, rank_range
 from moemesh.model.decoder import Decoder
-from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import MESH_AXES, Axis, MeshShape, owned, put
 from moemesh.sharding.placement import Placement
@@ -25,16 +24,6 @@ class AdapterPool:
     adapters: Mapping[str, Adapter]  # on the host, from where the adapter pool is built anew at each change
     ranges: dict[str, int]  # as `rank_range` gives them
     factors: dict[str, Factors]
-
-
-def adapter_buffers(model: Decoder, rank: int) -> dict[str, Any]:
-    """`Factors` of `Buffer`s, for each matrix."""
-    buffers, narrow, dtype = {}, Axis("rank", rank), jnp.dtype(model.target.dtype)
-    for matrix in matrices_of(model):
-        layers, (*slots, out, in_) = matrix.weight.buffer.axes[0], matrix.axes
-        a, b = Buffer((layers, *slots, narrow, in_), dtype), Buffer((layers, *slots, out, narrow), dtype)
-        buffers[matrix.name] = Factors._make([a, b, Buffer((layers,), jnp.dtype(jnp.int32))])
-    return buffers
 
 
 def build_adapter_pool(

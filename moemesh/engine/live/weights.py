@@ -24,9 +24,10 @@ from moemesh.convert.matching import Binding
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.convert.updates import Arrays, OrbaxTree, bind_update, check_ties, open_update
 from moemesh.engine.hosts.cluster import Cluster, everywhere
-from moemesh.engine.live.adapter_pool import AdapterPool, adapter_buffers, build_adapter_pool
+from moemesh.engine.live.adapter_pool import AdapterPool, build_adapter_pool
 from moemesh.engine.live.array_checks import check_arrays, finite_program
 from moemesh.engine.live.update_programs import lower_move, lower_write, scratch_for
+from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.programs import weights
 from moemesh.errors import CheckpointError, MoemeshError, one_line

@@ -15,6 +15,7 @@ import moemesh
 from moemesh import checks
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
+from moemesh.convert.config_file import read_config
 from moemesh.convert.hub import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
@@ -185,10 +186,6 @@ def load(
     )
     description = Description(files, config.fields["model_type"], np.sum(bytes_read, 0).tolist())
     return Engine(decoder, worker, admission, Rebalancer(worker, policy, plan, shape.devices), description)
-
-
-def read_config(files: ModelFiles) -> Config:
-    return Config(files.read_json("config.json"), files.label("config.json"))
 
 
 def _find_model(access: Access, cluster: Cluster) -> ModelFiles:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from moemesh.engine.cache.buffers import DeviceState
 from moemesh.engine.hosts.cluster import everywhere
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.planning.sizing import Sizes
@@ -26,7 +27,7 @@ from moemesh.engine.step.inputs import (
     pack_biases,
     pack_step,
 )
-from moemesh.engine.step.programs import HEAD_ROWS, DeviceState, Trace
+from moemesh.engine.step.programs import HEAD_ROWS, Trace
 from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, stages_for
 from moemesh.sharding.mesh import put
 from moemesh.sharding.placement import Placement

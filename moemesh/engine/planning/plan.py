@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moemesh import checks
+from moemesh.convert.config_file import read_config
 from moemesh.convert.hub import ModelFiles
 from moemesh.defaults import DTYPES, EXCHANGES, PADDED
-from moemesh.engine.loading.load import read_config
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes
 from moemesh.engine.planning.step_counts import Counts, count_program

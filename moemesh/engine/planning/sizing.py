@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import jax
 
 from moemesh import checks
-from moemesh.engine.live.adapter_pool import adapter_buffers
-from moemesh.engine.step.programs import memory_buffers
+from moemesh.engine.cache.buffers import memory_buffers
+from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.adapters import MAX_RANK
 from moemesh.model.batch import PAGE_SIZE, Capacity

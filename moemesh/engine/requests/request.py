@@ -11,10 +11,10 @@ import numpy as np
 
 from moemesh.engine.requests.banned_tokens import Bans, join_masks
 from moemesh.engine.requests.options import Options
+from moemesh.engine.requests.sampling_settings import pack_settings
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
 from moemesh.engine.scheduling.sequences import Sequence
-from moemesh.engine.step.sampler import pack_settings
 from moemesh.errors import MoemeshError
 from moemesh.text.grammar import Constraint
 from moemesh.text.reply import NOTHING, Piece, join

@@ -10,8 +10,8 @@ import numpy as np
 
 from moemesh.engine.requests.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests.request import Request
+from moemesh.engine.requests.sampling_settings import SETTINGS_WORDS
 from moemesh.engine.scheduling.sequences import Chunk, Decodes, Work
-from moemesh.engine.step.sampler import SETTINGS_WORDS
 from moemesh.kernels.hopper import ALIGNMENT
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.batch import Batch

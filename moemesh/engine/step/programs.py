@@ -13,32 +13,23 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from moemesh.engine.live.adapter_pool import adapter_buffers
+from moemesh.engine.cache.buffers import DeviceState, memory_buffers
 from moemesh.engine.requests.options import MAX_LOGIT_BIASES
+from moemesh.engine.requests.sampling_settings import SETTINGS_WORDS
+from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.engine.step.batch_invariance import cpu_options
 from moemesh.engine.step.gpu_options import gpu_options
 from moemesh.engine.step.inputs import ON_DEVICE, Bucket
-from moemesh.engine.step.sampler import SETTINGS_WORDS, SamplerInput, SamplerOutput, Stages, sample
+from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, sample
 from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Adapters
 from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
-from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR, Axis
+from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR
 
 HEAD_ROWS = 64
-
-
-class DeviceState(NamedTuple):
-    """What stays on the devices from one step to the next. Each step updates it in place."""
-
-    cache: Any
-    page_table: (
-        Any  # int32 [request_slots, pages of a sequence]; a step tells the devices only of the pages that it writes
-    )
-    history: Any  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
-    last_tokens: Any  # int32 [request_slots]: each sequence's latest draw
 
 
 class Trace(NamedTuple):
@@ -46,17 +37,6 @@ class Trace(NamedTuple):
 
     hidden: Any  # float32 [rows, tokens, hidden]
     slots: Any  # int32 [rows, moe_layers, tokens padded for the tensor group, top_k]; None without experts
-
-
-def memory_buffers(model: Decoder, capacity: Capacity) -> DeviceState:
-    rows, int32 = model.target.mesh.rows, jnp.dtype(jnp.int32)
-    request_slots, pages = Axis("request_slots", rows * capacity.request_slots), Axis("pages", rows * capacity.pages)
-    return DeviceState(
-        model.cache_buffers(capacity),
-        Buffer((request_slots, Axis("own_pages", capacity.pages_per_sequence)), int32),
-        Buffer((pages, Axis("page_size", capacity.page_size)), int32),
-        Buffer((request_slots,), int32),
-    )
 
 
 class Programs:

@@ -4,7 +4,6 @@ A CPU has one program for every option, which branches round the stages that no 
 host chooses the shortest of a few programs that holds them.
 """
 
-import struct
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import partial
@@ -15,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from moemesh.engine.requests.options import MAX_LOGPROBS, Options
+from moemesh.engine.requests.options import MAX_LOGPROBS
+from moemesh.engine.requests.sampling_settings import SETTINGS_TYPES
 from moemesh.kernels.sampling import NO_TOKEN, best_token, skip_unless, top_tokens, widest_gap
 from moemesh.kernels.selection import Kernels
 
@@ -49,16 +49,8 @@ class Settings(NamedTuple):
     key: Array  # uint32 [sequences, 2]
 
 
-_SETTINGS_TYPES = "fifffffiiII"  # as `struct` spells them
-_SETTINGS_RECORD = np.dtype(list(zip([*Settings._fields, "rest_of_key"], _SETTINGS_TYPES, strict=True)))
+_SETTINGS_RECORD = np.dtype(list(zip([*Settings._fields, "rest_of_key"], SETTINGS_TYPES, strict=True)))
 _PENALTIES = ("presence_penalty", "frequency_penalty", "extra_repetition_penalty")
-SETTINGS_WORDS = len(_SETTINGS_TYPES)
-
-
-def pack_settings(options: Options, prompt_length: int, key: Iterable[int]) -> bytes:
-    filters = options.temperature, options.top_k, 1 - options.top_p, options.min_p
-    penalties = options.presence_penalty, options.frequency_penalty, options.repetition_penalty - 1
-    return struct.pack(_SETTINGS_TYPES, *filters, *penalties, prompt_length, options.logprobs is not None, *key)
 
 
 def stages_for(packed: Iterable[bytes]) -> Stages:
@@ -73,7 +65,7 @@ def stages_for(packed: Iterable[bytes]) -> Stages:
 
 
 def _unpack_settings(words: Array) -> Settings:
-    *fields, high, low = (column.view(np.dtype(kind)) for column, kind in zip(words.T, _SETTINGS_TYPES, strict=True))
+    *fields, high, low = (column.view(np.dtype(kind)) for column, kind in zip(words.T, SETTINGS_TYPES, strict=True))
     return Settings._make([*fields, jnp.stack([high, low], axis=1)])
 
 
