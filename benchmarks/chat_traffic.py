@@ -23,7 +23,9 @@ AT_ONCE = 16
 
 def conversations(count: int, seed: int) -> list[dict]:
     """Of 20 to 150 words and 16 to 96 new tokens. No two share more than the template's opening."""
-    choose, words, bodies = random.Random(seed), TEXT.read_text().split(), []
+    choose = random.Random(seed)
+    words = TEXT.read_text().split()
+    bodies = []
     for number in range(count):
         start = choose.randrange(len(words) - 150)
         content = f"{seed}.{number}. Explain: {' '.join(words[start : start + choose.randint(20, 150)])}"
@@ -36,11 +38,14 @@ def conversations(count: int, seed: int) -> list[dict]:
 
 async def traffic(url: str, bodies: list[dict]) -> tuple[float, float]:
     """Output tokens a second, and the 95th percentile of the time to the first token."""
-    waits, tokens, unsent = [], [], iter(bodies)
+    waits = []
+    tokens = []
+    unsent = iter(bodies)
 
     async def client() -> None:
         for body in unsent:
-            sent, first = time.perf_counter(), None
+            sent = time.perf_counter()
+            first = None
             async with session.post(f"{url}/v1/chat/completions", json=body) as response:
                 async for line in response.content:
                     event = json.loads(line[6:]) if line.startswith(b"data: {") else {}

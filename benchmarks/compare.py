@@ -50,7 +50,9 @@ class Work:
     question: str | None = None  # in place of prompts cut from `TEXT`
 
 
-LLAMA, EITHER, PLAIN = ("llama.cpp",), ("llama.cpp", "transformers"), ("moemesh/plain",)
+LLAMA = ("llama.cpp",)
+EITHER = ("llama.cpp", "transformers")
+PLAIN = ("moemesh/plain",)
 WORK = {
     "batch 1": Work(1, 32, 64, (("decode", LLAMA, 1.2), ("decode", ("bandwidth",), 0.8))),
     "batch 16": Work(16, 32, 32, (("decode", LLAMA, 1.7),)),
@@ -81,13 +83,15 @@ def english_tokens(model: str, count: int) -> list[int]:
 class EngineProcess:
     def __init__(self, name: str, python: str, model: str, work: Work) -> None:
         self.name, self.work, self.log = name, work, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.command, self.process = [python, str(Path(__file__).with_name("engines.py")), name, model], None
+        self.command = [python, str(Path(__file__).with_name("engines.py")), name, model]
+        self.process = None
 
     def run(self, prompts: list[list[int]]) -> dict:
         """The tokens, and each phase's speed. With no decode steps, every run is a new process."""
         work = self.work
         time.sleep(SETTLE_SECONDS)
-        start, sizes = time.perf_counter(), {"SEQUENCES": str(work.batch), "CONTEXT": str(len(prompts[0]) + 256)}
+        start = time.perf_counter()
+        sizes = {"SEQUENCES": str(work.batch), "CONTEXT": str(len(prompts[0]) + 256)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True}
         self.process = self.process or subprocess.Popen(self.command, env=os.environ | sizes, **pipes)
         print(
@@ -149,7 +153,8 @@ def main() -> None:
     peers = {"transformers": arguments.model, "llama.cpp": arguments.gguf, "Q8_0": arguments.q8_gguf}
     tokenizer = load_tokenizer(ModelFiles.find(arguments.model).folder)
     for title, work in ((title, WORK[title]) for title in arguments.work):
-        text, size = english_tokens(arguments.model, work.batch * work.prompt_tokens), work.prompt_tokens
+        text = english_tokens(arguments.model, work.batch * work.prompt_tokens)
+        size = work.prompt_tokens
         prompts = [text[i * size : (i + 1) * size] for i in range(work.batch)]
         prompts = [tokenizer.encode_chat([{"role": "user", "content": work.question}])] if work.question else prompts
         wanted = tuple(start for _, starts, _ in work.targets for start in starts)

@@ -15,7 +15,8 @@ import numpy as np
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]  # greedy: prompts, new tokens -> those tokens
 THREADS = len(os.sched_getaffinity(0))
-SEQUENCES, CONTEXT = int(os.environ.get("SEQUENCES", 16)), int(os.environ.get("CONTEXT", 1024))
+SEQUENCES = int(os.environ.get("SEQUENCES", 16))
+CONTEXT = int(os.environ.get("CONTEXT", 1024))
 
 
 _marks: list[float] = []
@@ -51,7 +52,8 @@ def transformers_engine(model: str, experts: str, random_weights: bool = False) 
     import transformers
 
     torch.set_num_threads(THREADS)
-    models, settings = transformers.AutoModelForCausalLM, {"dtype": torch.bfloat16, "experts_implementation": experts}
+    models = transformers.AutoModelForCausalLM
+    settings = {"dtype": torch.bfloat16, "experts_implementation": experts}
     if random_weights:
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             network = models.from_config(transformers.AutoConfig.from_pretrained(model), **settings).eval()
@@ -89,7 +91,8 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
     if not model:
         raise SystemExit(f"llama.cpp cannot load {gguf}")
     settings = llama.llama_context_default_params()
-    settings.n_ctx, settings.n_seq_max = SEQUENCES * CONTEXT, SEQUENCES
+    settings.n_ctx = SEQUENCES * CONTEXT
+    settings.n_seq_max = SEQUENCES
     settings.n_batch = max(settings.n_batch, CONTEXT)
     settings.n_threads = settings.n_threads_batch = THREADS
     settings.flash_attn_type = int(flash_attention)
@@ -98,16 +101,17 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
     batch = llama.llama_batch_init(settings.n_batch, 0, 1)
 
     def next_tokens(runs: list[list[int]], start: int) -> list[int]:
-        batch.n_tokens, last_rows = 0, []
+        batch.n_tokens = 0
+        last_rows = []
         for sequence, run in enumerate(runs):
             for offset, token in enumerate(run):
-                row, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
-                batch.token[row], batch.pos[row], batch.logits[row] = (
-                    token,
-                    start + offset,
-                    offset == len(run) - 1,
-                )
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                row = batch.n_tokens
+                batch.n_tokens = batch.n_tokens + 1
+                batch.token[row] = token
+                batch.pos[row] = start + offset
+                batch.logits[row] = offset == len(run) - 1
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = sequence
             last_rows.append(batch.n_tokens - 1)
         if llama.llama_decode(context, batch):
             raise SystemExit("llama_decode failed")
@@ -134,10 +138,8 @@ def bandwidth_limit(model: str) -> Generate:
     from moemesh.model.weights import Target
 
     size = decode_bytes(build_model(read_config(ModelFiles.find(model)), Target()), Traffic(SEQUENCES, 64))
-    parts, pool = (
-        np.random.default_rng(0).integers(256, size=(THREADS, int(size) // THREADS), dtype=np.uint8),
-        ThreadPoolExecutor(THREADS),
-    )
+    parts = np.random.default_rng(0).integers(256, size=(THREADS, int(size) // THREADS), dtype=np.uint8)
+    pool = ThreadPoolExecutor(THREADS)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         mark_first_token()
@@ -171,7 +173,8 @@ def main(name: str, model: str) -> None:
     generate = ENGINES[name](model)
     for line in sys.stdin:
         _marks.clear()
-        start, tokens = time.perf_counter(), generate(**json.loads(line))
+        start = time.perf_counter()
+        tokens = generate(**json.loads(line))
         reply = {"prefill": _marks[0] - start, "decode": time.perf_counter() - _marks[0], "tokens": tokens}
         reply["kernels"] = _moemesh_engines[0].stats().kernels if _moemesh_engines else {}
         print(json.dumps(reply), file=replies, flush=True)

@@ -20,7 +20,9 @@ from moemesh.engine.loop import runner, worker
 from moemesh.engine.scheduling import scheduler
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
-SEQUENCES, STEPS, RUNS = 256, 200, 5
+SEQUENCES = 256
+STEPS = 200
+RUNS = 5
 PARTS = {
     "scheduling": [(scheduler.Scheduler, "schedule")],
     "input building": [(runner, name) for name in ("in_batch_order", "pack_step", "pack_biases", "pack_banned")],
@@ -51,7 +53,8 @@ def time_parts() -> Counter[str]:
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            start, result = time.thread_time(), function(*arguments)
+            start = time.thread_time()
+            result = function(*arguments)
             spent[part] += time.thread_time() - start
             return result
 
@@ -72,8 +75,11 @@ def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
     }.items():
         run()
         spent.clear()
-        before, _, after = engine.stats(), [run() for _ in range(RUNS)], engine.stats()
-        steps, share = after.steps - before.steps, spent.total() / (after.busy_seconds - before.busy_seconds)
+        before = engine.stats()
+        _ = [run() for _ in range(RUNS)]
+        after = engine.stats()
+        steps = after.steps - before.steps
+        share = spent.total() / (after.busy_seconds - before.busy_seconds)
         parts = ", ".join(f"{part} {1e3 * seconds / steps:.2f}" for part, seconds in spent.items())
         print(f"{title}, in {text}: {1e3 * spent.total() / steps:.2f} ms a step ({parts}), {share:.0%} of it")
 
@@ -94,13 +100,15 @@ def growth(title: str, run: Callable[[int], object]) -> None:
         return peak
 
     run(1), run(10)
-    slower, larger = statistics.median(seconds(10) / seconds(1) for _ in range(RUNS)), peak_bytes(10) / peak_bytes(1)
+    slower = statistics.median(seconds(10) / seconds(1) for _ in range(RUNS))
+    larger = peak_bytes(10) / peak_bytes(1)
     print(f"ten times {title}: {slower:.1f}x the time, {larger:.1f}x the host's memory")
 
 
 def main() -> None:
     engines = {1: tiny_engine(experts=90), 10: tiny_engine(experts=900)}
-    engine, options = tiny_engine(), {"ignore_eos": True, "stop": "never"}
+    engine = tiny_engine()
+    options = {"ignore_eos": True, "stop": "never"}
     growth("a prompt of 1,000 tokens", lambda scale: engine.generate([5] * 1000 * scale, max_tokens=1))
     growth("a queue of 500", lambda scale: engine.generate([[5]] * 500 * scale, max_tokens=4, **options))
     growth("an output of 200 tokens", lambda scale: engine.generate([5], max_tokens=200 * scale, **options))

@@ -20,17 +20,20 @@ def seconds(function: Any, *arguments: Any, **options: Any) -> tuple[Any, float]
 
 
 def gaps_during_a_rebalance(engine: moemesh.Engine, prompt: list[int]) -> str:
-    stream, times = engine.stream(prompt, max_tokens=1000, ignore_eos=True), []
+    stream = engine.stream(prompt, max_tokens=1000, ignore_eos=True)
+    times = []
     for _ in zip(range(30), stream, strict=False):
         times.append(time.perf_counter())
-    usual, times = statistics.median(np.diff(times)), times[-1:]
+    usual = statistics.median(np.diff(times))
+    times = times[-1:]
     with ThreadPoolExecutor() as pool:
         rebalance = pool.submit(engine.rebalance)
         while not rebalance.done():
             next(stream)
             times.append(time.perf_counter())
     stream.close()
-    moved, longest = rebalance.result().moved_slots, np.diff(times).max()
+    moved = rebalance.result().moved_slots
+    longest = np.diff(times).max()
     return f"{moved} slots moved; the longest gap was {longest / usual:.2f}x the median step of {usual * 1e3:.0f} ms"
 
 
@@ -39,7 +42,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    text, ratios = english_tokens(arguments.model, 2000), []
+    text = english_tokens(arguments.model, 2000)
+    ratios = []
 
     for turn in range(arguments.rounds):
         engine, loading = seconds(moemesh.load, arguments.model, devices=4, redundant_experts=4)

@@ -11,7 +11,8 @@ import moemesh
 TOKENS = 1024
 prose = {"a licence": TEXT, "our own docs": TEXT.parent / "docs/architecture.md"}
 texts = {kind: " ".join(file.read_text().split()) for kind, file in prose.items()}
-texts["code"], perplexities = inspect.getsource(json.decoder), {}
+texts["code"] = inspect.getsource(json.decoder)
+perplexities = {}
 for quantize in (None, "int8"):
     with moemesh.load(devices=1, quantize=quantize) as engine:
         for kind, text in texts.items():
@@ -24,5 +25,6 @@ for quantize in (None, "int8"):
             )
             perplexities[kind, quantize] = np.exp(losses.mean())
 for kind in texts:
-    plain, quantized = perplexities[kind, None], perplexities[kind, "int8"]
+    plain = perplexities[kind, None]
+    quantized = perplexities[kind, "int8"]
     print(f"{kind}: {plain:.3f} plain, {quantized:.3f} in int8, {quantized / plain - 1:+.2%}; the target is within 1%")

@@ -27,7 +27,8 @@ def main() -> None:
     engine = moemesh.load(
         arguments.model, devices=arguments.devices, random_weights=arguments.random_weights, prefix_cache=False
     )
-    text, length = english_tokens(DEFAULT_MODEL, arguments.batch * arguments.prompt_tokens), arguments.prompt_tokens
+    text = english_tokens(DEFAULT_MODEL, arguments.batch * arguments.prompt_tokens)
+    length = arguments.prompt_tokens
     prompts = [text[i * length : (i + 1) * length] for i in range(arguments.batch)]
 
     def run() -> float:
@@ -42,7 +43,8 @@ def main() -> None:
         with jax.profiler.trace(folder, profiler_options=options):
             print(f"{run():9.1f} ms with it")
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    milliseconds, calls = Counter(), Counter()
+    milliseconds = Counter()
+    calls = Counter()
     for event in (e for plane in profile.planes for line in plane.lines if "XLA" in line.name for e in line.events):
         if not NOT_WORK.match(event.name):
             milliseconds[event.name] += event.duration_ns / 1e6

@@ -14,7 +14,9 @@ from compare import TEXT, english_tokens
 import moemesh
 from moemesh.defaults import DEFAULT_MODEL
 
-BATCH, NEW_TOKENS, PREFIX = 16, 64, 1000
+BATCH = 16
+NEW_TOKENS = 64
+PREFIX = 1000
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
 PEOPLE = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": PERSON, "required": list(PERSON)}}
 
@@ -48,11 +50,13 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    engine, words = moemesh.load(arguments.model, devices=1), TEXT.read_text().split()
+    engine = moemesh.load(arguments.model, devices=1)
+    words = TEXT.read_text().split()
     questions = (f"As JSON, invent people who say: {' '.join(words[8 * i : 8 * i + 8])}" for i in range(BATCH))
     conversations = [[{"role": "user", "content": question}] for question in questions]
     options = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 1, "seed": 0}
-    prompt, fresh = english_tokens(arguments.model, PREFIX + 8), itertools.count(1000)
+    prompt = english_tokens(arguments.model, PREFIX + 8)
+    fresh = itertools.count(1000)
 
     def plain(**more: object) -> None:
         assert all(c.completion_tokens == NEW_TOKENS for c in engine.chat(conversations, **options, **more))

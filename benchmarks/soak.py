@@ -29,7 +29,9 @@ class Clients:
     """Each kind of request asserts that it got exactly one answer."""
 
     def __init__(self, server: moemesh.Server, session: aiohttp.ClientSession, channel: grpc.aio.Channel) -> None:
-        self.url, self.session, self.random = f"{server.url}/v1", session, random.Random(0)
+        self.url = f"{server.url}/v1"
+        self.session = session
+        self.random = random.Random(0)
         method = "/moemesh.v1.Moemesh/GenerateStream"
         self.stream = channel.unary_stream(method, proto.GenerateRequest.SerializeToString, proto.Delta.FromString)
         self.kinds = [self.whole, self.streamed, self.constrained, self.embedding, self.over_grpc] * 3
@@ -44,7 +46,8 @@ class Clients:
             return await response.json()
 
     async def whole(self) -> None:
-        n, length = self.random.randint(1, 3), self.random.randint(1, 20)
+        n = self.random.randint(1, 3)
+        length = self.random.randint(1, 20)
         answer = await self.post(
             "completions", prompt=self.prompt(), n=n, max_tokens=length, ignore_eos=True, logprobs=1
         )
@@ -85,7 +88,9 @@ class Clients:
 
 async def soak(server: moemesh.Server, clients: int, requests: int) -> tuple[Counter, list[int]]:
     """How many requests of each kind were made, and the process's memory after each tenth of them."""
-    tickets, made, memory = iter(range(1, requests + 1)), Counter(), []
+    tickets = iter(range(1, requests + 1))
+    made = Counter()
+    memory = []
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
     async with session, grpc.aio.insecure_channel(server.grpc_address) as channel:
         mix = Clients(server, session, channel)
@@ -115,7 +120,8 @@ def main() -> None:
             folder, devices=1, cache_tokens=2048, max_batch_tokens=64 if arguments.clients > 64 else 4
         )
     engine.warm_up()
-    warm, start = engine.stats(), time.perf_counter()
+    warm = engine.stats()
+    start = time.perf_counter()
     with moemesh.Server(engine, port=0, grpc_port=0) as server:
         made, memory = asyncio.run(soak(server, arguments.clients, arguments.requests))
     stats = engine.stats()

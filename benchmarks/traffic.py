@@ -108,7 +108,8 @@ def main() -> None:
         "first_k_dense_replace": 0,
         "linear_attn_config": fields["linear_attn_config"] | kinds,
     }
-    config, traffic = Config(fields | {"text_config": None, "model_type": "kimi_k3"}), Traffic()
+    config = Config(fields | {"text_config": None, "model_type": "kimi_k3"})
+    traffic = Traffic()
     forecast = Plan.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
     _, step = next(forecast.compile(config))
     needed = decode_bytes(forecast.model, traffic)

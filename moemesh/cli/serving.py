@@ -32,7 +32,8 @@ def serve(arguments: argparse.Namespace) -> None:
 
 def _wait_for_signal(announcement: str) -> None:
     """A second one ends the process at once."""
-    received, stops = list[int](), (signal.SIGTERM, signal.SIGINT)
+    received = list[int]()
+    stops = (signal.SIGTERM, signal.SIGINT)
     for number in stops:
         signal.signal(number, lambda number, frame: received.append(number))
     print(announcement, flush=True)

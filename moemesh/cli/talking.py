@@ -22,7 +22,8 @@ def generate(arguments: argparse.Namespace) -> None:
 
 
 def chat(arguments: argparse.Namespace) -> None:
-    options, history = _sampling_options(arguments), _system_message(arguments)
+    options = _sampling_options(arguments)
+    history = _system_message(arguments)
     with load_engine(arguments) as engine:
         if sys.stdin.isatty():
             print("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D quits.", file=sys.stderr)

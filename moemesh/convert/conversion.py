@@ -62,7 +62,8 @@ def _write_safetensors(checkpoint: Checkpoint, folder: Path, count: Callable[[in
             output.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
             for name, tensor in parse_header(header, file, file).items():
                 output.seek(tensor.offset)
-                size, step = tensor.nbytes // tensor.dtype.itemsize, COPY_BYTES // tensor.dtype.itemsize
+                size = tensor.nbytes // tensor.dtype.itemsize
+                step = COPY_BYTES // tensor.dtype.itemsize
                 for start in range(0, size, step):
                     checkpoint.read(name, start, part := np.empty(min(step, size - start), tensor.dtype))
                     count(output.write(part.view(np.uint8).data))
@@ -89,7 +90,8 @@ def _write_orbax(checkpoint: Checkpoint, folder: Path, count: Callable[[int], An
     class OneAtATime(ocp.type_handlers.NumpyHandler):
         async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
             for index, value in enumerate(values):
-                array, own = await asyncio.to_thread(read, value.names), slice(index, index + 1)
+                array = await asyncio.to_thread(read, value.names)
+                own = slice(index, index + 1)
                 for write in await super().serialize([array], infos[own], args and args[own]):
                     await asyncio.to_thread(write.result)
             return []

@@ -43,7 +43,8 @@ class Shards:
 
 def held_experts(mesh: Mesh, placement: Placement) -> list[set[int]]:
     """For each MoE layer, the experts on this process's devices."""
-    table, is_own = placement.physical_to_logical, [device in mesh.local_devices for device in mesh.devices.flat]
+    table = placement.physical_to_logical
+    is_own = [device in mesh.local_devices for device in mesh.devices.flat]
     return [set(row.reshape(mesh.size, -1)[is_own].ravel().tolist()) - {EMPTY} for row in table]
 
 
@@ -56,7 +57,8 @@ def load_weights(
     progress: bool | None = None,
 ) -> list[int]:
     """Replaces the model's abstract arrays. Returns the bytes of routed experts read here for each device."""
-    shape, expert_bytes = model.target.mesh, dict.fromkeys(mesh.devices.flat, 0)
+    shape = model.target.mesh
+    expert_bytes = dict.fromkeys(mesh.devices.flat, 0)
     buffers = [binding.weight.buffer for binding in bindings]
     total = sum(buffer.shard_bytes(shape) * sum(map(len, _jobs_of(buffer, mesh, shape))) for buffer in buffers)
 
@@ -83,7 +85,8 @@ def read_shards(
     on_read: Callable[[float], object] = float,
 ) -> Iterator[Shards]:
     """This process's shards, weight by weight. With `only`, all other tensors keep the values that they have."""
-    shape, window = model.target.mesh, deque[Shards]()
+    shape = model.target.mesh
+    window = deque[Shards]()
 
     def start(binding: Binding, holders: Holders, is_whole: bool) -> Shards:
         buffer = binding.weight.buffer

@@ -16,7 +16,8 @@ from moemesh.convert.safetensors import Tensor, parse_header
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import check_inside
 
-FORMAT, VERSION = "moemesh.checkpoint", 1
+FORMAT = "moemesh.checkpoint"
+VERSION = 1
 WEIGHTS_FOLDER = "weights"
 STACK_BYTES = 2**30  # bounds the memory that converting takes
 _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,9}(?=\.)")

@@ -84,9 +84,11 @@ def write_adapter(folder: str | os.PathLike[str], pairs: Mapping[str, Pair], alp
     parameters = [name for name, (a, _) in pairs.items() if a.ndim == 3]
     tensors: dict[str, np.ndarray] = {}
     for name, (a, b) in pairs.items():
-        rank, module = a.shape[-2], name if a.ndim == 2 else _wrapper_of(name, parameters)
+        rank = a.shape[-2]
+        module = name if a.ndim == 2 else _wrapper_of(name, parameters)
         if a.ndim == 3:
-            a, b = a.reshape(-1, a.shape[2]), np.moveaxis(b, 0, 2).reshape(b.shape[1], -1)
+            a = a.reshape(-1, a.shape[2])
+            b = np.moveaxis(b, 0, 2).reshape(b.shape[1], -1)
         tensors |= {f"{PREFIX}{module}.lora_{x}.weight": np.ascontiguousarray(y) for x, y in (("A", a), ("B", b))}
     config = {
         "peft_type": "LORA",
@@ -201,13 +203,16 @@ class _Reader:
         if not all(key in self._stored_names for key in keys):
             return None
         a, b = (self._tensor(key).astype(np.float32) for key in keys)
-        (out, in_), count = (axis.size for axis in matrix.axes[-2:]), self._experts if is_fused else 1
-        is_transposed, rank = is_fused and self._is_transposed, max(len(a) // count, 1)
+        out, in_ = (axis.size for axis in matrix.axes[-2:])
+        count = self._experts if is_fused else 1
+        is_transposed = is_fused and self._is_transposed
+        rank = max(len(a) // count, 1)
         height, width = (in_, out * source.parts) if is_transposed else (out * source.parts, in_)
         if (a.shape, b.shape) != (wanted := ((count * rank, width), (height, count * rank))):
             raise CheckpointError(f"{self.label}: the factors of {module} have shapes {a.shape, b.shape}, not {wanted}")
         if is_fused:
-            a, b = a.reshape(count, rank, width), np.moveaxis(b.reshape(height, rank, count), 2, 0)
+            a = a.reshape(count, rank, width)
+            b = np.moveaxis(b.reshape(height, rank, count), 2, 0)
         a, b = (b.mT, a.mT) if is_transposed else (a, b)
         return a, self._scale(name, rank) * b[..., source.part * out : (source.part + 1) * out, :]
 

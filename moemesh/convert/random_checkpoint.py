@@ -45,11 +45,13 @@ class RandomCheckpoint:
         return self._cycles[name].dtype
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
-        flat, at = into.reshape(-1), _place_in_cycle(name, start)
+        flat = into.reshape(-1)
+        at = _place_in_cycle(name, start)
         while flat.size:
             window = self._cycles[name][at : at + flat.size]
             flat[: window.size] = window
-            flat, at = flat[window.size :], 0
+            flat = flat[window.size :]
+            at = 0
 
     def experts_on_devices(self, binding: Binding, mesh: Mesh, placement: Placement) -> Array:
         """The same values that reading would give, made where they belong: [layers, slots, out, in]."""

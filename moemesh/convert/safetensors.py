@@ -45,7 +45,8 @@ class Tensor:
 
 def read_header(files: ModelFiles, file: str) -> tuple[bytes, dict[str, Tensor]]:
     """The header as it is stored, and its tensors."""
-    size, label = files.size(file), files.label(file)
+    size = files.size(file)
+    label = files.label(file)
     files.read(file, 0, start := bytearray(min(size, 64)))
     refuse_lfs_pointer(label, start)
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
@@ -64,7 +65,9 @@ def read_header(files: ModelFiles, file: str) -> tuple[bytes, dict[str, Tensor]]
 def parse_header(header: bytes, file: str, label: str) -> dict[str, Tensor]:
     def parse_entry(name: str, entry: Any) -> Tensor:
         try:
-            dtype, shape, (begin, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+            dtype = DTYPES[entry["dtype"]]
+            shape = tuple(entry["shape"])
+            begin, end = entry["data_offsets"]
             is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
             is_sound = is_sound and end - begin == math.prod(shape) * dtype.itemsize
         except (KeyError, TypeError, ValueError):

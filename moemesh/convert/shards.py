@@ -81,8 +81,10 @@ def plan_reads(
 
 def _matrix_reads(binding: Binding, name: str, index: int, spans: list[range], into: np.ndarray) -> Iterator[Read]:
     """Reads matrix number `index` of a tensor. Only matrices have their columns split."""
-    (height, *rest), (down, across) = binding.matrix_shape, binding.weight.origin.repeats
-    rows, columns = spans[0], spans[1] if len(spans) == 2 else range(math.prod(rest))
+    height, *rest = binding.matrix_shape
+    down, across = binding.weight.origin.repeats
+    rows = spans[0]
+    columns = spans[1] if len(spans) == 2 else range(math.prod(rest))
     if not rows or not columns:
         return
     height, width = -(-height // down), -(-math.prod(rest) // across)  # in the tensor
