@@ -22,7 +22,8 @@ def expert_load(load: ArrayLike, *, title: str = "Expert load", ax: Any = None) 
 def load_difference(first: ArrayLike, second: ArrayLike, names: Sequence[str], *, ax: Any = None) -> Any:
     """Which experts one kind of text uses more than another."""
     difference = _in_even_shares(first) - _in_even_shares(second)
-    reach, title = np.abs(difference).max() or 1, f"Red: more for {names[0]}. Blue: more for {names[1]}"
+    reach = np.abs(difference).max() or 1
+    title = f"Red: more for {names[0]}. Blue: more for {names[1]}"
     return _heat_map(difference, title, "difference, in even shares", ax, cmap="RdBu_r", vmin=-reach, vmax=reach)
 
 
@@ -31,7 +32,8 @@ def device_load(load: ArrayLike, placements: Mapping[str, Placement], devices: i
     ax = _axes(ax)
     for name, placement in placements.items():
         loads = device_loads(load, placement, devices)
-        relative, layers = _in_even_shares(loads), np.arange(len(loads))
+        relative = _in_even_shares(loads)
+        layers = np.arange(len(loads))
         (line,) = ax.plot(layers, relative.max(1), marker=".", label=f"{name}: utilisation {utilization(loads):.0%}")
         ax.fill_between(layers, relative.min(1), relative.max(1), color=line.get_color(), alpha=0.2, linewidth=0)
     ax.set(title=f"From the idlest to the busiest of {devices} devices", xlabel="MoE layer", ylabel="× an even share")
@@ -45,7 +47,8 @@ def routing(experts: ArrayLike, tokens: Sequence[str], layer: int = 0, *, ax: An
     chosen = np.asarray(experts)
     if chosen.ndim != 3 or len(tokens) > len(chosen):
         raise InputError("routing needs experts [tokens, moe_layers, top_k], and no more labels than it has tokens")
-    own, ax = chosen[: len(tokens), checks.integer("layer", layer, 0, chosen.shape[1] - 1)], _axes(ax)
+    own = chosen[: len(tokens), checks.integer("layer", layer, 0, chosen.shape[1] - 1)]
+    ax = _axes(ax)
     grid = np.zeros((chosen.max() + 1, len(own)))
     grid[own.T, np.arange(len(own))] = np.linspace(1, 0.3, own.shape[1])[:, None]
     ax.imshow(grid, cmap="Blues", aspect="auto", interpolation="nearest")

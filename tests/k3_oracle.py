@@ -114,10 +114,12 @@ class Oracle:
         return x / np.sqrt(mean_square + (eps or self.cfg["rms_norm_eps"])) * self.w[name + ".weight"]
 
     def ffn(self, x: Array, gate: str, up: str, down: str) -> Array:
-        a, b = self.linear(gate, x), self.linear(up, x)
+        a = self.linear(gate, x)
+        b = self.linear(up, x)
         if self.cfg["hidden_act"] == "silu":
             return self.linear(down, a * sigmoid(a) * b)
-        cap_a, cap_b = self.cfg["activation_situ_beta"], self.cfg["activation_situ_linear_beta"]
+        cap_a = self.cfg["activation_situ_beta"]
+        cap_b = self.cfg["activation_situ_linear_beta"]
         return self.linear(down, cap_a * np.tanh(a / cap_a) * sigmoid(a) * cap_b * np.tanh(b / cap_b))
 
     def mlp(self, p: str, x: Array) -> Array:
@@ -125,7 +127,9 @@ class Oracle:
 
     def kda(self, p: str, x: Array) -> Array:
         opts = self.cfg["linear_attn_config"]
-        n, heads, dim = len(x), opts["num_heads"], opts["head_dim"]
+        n = len(x)
+        heads = opts["num_heads"]
+        dim = opts["head_dim"]
 
         def convolved(which: str) -> Array:
             taps = self.w[f"{p}{which}_conv1d.weight"][:, 0].T  # the last tap is the current token
@@ -136,7 +140,9 @@ class Oracle:
         def unit(y: Array) -> Array:
             return y / np.sqrt((y * y).sum(-1, keepdims=True) + L2_EPS)
 
-        q, k, v = unit(convolved("q")) * dim**-0.5, unit(convolved("k")), convolved("v")
+        q = unit(convolved("q")) * dim**-0.5
+        k = unit(convolved("k"))
+        v = convolved("v")
         beta = sigmoid(self.linear(p + "b_proj", x))
         z = self.linear(p + "f_b_proj", self.linear(p + "f_a_proj", x)) + self.w[p + "dt_bias"]
         z = z.reshape(n, heads, dim)
@@ -159,8 +165,10 @@ class Oracle:
         return self.linear(p + "o_proj", self.norm(p + "o_norm", out).reshape(n, -1) * sigmoid(gate))
 
     def mla(self, p: str, x: Array) -> Array:
-        n, heads = len(x), self.cfg["num_attention_heads"]
-        own, rank = self.cfg["qk_nope_head_dim"], self.cfg["kv_lora_rank"]
+        n = len(x)
+        heads = self.cfg["num_attention_heads"]
+        own = self.cfg["qk_nope_head_dim"]
+        rank = self.cfg["kv_lora_rank"]
         if self.cfg["q_lora_rank"]:
             q = self.norm(p + "q_a_layernorm", self.linear(p + "q_a_proj", x), LATENT_EPS)
             q = self.linear(p + "q_b_proj", q).reshape(n, heads, -1)
@@ -214,7 +222,8 @@ class Oracle:
         return np.einsum("tb,tbd->td", softmax(score), stack)
 
     def __call__(self, tokens: Sequence[int]) -> Array:
-        cfg, self.router_margin = self.cfg, float("inf")
+        cfg = self.cfg
+        self.router_margin = float("inf")
         if len(tokens) == 0 or not 0 <= min(tokens) <= max(tokens) < cfg["vocab_size"]:
             raise ValueError(f"need one or more token ids in [0, {cfg['vocab_size']})")
         block_size = cfg.get("attn_res_block_size") or cfg["num_hidden_layers"]
@@ -241,7 +250,8 @@ def logits(folder: str | Path, tokens: Sequence[int], dtype: DTypeLike = np.floa
 def tensor_specs(cfg: Config) -> dict[str, Spec]:
     """Shape and dtype of every text tensor, without the `language_model.` prefix."""
     specs: dict[str, Spec] = {}
-    d, vocab = cfg["hidden_size"], cfg["vocab_size"]
+    d = cfg["hidden_size"]
+    vocab = cfg["vocab_size"]
 
     def add(p: str, dtype: DTypeLike = BF16, **shapes: tuple[int, ...]) -> None:
         specs.update({f"{p}{name}.weight": (shape, dtype) for name, shape in shapes.items()})
@@ -255,8 +265,10 @@ def tensor_specs(cfg: Config) -> dict[str, Spec]:
 
     def kda(p: str) -> None:
         opts = cfg["linear_attn_config"]
-        heads, dim = opts["num_heads"], opts["head_dim"]
-        wide, conv = (heads * dim, d), (heads * dim, 1, opts["short_conv_kernel_size"])
+        heads = opts["num_heads"]
+        dim = opts["head_dim"]
+        wide = (heads * dim, d)
+        conv = (heads * dim, 1, opts["short_conv_kernel_size"])
         add(p, q_proj=wide, k_proj=wide, v_proj=wide, o_proj=wide[::-1], b_proj=(heads, d))
         add(p, f_a_proj=(dim, d), f_b_proj=(heads * dim, dim))
         add(p, np.float32, q_conv1d=conv, k_conv1d=conv, v_conv1d=conv, o_norm=(dim,))
@@ -269,8 +281,12 @@ def tensor_specs(cfg: Config) -> dict[str, Spec]:
             specs[p + "A_log"] = (1, 1, heads, 1), np.float32
 
     def mla(p: str) -> None:
-        heads, q_rank, rank = cfg["num_attention_heads"], cfg["q_lora_rank"], cfg["kv_lora_rank"]
-        own, shared, value = cfg["qk_nope_head_dim"], cfg["qk_rope_head_dim"], cfg["v_head_dim"]
+        heads = cfg["num_attention_heads"]
+        q_rank = cfg["q_lora_rank"]
+        rank = cfg["kv_lora_rank"]
+        own = cfg["qk_nope_head_dim"]
+        shared = cfg["qk_rope_head_dim"]
+        value = cfg["v_head_dim"]
         if q_rank:
             add(p, q_a_proj=(q_rank, d), q_a_layernorm=(q_rank,), q_b_proj=(heads * (own + shared), q_rank))
         else:
@@ -281,7 +297,8 @@ def tensor_specs(cfg: Config) -> dict[str, Spec]:
             add(p, g_proj=(heads * value, d))
 
     def moe(p: str) -> None:
-        count, width = cfg["num_experts"], cfg["moe_intermediate_size"]
+        count = cfg["num_experts"]
+        width = cfg["moe_intermediate_size"]
         latent = cfg.get("routed_expert_hidden_size")
         add(p, gate=(count, d))
         specs[p + "gate.e_score_correction_bias"] = (count,), np.float32
@@ -390,7 +407,8 @@ def _random_tensor(name: str, shape: tuple[int, ...], cfg: Config, seed: int) ->
     gain |= {"o_proj": 0.3, "routed_expert_up_proj": 0.15}
 
     if ".experts." in name:  # always on the MXFP4 grid, so both layouts hold the same model
-        rows, cols = shape[0], shape[1] * {"_packed": 2, "_scale": MX_GROUP, "": 1}[name[len(stem) :]]
+        rows = shape[0]
+        cols = shape[1] * {"_packed": 2, "_scale": MX_GROUP, "": 1}[name[len(stem) :]]
         if cols % MX_GROUP:
             raise ValueError(f"{stem}: input width must be a multiple of {MX_GROUP}")
         packed = rng.integers(0, 256, (rows, cols // 2), np.uint8)

@@ -43,7 +43,8 @@ def bounded_schema(seed):
 
     def record(depth):
         keys = choose.sample(["a", "id", "größe", "x_y"], choose.randint(1, 3))
-        properties, needed = {key: value(depth) for key in keys}, keys[: choose.randint(0, len(keys))]
+        properties = {key: value(depth) for key in keys}
+        needed = keys[: choose.randint(0, len(keys))]
         return {"type": "object", "properties": properties, "required": needed, "additionalProperties": False}
 
     return record(2) | {"$defs": {"shared": choose.choice(LEAVES)}}

@@ -22,7 +22,8 @@ import moemesh
 from moemesh.engine.step.inputs import make_buckets
 
 FIXTURES = Path(__file__).with_name("fixtures")
-MODELS, ADAPTERS = FIXTURES / "models", FIXTURES / "adapters"
+MODELS = FIXTURES / "models"
+ADAPTERS = FIXTURES / "adapters"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
 WIDE_MESH = {"devices": 8, "tp": 2, "max_batch_tokens": 4, "max_sequences": 2}
 
@@ -168,7 +169,8 @@ def random_adapter(engine, folder, seed):
 
 def random_placement(engine, seed):
     """With replicas and empty slots."""
-    random, (layers, slots) = np.random.default_rng(seed), engine.placement.physical_to_logical.shape
+    random = np.random.default_rng(seed)
+    layers, slots = engine.placement.physical_to_logical.shape
     experts = engine.model.moe_shape[1]
     rows = [[*range(experts), *random.integers(-1, experts, slots - experts)] for _ in range(layers)]
     return moemesh.Placement(random.permuted(rows, axis=1))

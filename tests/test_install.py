@@ -41,7 +41,8 @@ def test_a_wheel_on_the_newest_dependencies_survives_eight_cold_starts_at_once(t
     packages = run("uv", "pip", "freeze", "--python", "venv", cwd=tmp_path)
     assert "torch" not in packages and "nvidia" not in packages
     run(programs / "python", "-c", "from moemesh import load", cwd=tmp_path)  # the eight then share its bytecode
-    command, environment = generate_command(programs, tmp_path), fresh_environment(MOEMESH_CACHE=tmp_path / "cache")
+    command = generate_command(programs, tmp_path)
+    environment = fresh_environment(MOEMESH_CACHE=tmp_path / "cache")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     starts = [subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes) for _ in range(8)]
     results = {(*start.communicate(), start.returncode) for start in starts}
@@ -51,7 +52,8 @@ def test_a_wheel_on_the_newest_dependencies_survives_eight_cold_starts_at_once(t
 
 
 def test_a_git_url_on_the_oldest_dependencies(tmp_path):
-    project, oldest = ROOT / "pyproject.toml", tmp_path / "oldest.txt"
+    project = ROOT / "pyproject.toml"
+    oldest = tmp_path / "oldest.txt"
     run("uv", "pip", "compile", project, "--resolution=lowest-direct", "-p", sys.executable, "-o", oldest, cwd=tmp_path)
     programs = install(tmp_path, f"git+{ROOT.as_uri()}", "--constraints", oldest, "--group", f"{project}:test")
     assert run(*generate_command(programs, tmp_path), cwd=tmp_path).strip()

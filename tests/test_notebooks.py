@@ -14,7 +14,8 @@ from tests.support import copy_model
     "path", sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb")), ids=lambda path: path.stem
 )
 def test_a_notebook(path, tmp_path):
-    notebook, model = nbformat.read(path, as_version=4), copy_model(tmp_path, tokenizer="byte_level")
+    notebook = nbformat.read(path, as_version=4)
+    model = copy_model(tmp_path, tokenizer="byte_level")
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\nMODEL, TOKENS, NEW_TOKENS, STEPS = {str(model)!r}, 30, 9, 2"
     parameters.source += '\nSETTINGS = {"devices": 1, **SETTINGS, "max_batch_tokens": 4}'

@@ -94,7 +94,10 @@ class SelfTest:
 
     def _run_exchange(self, kind: str) -> tuple[float, float, int]:
         """Slot s multiplies its tokens by s + 1, so the right answer is known."""
-        count, random, each, width = len(self.devices), np.random.default_rng(0), 8, 2048
+        count = len(self.devices)
+        random = np.random.default_rng(0)
+        each = 8
+        width = 2048
         slots = random.random((16 * self.scale * count, each * count)).argsort()[:, :8].astype(np.int32)
         x = random.standard_normal((len(slots), width), np.float32)
 
@@ -107,13 +110,12 @@ class SelfTest:
             "plan_version": self.kernels.plan,
             "kind": kind,
         }
-        mesh, spec = MeshShape(count).build(self.devices), P(ALL_DEVICES)
+        mesh = MeshShape(count).build(self.devices)
+        spec = P(ALL_DEVICES)
         layer = partial(exchange, run_experts=run_experts, **settings)
         program = jax.jit(jax.shard_map(layer, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
-        run, want = (
-            partial(program, *jax.device_put((slots, x), NamedSharding(mesh, spec))),
-            x * (slots + 1).sum(1)[:, None],
-        )
+        run = partial(program, *jax.device_put((slots, x), NamedSharding(mesh, spec)))
+        want = x * (slots + 1).sum(1)[:, None]
         rows = sum(len(set(homes)) for homes in (slots // each).tolist()) // count
         error = float(np.abs(np.asarray(run()) - want).max() / np.abs(want).max())
         return error, time_calls(run), 2 * rows * x[0].nbytes

@@ -52,10 +52,14 @@ class Engine:
         self, model: Decoder, worker: Worker, admission: Admission, rebalancer: Rebalancer, description: Description
     ) -> None:
         self._model: Decoder | None = model
-        self._target, self._worker, self._rebalancer = model.target, worker, rebalancer
+        self._target = model.target
+        self._worker = worker
+        self._rebalancer = rebalancer
         self._load_at_reset = self._record_start = worker.expert_load.totals()
         self._record_stop: np.ndarray | None = self._record_start  # None while recording
-        self._description, self._admission, self._prompts = description, admission, admission.prompts
+        self._description = description
+        self._admission = admission
+        self._prompts = admission.prompts
         self._stop_worker = weakref.finalize(self, worker.close)
 
     @property
@@ -124,7 +128,8 @@ class Engine:
         self, texts: Prompt | Sequence[Prompt], *, pooling: str = "mean", adapter: str | None = None
     ) -> np.ndarray:
         """float32 [hidden] of unit length, or [texts, hidden] for a list: the mean final state, or the "last"."""
-        texts, pooling = as_list(texts), checks.choice("pooling", pooling, POOLINGS)
+        texts = as_list(texts)
+        pooling = checks.choice("pooling", pooling, POOLINGS)
         readings = self._results(self._admission.readings(texts if is_batch(texts) else [texts], pooling, adapter))
         vectors = np.stack([reading.result for reading in sorted(readings, key=lambda reading: reading.index)])
         return vectors if is_batch(texts) else vectors[0]
@@ -142,13 +147,15 @@ class Engine:
 
     def expert_load(self, *, reset: bool = False) -> np.ndarray:
         """int64 [moe_layers, experts]: the tokens that each expert has got since the last reset."""
-        totals, before = self._load_totals(), self._load_at_reset
+        totals = self._load_totals()
+        before = self._load_at_reset
         self._load_at_reset = totals if reset else before
         return totals - before
 
     def start_expert_record(self) -> None:
         """Starts a new record of expert load, which no reset disturbs."""
-        self._record_start, self._record_stop = self._load_totals(), None
+        self._record_start = self._load_totals()
+        self._record_stop = None
 
     def stop_expert_record(self) -> None:
         self._record_stop = self._load_totals() if self._record_stop is None else self._record_stop
@@ -168,7 +175,8 @@ class Engine:
             placement: a load record to plan for instead, or the very `Placement` to move to, or the path of either.
             max_moves: the most slots that a plan changes in each layer.
         """
-        model, given = self.model, read_placement(placement)
+        model = self.model
+        given = read_placement(placement)
         if not model.moe:
             raise InputError("this model has no experts to rebalance")
         if isinstance(given, dict):
@@ -199,7 +207,8 @@ class Engine:
         self._worker.call(self._worker.runner.warm_up)
 
     def stats(self) -> Stats:
-        worker, scheduler = self._worker, self._worker.scheduler
+        worker = self._worker
+        scheduler = self._worker.scheduler
         return worker.call(
             lambda: Stats(
                 compilations=len(worker.runner.compiler.compiled),
@@ -240,7 +249,8 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        mesh, dtype = self._target.mesh, np.dtype(self._target.dtype)
+        mesh = self._target.mesh
+        dtype = np.dtype(self._target.dtype)
         state = "closed" if self._model is None else f"max_context={self.max_context}"
         return f"Engine({self._description.files.name!r}, devices={mesh.devices}, tp={mesh.tp}, dtype={dtype}, {state})"
 
@@ -307,7 +317,9 @@ class Engine:
 
     def _score(self, reading: PoolingRequest, top: int) -> list[TokenLogprob]:
         """The log-probability of each of its tokens but the first."""
-        scores, tokens, hidden = [], reading.tokens, reading.result
+        scores = []
+        tokens = reading.tokens
+        hidden = reading.result
         for start in range(0, len(tokens) - 1, SCORED_AT_ONCE):
             logits = self._logits_of(reading, hidden[start : start + SCORED_AT_ONCE])
             logits -= logits.max(1, keepdims=True)
@@ -319,7 +331,8 @@ class Engine:
 
     def _results(self, requests: Sequence[Request]) -> Iterator[Any]:
         """Submits the requests and yields what they emit. However it ends, they leave the engine."""
-        events, unfinished = SimpleQueue[Any](), len(requests)
+        events = SimpleQueue[Any]()
+        unfinished = len(requests)
         try:
             self._worker.submit(requests, events.put)
             while unfinished:

@@ -45,7 +45,8 @@ class Lora:
     def __init__(
         self, engine: Engine, *, rank: int = 8, alpha: float | None = None, targets: Sequence[str] = ("experts",)
     ) -> None:
-        self._engine, self._programs = engine, engine._worker.runner.compiler.programs
+        self._engine = engine
+        self._programs = engine._worker.runner.compiler.programs
         self.sharding = self._programs.replicated  # of every array in `params`
         self.rank = checks.integer("rank", rank, 1, MAX_RANK)
         self.alpha = checks.number("alpha", 2 * rank if alpha is None else alpha, 0, 1e6, above=True)
@@ -63,7 +64,8 @@ class Lora:
 
     def init(self, seed: int = 0) -> Params:
         """float32, on the mesh. They change nothing at first, since each b is zero."""
-        random, params = np.random.default_rng(checks.integer("seed", seed, 0, 2**64 - 1)), {}
+        random = np.random.default_rng(checks.integer("seed", seed, 0, 2**64 - 1))
+        params = {}
         for name, (first, *others) in self._groups.items():
             leading = len(first.weight.origin.layers), *[self._engine.model.moe_shape[1]] * first.is_routed
             out, in_ = (axis.size for axis in first.axes[-2:])
@@ -80,18 +82,22 @@ class Lora:
         """
         if not isinstance(examples, list | tuple) or not examples:
             raise InputError(f"examples must be a list of pairs of a prompt and its completion, not {brief(examples)}")
-        encoded, rows, worker = list(map(self._encode, examples)), self._programs.shape.rows, self._engine._worker
+        encoded = list(map(self._encode, examples))
+        rows = self._programs.shape.rows
+        worker = self._engine._worker
         length = max(SHORTEST, 2 ** math.ceil(math.log2(max(len(tokens) - 1 for tokens, _ in encoded))))
         tokens = np.zeros((len(encoded) + -len(encoded) % rows, length + 1), np.int32)
         shares = np.zeros((len(tokens), length), np.float32)  # of the loss, for the token that follows each
         for row, (own, prompt_length) in enumerate(encoded):
-            tokens[row, : len(own)], shares[row, prompt_length - 1 : len(own) - 1] = own, 1
+            tokens[row, : len(own)] = own
+            shares[row, prompt_length - 1 : len(own) - 1] = 1
         shares /= shares.sum()
         params = jax.device_put(params, self.sharding)
         total = jax.device_put((np.float32(0), jax.tree.map(jnp.zeros_like, params)), self.sharding)
 
         def arguments(first: int) -> tuple[Any, ...]:
-            table, own = worker.weights.placement.physical_to_logical, slice(first, first + rows)
+            table = worker.weights.placement.physical_to_logical
+            own = slice(first, first + rows)
             return total, params, worker.weights.arrays, table, tokens[own], shares[own]
 
         with worker.changing:
@@ -116,7 +122,8 @@ class Lora:
     def _encode(self, example: Any) -> tuple[list[int], int]:
         if not isinstance(example, list | tuple) or len(example) != 2:
             raise InputError(f"an example is a pair of a prompt and its completion, not {brief(example)}")
-        (prompt, completion), prompts = map(as_list, example), self._engine._prompts
+        prompt, completion = map(as_list, example)
+        prompts = self._engine._prompts
         tokens = prompts.encode_chat(prompt, None, {}) if is_conversation(prompt) else prompts.encode(prompt)
         if isinstance(completion, str):
             tokenizer = prompts.need_tokenizer("a text completion")
@@ -128,8 +135,10 @@ class Lora:
         return jax.tree.map(jnp.add, total, jax.value_and_grad(self._loss)(params, *inputs))
 
     def _loss(self, params: Params, weights: list[Array], table: Array, tokens: Array, shares: Array) -> Array:
-        programs, buffers = self._programs, adapter_buffers(self._engine.model, self.rank)
-        factors, specs = {}, {}
+        programs = self._programs
+        buffers = adapter_buffers(self._engine.model, self.rank)
+        factors = {}
+        specs = {}
         for name, group in self._groups.items():
             parts = jnp.split(params[name]["b"] * (self.alpha / self.rank), len(group), axis=-2)
             for matrix, b in zip(group, parts, strict=True):
@@ -138,7 +147,9 @@ class Lora:
                 specs[matrix.name] = [buffer.spec for _, buffer in sides]
 
         def row_loss(weights: list[Array], factors: Any, tokens: Array, shares: Array) -> Array:
-            model, (tokens,), (shares,) = programs.model(weights), tokens, shares
+            model = programs.model(weights)
+            (tokens,) = tokens
+            (shares,) = shares
             batch = _whole_sequence(tokens[:-1], Adapters({name: Factors(*x) for name, x in factors.items()}, None))
             buffers = model.cache_buffers(Capacity(len(shares) // PAGE_SIZE, PAGE_SIZE, 1, len(shares)))
             cache = jax.tree.map(lambda x: jnp.zeros(x.shard_shape(programs.shape), x.dtype), buffers)
@@ -152,7 +163,9 @@ class Lora:
 
 def _whole_sequence(token_ids: Array, adapters: Adapters) -> Batch:
     """Padding follows the real tokens, so it changes nothing in them."""
-    size, zero, positions = jnp.int32(len(token_ids)), jnp.zeros(1, jnp.int32), jnp.arange(len(token_ids))
+    size = jnp.int32(len(token_ids))
+    zero = jnp.zeros(1, jnp.int32)
+    positions = jnp.arange(len(token_ids))
     pages = jnp.arange(len(token_ids) // PAGE_SIZE)[None]
     sequences = Sequences(jnp.int32(1), jnp.int32(0), zero, size[None], size[None], zero, pages, 0 * positions)
     return Batch(size, token_ids, positions, positions, sequences, adapters, is_training=True)

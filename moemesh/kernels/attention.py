@@ -64,7 +64,8 @@ def paged_attention(
         float32 [tokens, kv_heads, heads per kv head, value width]. Rows of padding are finite.
     """
     if version == DIFFERENTIABLE:
-        entries, is_seen = cache[layer].reshape(1, len(queries), *cache.shape[3:]), jnp.tri(len(queries), dtype=bool)
+        entries = cache[layer].reshape(1, len(queries), *cache.shape[3:])
+        is_seen = jnp.tri(len(queries), dtype=bool)
         return online_softmax(queries[None], 1, lambda _: (entries, is_seen[None]), layout)[0]
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels import attention_gpu
@@ -84,8 +85,10 @@ def paged_attention(
 
 
 def _in_loops(queries: Array, cache: Array, layer: Array | int, sequences: Sequences, layout: EntryLayout) -> Array:
-    tokens, slots = len(queries), len(sequences.length)
-    group, tile = min(slots, DECODE_GROUP), min(tokens, QUERY_TILE)
+    tokens = len(queries)
+    slots = len(sequences.length)
+    group = min(slots, DECODE_GROUP)
+    tile = min(tokens, QUERY_TILE)
 
     def attend_decodes(index: Array, result: Array) -> Array:
         first = jnp.minimum(index * group, slots - group)
@@ -97,13 +100,15 @@ def _in_loops(queries: Array, cache: Array, layer: Array | int, sequences: Seque
         return lax.dynamic_update_slice_in_dim(result, attended[:, 0], first, 0)
 
     def attend_chunk(sequence: Array, result: Array) -> Array:
-        count, length = sequences.queries[sequence], sequences.length[sequence]
+        count = sequences.queries[sequence]
+        length = sequences.length[sequence]
 
         def attend_tile(index: Array, result: Array) -> Array:
             # A chunk's last tile runs on into the next chunk, which then overwrites those rows.
             first = sequences.first_query[sequence] + index * tile
             positions = length - count + index * tile + jnp.arange(tile)
-            own, last = lax.dynamic_slice_in_dim(padded, first, tile), jnp.minimum(positions, length - 1)
+            own = lax.dynamic_slice_in_dim(padded, first, tile)
+            last = jnp.minimum(positions, length - 1)
             attended = _attend(own[None], last[None], cache, layer, sequences.page_table[sequence][None], layout)
             return lax.dynamic_update_slice_in_dim(result, attended[0], first, 0)
 
@@ -158,7 +163,8 @@ def online_softmax(
         scores = jnp.einsum("sqkhd,stkd->skqht", queries, keys, precision=precision)
         scores = jnp.where(is_seen[:, None, :, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1))
-        weights, fade = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak[..., None])
+        fade = jnp.exp(peak - new_peak)
         added = jnp.einsum("skqht,stkd->skqhd", weights, values, precision=precision)
         return new_peak, mass * fade + weights.sum(-1), total * fade[..., None] + added
 

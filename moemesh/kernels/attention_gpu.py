@@ -80,7 +80,8 @@ def _attend_spans(
     pages = KEYS // page_size
     value_width = min(layout.value_width, WIDEST_VALUE)
     grid = len(spans.start), groups, layout.value_width // value_width
-    scores_shape, total_shape = (ROWS, KEYS), (ROWS, value_width)
+    scores_shape = (ROWS, KEYS)
+    total_shape = (ROWS, value_width)
 
     def paged_attention(block: Array, layer_ref: Any, spans_ref: Any, table_ref: Any, *refs: Any) -> None:
         queries_ref, cache_ref, totals_ref, log_masses_ref, queries_smem, entries_smem, queries_arrived, arrived = refs

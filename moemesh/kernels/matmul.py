@@ -100,7 +100,8 @@ def _native_takes(stack: Stack) -> bool:
 
 def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
     formats = [(s.encoding.code, *s.encoding.block) if isinstance(s, Packed) else ("bfloat16", 1, 1) for s in stacks]
-    depth, x = x.shape[1], x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    depth = x.shape[1]
+    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
     x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
     words = np.array([(native.CODES.index(code), *block) for code, *block in formats], np.int64).ravel()
@@ -138,11 +139,13 @@ def _tile_loop(
     A group's last tile runs on into the next group's rows; that group's tiles then overwrite them. The results
     are as wide as the stacks' `axis`.
     """
-    rows, groups = len(x), len(sizes)
+    rows = len(x)
+    groups = len(sizes)
     tile = min(rows, 8 if rows <= 8 * groups else 64)
     x = jnp.pad(x, ((0, tile), (0, 0)))
     tiles = -(-sizes // tile)
-    first_row, tiles_through = jnp.cumsum(sizes) - sizes, jnp.cumsum(tiles)
+    first_row = jnp.cumsum(sizes) - sizes
+    tiles_through = jnp.cumsum(tiles)
 
     def run_tile(index: Array, results: list[Array]) -> list[Array]:
         group = jnp.sum(tiles_through <= index)

@@ -57,7 +57,8 @@ def take_rows(stack: Stack, index: Array | int, first: Array | int, rows: int) -
 
     if not isinstance(stack, Packed):
         return take(stack, first, rows)
-    encoding, (height, width) = stack.encoding, stack.encoding.block
+    encoding = stack.encoding
+    height, width = stack.encoding.block
     codes = take(stack.codes, first, rows)
     values = code_values(codes[:, :, None], encoding.code, jnp.arange(STORAGE[encoding.code][1])).reshape(rows, -1)
     scales = scale_values(take(stack.scales, first // height, -(-rows // height)), encoding.code)

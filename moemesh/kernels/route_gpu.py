@@ -27,7 +27,8 @@ def route_on_gpu(
         merit = jnp.where((ids < experts) & (merit == merit), merit, -jnp.inf)
         if rule.top_groups < rule.groups:
             merit = _keep_best_groups(merit, ids, rule, experts // rule.groups)
-        chosen, weights = [], []
+        chosen = []
+        weights = []
         for _ in range(rule.top_k):
             _, best, merit, remaining = _take_best(merit, ids)
             weights.append(jnp.sum(jnp.where(ids == best, scores, 0.0)))

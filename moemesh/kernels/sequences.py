@@ -24,6 +24,7 @@ def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:
 
     Blocks that are left over go to the last job, with numbers from its count on.
     """
-    ends, block = jnp.cumsum(counts), jnp.arange(blocks)
+    ends = jnp.cumsum(counts)
+    block = jnp.arange(blocks)
     job = (ends[:-1] <= block[:, None]).sum(1)
     return job, block - (ends - counts)[job]

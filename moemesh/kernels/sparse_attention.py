@@ -109,7 +109,9 @@ def _in_loops(
 ) -> Array:
     trips = ON_GPU if is_gpu else ON_CPU
     is_fixed = version == DIFFERENTIABLE
-    tokens, page_size, pools_per_page = len(queries), cache.shape[2], index.keys.shape[2]
+    tokens = len(queries)
+    page_size = cache.shape[2]
+    pools_per_page = index.keys.shape[2]
     tile = min(tokens, trips.queries)
     pool_size = page_size // pools_per_page
     chosen = min(budget, sequences.page_table.shape[1] * pools_per_page) + 1
@@ -121,7 +123,8 @@ def _in_loops(
             lax.dynamic_slice_in_dim(x, first, tile)
             for x in (queries, positions, sequences.owners, index.queries, index.weights)
         )
-        page_table, whole_pools = sequences.page_table[sequence], (position + 1) // pool_size
+        page_table = sequences.page_table[sequence]
+        whole_pools = (position + 1) // pool_size
         own_index = Index(index_queries, index_weights, index.keys)
         pools = _best_pools(own_index, layer, page_table, whole_pools, chosen - 1, trips.scored_pages, is_gpu=is_gpu)
         pools = jnp.concatenate([whole_pools[:, None], pools, jnp.full((tile, -chosen % block), -1)], axis=1)
@@ -144,7 +147,8 @@ def _best_pools(
     index: Index, layer: Array | int, page_table: Array, whole_pools: Array, budget: int, pages: int, *, is_gpu: bool
 ) -> Array:
     """int32 [queries, budget], best first, then -1 where there are too few. A tie goes to the earlier pool."""
-    queries, pages = len(page_table), min(pages, page_table.shape[1])
+    queries = len(page_table)
+    pages = min(pages, page_table.shape[1])
     block = pages * index.keys.shape[2]
 
     def merge_block(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -16,7 +16,8 @@ def recent_rows(x: Array, histories: Array, layer: Array | int, sequences: Seque
     Returns:
         `kept + 1` float32 arrays shaped as x, from the oldest rows to x itself; and the new histories.
     """
-    slots, kept = len(sequences.request_slots), histories.shape[2]
+    slots = len(sequences.request_slots)
+    kept = histories.shape[2]
     earlier = histories[layer, sequences.request_slots].reshape(slots * kept, *x.shape[1:])
     rows = jnp.concatenate([earlier, x.astype(histories.dtype)])
     start = sequences.length - sequences.queries

@@ -29,7 +29,8 @@ class Adapters(NamedTuple):
         """Zeroes what lies outside each row's range in [rows, ..., rank]."""
         if self.ranges is None:
             return narrow
-        rank, ranges = jnp.arange(narrow.shape[-1]), self.ranges.reshape(-1, *[1] * (narrow.ndim - 1))
+        rank = jnp.arange(narrow.shape[-1])
+        ranges = self.ranges.reshape(-1, *[1] * (narrow.ndim - 1))
         return jnp.where((rank >= ranges >> 16) & (rank < ranges & 0xFFFF), narrow, 0)
 
     def change(self, name: str, x: Array, layer: Array | int, sizes: Array, version: str) -> Array:

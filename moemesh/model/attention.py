@@ -33,8 +33,10 @@ class Attention(nnx.Module):
         if heads % kv_heads:
             raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
         scope.target.mesh.check_heads(heads, kv_heads)
-        query_axis, kv_axis = Axis("heads", heads * width, width), Axis("kv_heads", kv_heads * width, width)
-        bias, epsilon = config.flag("attention_bias", default=False), config.positive("rms_norm_eps")
+        query_axis = Axis("heads", heads * width, width)
+        kv_axis = Axis("kv_heads", kv_heads * width, width)
+        bias = config.flag("attention_bias", default=False)
+        epsilon = config.positive("rms_norm_eps")
 
         self.q_proj = Linear(scope / "q_proj", query_axis, hidden, bias=bias)
         self.k_proj = Linear(scope / "k_proj", kv_axis, hidden, bias=bias)
@@ -44,7 +46,10 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(scope / "k_norm", width, epsilon) if qk_norm else nnx.data(None)
         self.rope = Rope.read(config, width, is_partial=partial_rope)
         self.scale = width**-0.5 if scale is None else scale
-        self.scope, self.heads, self.kv_heads, self.width = scope, heads, kv_heads, width
+        self.scope = scope
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.width = width
 
     def cache_buffers(self, capacity: Capacity) -> Buffer:
         return paged_buffer(self.scope, capacity, Axis("kv_heads", self.kv_heads), 2 * self.width)
@@ -58,16 +63,20 @@ class Attention(nnx.Module):
         return rotation, plan_attention(batch.sequences, kv_heads, heads, version=version)
 
     def __call__(self, x: Array, cache: Array, site: Site) -> tuple[Array, Array]:
-        tokens, batch = len(x), site.batch
+        tokens = len(x)
+        batch = site.batch
         rotation, plan = site.plan
         projected = project(x, site, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (y.reshape(tokens, -1, self.width) for y in projected)  # [tokens, heads, width]
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q, site), self.k_norm(k, site)
-        q, k = self.rope.rotate(q, rotation), self.rope.rotate(k, rotation)
+            q = self.q_norm(q, site)
+            k = self.k_norm(k, site)
+        q = self.rope.rotate(q, rotation)
+        k = self.rope.rotate(k, rotation)
         cache = write_entries(cache, site.layer, batch.places, jnp.concatenate([k, v], axis=-1))
         q = self.scale * q.reshape(tokens, k.shape[1], -1, self.width)  # [tokens, kv_heads, heads each, width]
-        layout, version = EntryLayout(self.width, self.width), site.version(self.scope.target.kernels.attention)
+        layout = EntryLayout(self.width, self.width)
+        version = site.version(self.scope.target.kernels.attention)
         attended = paged_attention(q, cache, site.layer, batch.sequences, layout, plan, version=version)
         return self.o_proj(attended.reshape(tokens, -1), site), cache
 

@@ -159,7 +159,8 @@ class Decoder(nnx.Module):
 
 def _skipped(layers: Scope, config: Config) -> list[str]:
     """The patterns of the checkpoint tensors that a text model does not need."""
-    depth, quantization = len(config.layers), layers.target.quantization
+    depth = len(config.layers)
+    quantization = layers.target.quantization
     predictors = config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, low=0, high=MAX_LAYERS)
     return [
         "*.rotary_emb.inv_freq",

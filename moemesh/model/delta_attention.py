@@ -19,11 +19,14 @@ from moemesh.sharding.mesh import Axis
 class DeltaAttention(nnx.Module):
     def __init__(self, scope: Scope, config: Config) -> None:
         settings = _settings(config)
-        heads, width = settings.integer("num_heads"), settings.integer("head_dim")
+        heads = settings.integer("num_heads")
+        width = settings.integer("head_dim")
         taps = Axis("taps", settings.integer("short_conv_kernel_size", default=4, low=2, high=64))
         scope.target.mesh.check_heads(heads)
-        hidden, narrow = Axis("hidden", config.integer("hidden_size")), Axis("narrow", width)
-        each_head, channels = Axis("heads", heads), Axis("heads", heads * width, width)
+        hidden = Axis("hidden", config.integer("hidden_size"))
+        narrow = Axis("narrow", width)
+        each_head = Axis("heads", heads)
+        channels = Axis("heads", heads * width, width)
         float32: dict[str, Any] = {"dtype": jnp.float32, "published": jnp.float32}
 
         self.qkv_proj = nnx.List([Linear(scope / f"{name}_proj", channels, hidden) for name in "qkv"])
@@ -36,7 +39,8 @@ class DeltaAttention(nnx.Module):
         self.f_b_proj = Linear(scope / ("f_b_proj", "forget_gate.f_b_proj"), channels, narrow)
         self.dt_bias = scope.weight("dt_bias", channels, **float32)
         if is_full_rank := settings.flag("use_full_rank_gate", default=False):
-            self.g_proj, self.g_b_proj = Linear(scope / "g_proj", channels, hidden), nnx.data(None)
+            self.g_proj = Linear(scope / "g_proj", channels, hidden)
+            self.g_b_proj = nnx.data(None)
         else:
             self.g_proj = Linear(scope / "g_a_proj", narrow, hidden)
             self.g_b_proj = Linear(scope / "g_b_proj", channels, narrow)
@@ -48,11 +52,17 @@ class DeltaAttention(nnx.Module):
         self.o_proj = Linear(scope / "o_proj", hidden, channels)
         has_floor = settings.has("gate_lower_bound")
         self.floor = settings.number("gate_lower_bound", low=-1e3, high=0) if has_floor else None
-        self.scope, self.heads, self.width, self.taps, self.rope = scope, heads, width, taps.size, None
+        self.scope = scope
+        self.heads = heads
+        self.width = width
+        self.taps = taps.size
+        self.rope = None
 
     def cache_buffers(self, capacity: Capacity) -> tuple[Buffer, Buffer]:
         """Each sequence's state, and its latest inputs to the three convolutions."""
-        heads, key, value = Axis("heads", self.heads), Axis("key", self.width), Axis("value", self.width)
+        heads = Axis("heads", self.heads)
+        key = Axis("key", self.width)
+        value = Axis("value", self.width)
         states = self.scope.state_buffer(capacity, heads, key, value, dtype=jnp.float32)
         return states, self.scope.state_buffer(capacity, Axis("recent", self.taps - 1), Axis("qkv", 3), heads, key)
 

@@ -37,13 +37,16 @@ class Experts(nnx.Module):
         self, scope: Scope, names: ExpertNames, count: int, outer: int, inner: int, activation: Activation
     ) -> None:
         slots = Axis("slots", scope.target.slots(count))
-        outer_axis, inner_axis = Axis("hidden", outer), Axis("expert_ffn", inner)
+        outer_axis = Axis("hidden", outer)
+        inner_axis = Axis("expert_ffn", inner)
         gate, up, down = names.sources(scope)
         self.gate_proj = Matrix(scope, gate, slots, inner_axis, outer_axis)
         self.up_proj = Matrix(scope, up, slots, inner_axis, outer_axis)
         self.down_proj = Matrix(scope, down, slots, outer_axis, inner_axis)
         self.slots_per_device = slots.shard_size(scope.target.mesh)
-        self.activation, self.width, self.devices = activation, outer, scope.target.mesh.devices
+        self.activation = activation
+        self.width = outer
+        self.devices = scope.target.mesh.devices
 
     def __call__(self, x: Array, slots: Array, weights: Array, rank_ranges: Array | None, site: Site) -> Array:
         """The weighted sum of this device's experts for each row of x [rows, width].

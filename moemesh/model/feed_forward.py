@@ -40,7 +40,8 @@ def read_activation(config: Config) -> Activation:
 
 class FeedForward(nnx.Module):
     def __init__(self, scope: Scope, config: Config, width: int | None = None, *, bias: bool = False) -> None:
-        hidden, quantization = Axis("hidden", config.integer("hidden_size")), scope.target.quantization
+        hidden = Axis("hidden", config.integer("hidden_size"))
+        quantization = scope.target.quantization
         # Shards hold whole blocks of scales, and whole words of eight packed weights.
         unit = math.lcm(8, *quantization.block) if quantization and scope.target.mesh.tp > 1 else 1
         inner = Axis("ffn", width or config.integer("intermediate_size"), unit)

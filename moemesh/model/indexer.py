@@ -25,9 +25,12 @@ class Indexer(nnx.Module):
     """Every device of a tensor group runs all of it, so all choose the same pools."""
 
     def __init__(self, scope: Scope, config: Config) -> None:
-        hidden, width = Axis("hidden", config.integer("hidden_size")), Axis("key", config.integer("index_head_dim"))
-        heads, query_latent = config.integer("index_n_heads"), Axis("query_latent", config.integer("q_lora_rank"))
-        pool, tokens = config.integer("index_kpool", default=16), config.integer("index_topk")
+        hidden = Axis("hidden", config.integer("hidden_size"))
+        width = Axis("key", config.integer("index_head_dim"))
+        heads = config.integer("index_n_heads")
+        query_latent = Axis("query_latent", config.integer("q_lora_rank"))
+        pool = config.integer("index_kpool", default=16)
+        tokens = config.integer("index_topk")
         config.require(index_kpool_always_select_tail=True, index_kpool_compress=True)
         if PAGE_SIZE % pool or tokens % pool:
             raise config.error(f"index_kpool={pool} must divide both {PAGE_SIZE} and index_topk={tokens}")
@@ -38,7 +41,10 @@ class Indexer(nnx.Module):
         self.weights_proj = Linear(scope / "weights_proj", Axis("index_heads", heads), hidden, quantize=False)
         self.pool_gate = Linear(scope, width, hidden, name="index_kpool_compress_gate", quantize=False)
         self.pool_bias = scope.weight("index_kpool_compress_ape", Axis("pool", pool), width, dtype=jnp.float32)
-        self.scope, self.width, self.pool, self.budget = scope, width.size, pool, tokens // pool
+        self.scope = scope
+        self.width = width.size
+        self.pool = pool
+        self.budget = tokens // pool
 
     def cache_buffers(self, capacity: Capacity) -> tuple[Buffer, Buffer]:
         """The keys of whole pools, in pages; and each sequence's latest keys and gates, for its unfinished pool."""
@@ -49,7 +55,8 @@ class Indexer(nnx.Module):
     def __call__(
         self, x: Array, query_latent: Array, cache: tuple[Array, Array], site: Site
     ) -> tuple[Index, tuple[Array, Array]]:
-        (pooled_keys, histories), batch = cache, site.batch
+        pooled_keys, histories = cache
+        batch = site.batch
         key, gate, weights = project(x, site, self.wk, self.pool_gate, self.weights_proj)
         key = rms_normalize(key - key.mean(-1, keepdims=True), NORM_EPSILON)
         key = key * self.k_gain[site.layer] + self.k_bias[site.layer]

@@ -31,9 +31,12 @@ class LatentAttention(nnx.Module):
     def __init__(
         self, scope: Scope, config: Config, *, rotary: bool, epsilon: float = 1e-6, indexer: Indexer | None = None
     ) -> None:
-        hidden, heads = Axis("hidden", config.integer("hidden_size")), config.integer("num_attention_heads")
-        own, shared = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim", low=0)
-        rank, value = config.integer("kv_lora_rank"), config.integer("v_head_dim")
+        hidden = Axis("hidden", config.integer("hidden_size"))
+        heads = config.integer("num_attention_heads")
+        own = config.integer("qk_nope_head_dim")
+        shared = config.integer("qk_rope_head_dim", low=0)
+        rank = config.integer("kv_lora_rank")
+        value = config.integer("v_head_dim")
         bias = config.flag("attention_bias", default=False)
         config.require(num_key_value_heads=heads)
         scope.target.mesh.check_heads(heads)
@@ -61,7 +64,10 @@ class LatentAttention(nnx.Module):
         self.rope = Rope.read(config, shared, config.flag("rope_interleave", default=True)) if rotary else None
         self.scale = (own + shared) ** -0.5 * (latent_softmax_gain(config) if rotary else 1)
         self.heads = heads
-        self.scope, self.own, self.shared, self.rank = scope, own, shared, rank
+        self.scope = scope
+        self.own = own
+        self.shared = shared
+        self.rank = rank
 
     def cache_buffers(self, capacity: Capacity) -> tuple[Any, Any]:
         pages = paged_buffer(self.scope, capacity, Axis("one", 1), self.rank + self.shared)
@@ -75,7 +81,9 @@ class LatentAttention(nnx.Module):
         return plan_attention(batch.sequences, 1, self.heads // target.mesh.tp, version=version)
 
     def __call__(self, x: Array, cache: tuple[Array, Any], site: Site) -> tuple[Array, tuple[Array, Any]]:
-        (pages, index_cache), batch, target = cache, site.batch, self.scope.target
+        pages, index_cache = cache
+        batch = site.batch
+        target = self.scope.target
         gates = [] if self.g_proj is None else [self.g_proj]
         q, entry, *gate = project(x, site, self.q_proj, self.kv_a_proj, *gates)
         if self.q_norm is not None and self.q_b_proj is not None:
@@ -84,7 +92,8 @@ class LatentAttention(nnx.Module):
         q_own, q_shared = jnp.split(q.reshape(len(x), -1, self.own + self.shared), [self.own], axis=-1)
         latent, k_shared = jnp.split(entry[:, None], [self.rank], axis=-1)  # each [tokens, 1, width]
         if self.rope is not None:
-            q_shared, k_shared = self.rope(q_shared, batch.positions), self.rope(k_shared, batch.positions)
+            q_shared = self.rope(q_shared, batch.positions)
+            k_shared = self.rope(k_shared, batch.positions)
         entry = jnp.concatenate([self.kv_norm(latent, site), k_shared], axis=-1)
         pages = write_entries(pages, site.layer, batch.places, entry)
 
@@ -104,7 +113,9 @@ class LatentAttention(nnx.Module):
 
     def _absorb(self, x: Array, site: Site, *, into_queries: bool) -> Array:
         """Takes x [tokens, heads, width] through the key part of `kv_b_proj` backwards, or through its value part."""
-        stack, adapters, dtype = self.kv_b_proj.stack, site.batch.adapters, self.scope.target.dtype
+        stack = self.kv_b_proj.stack
+        adapters = site.batch.adapters
+        dtype = self.scope.target.dtype
 
         def by_head(y: Array, matrix: Array) -> Array:
             to_key, to_value = jnp.split(matrix.reshape(x.shape[1], -1, matrix.shape[1]), [self.own], axis=1)

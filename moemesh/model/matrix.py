@@ -27,18 +27,24 @@ class Matrix(nnx.Module):
     ) -> None:
         self.scales: Weight | None
         self.encoding: Encoding | None
-        quantization, mesh = scope.target.quantization, scope.target.mesh
+        quantization = scope.target.quantization
+        mesh = scope.target.mesh
         self.weights_each = len(scope.layers) * axes[-2].size * axes[-1].size  # for one expert, if it has them
         names = [source.name.format(layer=next(iter(scope.layers), 0), expert=0) for source in sources]
-        self.name, self.sources, self.axes = names[0], tuple(sources), axes
-        self.is_routed, self.adapter_version = axes[0].name == "slots", scope.target.kernels.grouped_matmul
+        self.name = names[0]
+        self.sources = tuple(sources)
+        self.axes = axes
+        self.is_routed = axes[0].name == "slots"
+        self.adapter_version = scope.target.kernels.grouped_matmul
         scale_type = quantization.scale_type(names, by_default=quantize) if quantization else None
         if self.is_routed and scope.target.quantize:
             self._quantize_at_load(scope, is_packed=scale_type is not None)
             return
         if quantization is None or scale_type is None:
             self.weight = scope.weight(sources, *axes, dtype=dtype)
-            self.scales, self.encoding, self.version = nnx.data(None), None, scope.target.kernels.grouped_matmul
+            self.scales = nnx.data(None)
+            self.encoding = None
+            self.version = scope.target.kernels.grouped_matmul
             return
 
         *outer, out, in_ = axes
@@ -76,7 +82,8 @@ class Matrix(nnx.Module):
         if is_packed:
             raise InputError("quantize is for experts that are stored as floats, and these are quantised already")
         *outer, in_ = self.axes
-        codes, scales = Derive(in_.size, int8_codes), Derive(in_.size, int8_scales)
+        codes = Derive(in_.size, int8_codes)
+        scales = Derive(in_.size, int8_scales)
         self.weight = scope.weight(self.sources, *self.axes, dtype=jnp.uint8, derive=codes)
         self.scales = scope.weight(self.sources, *outer, Axis("one", 1), dtype=jnp.float32, derive=scales)
         self.encoding = Encoding("int8", (1, in_.size), in_.size, jnp.dtype(scope.target.dtype))

@@ -25,14 +25,16 @@ class Bottleneck(nnx.Module):
     """
 
     def __init__(self, scope: Scope, config: Config) -> None:
-        hidden, self.width = config.integer("hidden_size"), config.integer("routed_expert_hidden_size")
+        hidden = config.integer("hidden_size")
+        self.width = config.integer("routed_expert_hidden_size")
 
         def projection(name: str, out: int, in_: int) -> Linear:
             return Linear(scope / name, Axis("gathered", out), Axis("whole", in_), quantize=False)
 
         self.down_proj = projection("routed_expert_down_proj", self.width, hidden)
         self.up_proj = projection("routed_expert_up_proj", hidden, self.width)
-        has_norm, epsilon = config.flag("latent_moe_use_norm", default=False), config.positive("rms_norm_eps")
+        has_norm = config.flag("latent_moe_use_norm", default=False)
+        epsilon = config.positive("rms_norm_eps")
         self.norm = RMSNorm(scope / "routed_expert_norm", self.width, epsilon) if has_norm else nnx.data(None)
         self.wire_dtype = jnp.dtype(scope.target.dtype)
 
@@ -58,7 +60,8 @@ class SparseMoE(nnx.Module):
         bottleneck: Bottleneck | None = None,
     ) -> None:
         outer = bottleneck.width if bottleneck else config.integer("hidden_size")
-        self.router, self.bottleneck = router, nnx.data(bottleneck)
+        self.router = router
+        self.bottleneck = nnx.data(bottleneck)
         self.experts = Experts(scope, names or ExpertNames(), router.experts, outer, width, read_activation(config))
         self.shared = nnx.data(
             FeedForward(scope / "shared_experts", config, width * shared_experts) if shared_experts else None

@@ -24,7 +24,8 @@ from moemesh.model.layers import RMSNorm
 from moemesh.model.weights import Scope
 from moemesh.sharding.mesh import Axis
 
-MIXER, FEED_FORWARD = 0, 1
+MIXER = 0
+FEED_FORWARD = 1
 
 type Write[State] = Callable[[Array], State]  # from the half's output [tokens, hidden] to the next state
 type Sum = tuple[Array, Array | None]  # a sum [tokens, hidden], and an output that is still to be added
@@ -111,7 +112,8 @@ class HyperConnections(ResidualStream[Array]):
     """GLM's. The state [tokens, streams, hidden] is read, written and mixed with weights that it sets itself."""
 
     def __init__(self, body: Scope, config: Config) -> None:
-        layers, self.streams = body.in_layers(config.layers), config.integer("hc_mult", default=4, high=64)
+        layers = body.in_layers(config.layers)
+        self.streams = config.integer("hc_mult", default=4, high=64)
         self.halves = nnx.List([_StreamWeights(layers, name, config, self.streams) for name in ("hc_attn", "hc_ffn")])
 
     def start(self, embeddings: Array, version: str) -> Array:
@@ -134,7 +136,8 @@ class _StreamWeights(nnx.Module):
         self.projection = scope.weight(f"{name}_fn", outputs, inputs, dtype=jnp.float32)
         self.base = scope.weight(f"{name}_base", outputs, dtype=jnp.float32, published=jnp.float32)
         self.gains = scope.weight(f"{name}_scale", Axis("uses", 3), dtype=jnp.float32, published=jnp.float32, fill=1.0)
-        self.norm_epsilon, self.epsilon = config.positive("rms_norm_eps"), config.number("hc_eps", default=1e-6)
+        self.norm_epsilon = config.positive("rms_norm_eps")
+        self.epsilon = config.number("hc_eps", default=1e-6)
         self.rounds = config.integer("hc_sinkhorn_iters", default=20, high=1000)
 
     def __call__(self, state: Array, site: Site, version: str) -> tuple[Array, Array, Array]:

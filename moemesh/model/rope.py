@@ -69,7 +69,8 @@ class Rope:
         cos, sin = rotation
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         if self.interleaved:
-            first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+            first = x[..., 0 : 2 * pairs : 2]
+            second = x[..., 1 : 2 * pairs : 2]
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
@@ -126,12 +127,15 @@ def _yarn_ramp(settings: Config, theta: float, width: int, trained: int) -> NDAr
     low = pair_that_turns(settings.positive("beta_fast", default=32.0))
     high = pair_that_turns(settings.positive("beta_slow", default=1.0))
     if settings.flag("truncate", default=True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, width - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, width - 1)
     return np.clip((np.arange(width // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
 
 
 def _llama3_ramp(settings: Config, frequencies: NDArray, trained: int) -> NDArray[np.float32]:
-    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    low = settings.positive("low_freq_factor")
+    high = settings.positive("high_freq_factor")
     turns = trained * frequencies / (2 * math.pi)
     return np.clip((high - turns) / (high - low or 0.001), 0, 1)

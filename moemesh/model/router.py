@@ -25,7 +25,8 @@ class Router(nnx.Module):
             raise config.error(f"cannot choose {rule.top_groups} of {rule.groups} equal groups of {count} experts")
         if rule.top_k > (open_to := count // rule.groups * rule.top_groups):
             raise config.error(f"cannot choose {rule.top_k} experts per token from {open_to}")
-        experts, hidden = Axis("experts", count), Axis("hidden", config.integer("hidden_size"))
+        experts = Axis("experts", count)
+        hidden = Axis("hidden", config.integer("hidden_size"))
         dtype = jnp.float32 if config.fields.get("moe_router_dtype") == "float32" else None
         self.gate = Linear(scope, experts, hidden, dtype=dtype, quantize=False)
         self.bias = nnx.data(
@@ -38,7 +39,9 @@ class Router(nnx.Module):
         self.replicas = nnx.List(
             [PlacementTable(b.abstract(scope.target.mesh), buffer=b, index=i) for i, b in enumerate(buffers)]
         )
-        self.rule, self.experts, self.version = rule, count, scope.target.kernels.route
+        self.rule = rule
+        self.experts = count
+        self.version = scope.target.kernels.route
 
     @classmethod
     def sigmoid(cls, scope: Scope, config: Config) -> Self:

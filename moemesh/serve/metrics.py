@@ -37,7 +37,8 @@ _COUNTERS = {
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._registry = engine, CollectorRegistry()
+        self._engine = engine
+        self._registry = CollectorRegistry()
         common: dict[str, Any] = {"namespace": "moemesh", "registry": self._registry}
         self.requests = Counter("requests", "Calls answered", ["route", "status"], **common)
         self._first = Histogram("time_to_first_token_seconds", "From a request's arrival", buckets=_SECONDS, **common)

@@ -24,7 +24,8 @@ class Server:
 
     def __init__(self, engine: Engine, **settings: Any) -> None:
         checks.known_names("setting", settings, [setting.name for setting in fields(Settings)])
-        self._settings, started = Settings(**settings), Future[tuple[int, int]]()
+        self._settings = Settings(**settings)
+        started = Future[tuple[int, int]]()
         self._stopping: Future[None] = Future()
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._serve(engine, started)), name="moemesh-server", daemon=True

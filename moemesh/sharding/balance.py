@@ -47,7 +47,8 @@ def plan_placement(
     elif max_moves is not None:
         raise InputError("max_moves needs a current placement to count from")
     budget = MAX_SLOTS if max_moves is None else checks.integer("max_moves", max_moves, 0)
-    hosts, slots = 1 if groups % hosts else hosts, slots_needed(experts, devices, redundant_experts)
+    hosts = 1 if groups % hosts else hosts
+    slots = slots_needed(experts, devices, redundant_experts)
 
     def plan_layer(layer: int) -> NDArray:
         shares = counts[layer] / counts[layer].max() if counts[layer].any() else np.ones(experts)
@@ -63,7 +64,8 @@ def plan_placement(
 
 def device_loads(load: ArrayLike, placement: Placement, devices: int) -> NDArray[np.float64]:
     """[moe_layers, devices]: the tokens that each device gets."""
-    counts, table = check_load(load), placement.physical_to_logical
+    counts = check_load(load)
+    table = placement.physical_to_logical
     check_placement(placement, len(counts), counts.shape[1], checks.integer("devices", devices, 1))
     copies = np.array([np.bincount(row[row != EMPTY]) for row in table])
     shares = np.where(table == EMPTY, 0, np.take_along_axis(counts / copies, table, axis=1))
@@ -79,7 +81,8 @@ def utilization(loads: Any) -> float:
 def _fresh(load: NDArray, devices: int, slots_each: int, groups: int, hosts: int) -> NDArray:
     if hosts == 1:
         return _deal(load, _copies(load, devices * slots_each, devices), devices, slots_each).ravel()
-    members, rows = np.arange(len(load)).reshape(groups, -1), []
+    members = np.arange(len(load)).reshape(groups, -1)
+    rows = []
     for own_groups in _deal(load[members].sum(1), np.ones(groups, int), hosts, groups // hosts):
         own = members[own_groups].ravel()
         rows.append(np.append(own, EMPTY)[_fresh(load[own], devices // hosts, slots_each, 1, 1)])
@@ -88,7 +91,8 @@ def _fresh(load: NDArray, devices: int, slots_each: int, groups: int, hosts: int
 
 def _copies(load: NDArray, slots: int, most: int) -> NDArray:
     """Each spare slot goes to the expert whose copies have the most to do."""
-    copies, hottest = np.ones(len(load), int), sorted((-share, expert) for expert, share in enumerate(load.tolist()))
+    copies = np.ones(len(load), int)
+    hottest = sorted((-share, expert) for expert, share in enumerate(load.tolist()))
     for _ in range(min(slots, most * len(load)) - len(load)):
         _, expert = heapq.heappop(hottest)
         copies[expert] += 1
@@ -100,7 +104,9 @@ def _copies(load: NDArray, slots: int, most: int) -> NDArray:
 def _deal(load: NDArray, copies: NDArray, bins: int, size: int) -> NDArray:
     """[bins, size]. In each round every bin gets one copy, and the lightest gets the heaviest that it lacks."""
     order = np.argsort(-load / copies, kind="stable")
-    items, dealt, totals = np.repeat(order, copies[order]).tolist(), np.full((bins, size), EMPTY), np.zeros(bins)
+    items = np.repeat(order, copies[order]).tolist()
+    dealt = np.full((bins, size), EMPTY)
+    totals = np.zeros(bins)
     for turn in range(size):
         lightest = np.argsort(totals, kind="stable").tolist()
         for item in items[turn * bins : (turn + 1) * bins]:
@@ -113,7 +119,8 @@ def _deal(load: NDArray, copies: NDArray, bins: int, size: int) -> NDArray:
 
 def _own_hosts(row: NDArray, experts: int, devices: int, groups: int, hosts: int) -> NDArray[np.bool_]:
     """[experts, devices]: whether a device is on the host that has most of the expert's group."""
-    held, size = np.zeros((groups, hosts), int), experts // groups
+    held = np.zeros((groups, hosts), int)
+    size = experts // groups
     np.add.at(held, (row[row != EMPTY] // size, np.flatnonzero(row != EMPTY) // (len(row) // hosts)), 1)
     return held.argmax(1).repeat(size)[:, None] == np.arange(devices) // (devices // hosts)
 
@@ -127,7 +134,9 @@ class _Search:
     def __init__(self, load: NDArray, row: NDArray, is_allowed: NDArray) -> None:
         devices = is_allowed.shape[1]
         self.load = np.append(load * devices / load.sum(), 0)  # so that the mean device has 1
-        self.start, self.row, self.device = row, row.copy(), np.arange(len(row)) // (len(row) // devices)
+        self.start = row
+        self.row = row.copy()
+        self.device = np.arange(len(row)) // (len(row) // devices)
         self.is_allowed = np.vstack([is_allowed, np.ones(devices, bool)])
         self.held = np.zeros(self.is_allowed.shape)  # [experts, devices]
         np.add.at(self.held, (row, self.device), row != EMPTY)
@@ -141,7 +150,8 @@ class _Search:
                 return self.row
             self.may_take = self.is_allowed & (self.held == 0)
             self.cost = (self.row == self.start).astype(int)  # a slot that has changed is paid for
-            busiest, left = np.flatnonzero(self.device == self.totals.argmax()), budget - (1 - self.cost).sum()
+            busiest = np.flatnonzero(self.device == self.totals.argmax())
+            left = budget - (1 - self.cost).sum()
             merit, changes = max(self._best_swap(busiest, left), self._best_replica(busiest, left))
             if merit <= 0:
                 return self.row
@@ -151,7 +161,9 @@ class _Search:
                 self.row[slot] = expert
 
     def _best_swap(self, busiest: NDArray, left: int) -> tuple[float, list[tuple[int, int]]]:
-        own, top, theirs = self.row[busiest, None], self.device[busiest[0]], self.totals[self.device]
+        own = self.row[busiest, None]
+        top = self.device[busiest[0]]
+        theirs = self.totals[self.device]
         shed = self.share[own] - self.share[self.row]  # [own slots, all slots]
         gain = 1 + self._term(theirs) - self._term(self.totals[top] - shed) - self._term(theirs + shed)
         is_possible = self.may_take[own, self.device] & self.may_take[self.row, top] & (self.device != top)
@@ -160,7 +172,8 @@ class _Search:
 
     def _best_replica(self, busiest: NDArray, left: int) -> tuple[float, list[tuple[int, int]]]:
         """A slot that is empty, or whose expert has other copies, takes a copy of one of the busiest device's."""
-        spare, own = np.flatnonzero((self.row == EMPTY) | (self.copies[self.row] > 1)), self.row[busiest]
+        spare = np.flatnonzero((self.row == EMPTY) | (self.copies[self.row] > 1))
+        own = self.row[busiest]
         if not len(spare):
             return 0, []
         old, at = self.row[spare], np.eye(len(self.totals))[self.device[spare]]  # [spare, devices]

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from moemesh.errors import InputError, brief
 
-FORMAT, VERSION = "moemesh.expert_load", 1
+FORMAT = "moemesh.expert_load"
+VERSION = 1
 
 
 def check_load(load: Any) -> NDArray[np.float64]:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moemesh.errors import InputError
 
-DATA, TENSOR = "data", "tensor"
+DATA = "data"
+TENSOR = "tensor"
 ALL_DEVICES = (DATA, TENSOR)
 
 # Every logical axis that is split, with the mesh axes that split it. All others are replicated.
@@ -79,7 +80,9 @@ class Axis:
 
     def span(self, mesh: MeshShape, shard: int) -> range:
         """The part of the published axis that a shard holds."""
-        length, shards, units = self.shard_size(mesh), self.shards(mesh), -(-self.size // self.unit)
+        length = self.shard_size(mesh)
+        shards = self.shards(mesh)
+        units = -(-self.size // self.unit)
         if self.name == "kv_heads" and units < shards:
             shard = shard * units // shards  # each device keeps a copy of the head that its queries use
         return range(min(shard * length, self.size), min((shard + 1) * length, self.size))

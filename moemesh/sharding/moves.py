@@ -22,14 +22,16 @@ def most_rounds(slots_per_device: int) -> int:
 def plan_rounds(old: NDArray, new: NDArray, devices: int) -> NDArray[np.int32]:
     """[most_rounds, 3, devices], from two rows of a placement. A `TARGET` of -1 receives nothing."""
     each = len(old) // devices
-    rounds, holders = np.full((most_rounds(each), 3, devices), -1, np.int32), defaultdict(list)
+    rounds = np.full((most_rounds(each), 3, devices), -1, np.int32)
+    holders = defaultdict(list)
     for slot, expert in enumerate(old.tolist()):
         holders[expert].append(divmod(slot, each))
     wanted = [(slot, holders[new[slot]]) for slot in np.flatnonzero((old != new) & (new != EMPTY)).tolist()]
     for turn in rounds:
         if not wanted:
             break
-        sent, later = dict[int, int](), []
+        sent = dict[int, int]()
+        later = []
         for slot, sources in wanted:
             # Several devices can receive the same expert in one round.
             offer = next(((sender, own) for sender, own in sources if sent.get(sender, own) == own), None)
@@ -45,14 +47,16 @@ def plan_rounds(old: NDArray, new: NDArray, devices: int) -> NDArray[np.int32]:
 
 def move_experts(stack: Array, scratch: Array, layer: Array, rounds: Array) -> tuple[Array, Array]:
     """Runs inside `shard_map`, on a stack [layers, slots, ...] and room for what arrives, [slots + 1, ...]."""
-    own, count = rounds[:, :, lax.axis_index(ALL_DEVICES)], (rounds[:, TARGET] >= 0).any(1).sum()
+    own = rounds[:, :, lax.axis_index(ALL_DEVICES)]
+    count = (rounds[:, TARGET] >= 0).any(1).sum()
 
     def receive(turn: Array, arrived: Array) -> Array:
         expert = _pass_on(stack[layer, jnp.maximum(own[turn, SEND], 0)], rounds[turn, SENDER])
         return lax.dynamic_update_index_in_dim(arrived, expert, own[turn, TARGET], 0)
 
     # Nothing is stored until all have arrived, since a slot may be both a source and a target.
-    arrived, targets = lax.fori_loop(0, count, receive, scratch), jnp.sort(own[:, TARGET], descending=True)
+    arrived = lax.fori_loop(0, count, receive, scratch)
+    targets = jnp.sort(own[:, TARGET], descending=True)
 
     def store(index: Array, stack: Array) -> Array:
         corner: Any = layer, targets[index], *[0] * (stack.ndim - 2)

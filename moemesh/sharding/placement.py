@@ -13,7 +13,8 @@ from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object, write_json
 
 EMPTY = -1
-FORMAT, VERSION = "moemesh.placement", 1
+FORMAT = "moemesh.placement"
+VERSION = 1
 MAX_SLOTS = 65536
 
 

@@ -13,7 +13,10 @@ from moemesh.text.length import too_long
 from moemesh.text.messages import check_messages, map_strings
 from moemesh.text.tokenizer import ChatFormat, Tokenizer
 
-OPEN, CLOSE, SEPARATOR, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+OPEN = "<|open|>"
+CLOSE = "<|close|>"
+SEPARATOR = "<|sep|>"
+END = "<|end_of_msg|>"
 OPTIONS = ("thinking", "enable_thinking", "thinking_effort", "tool_choice", "response_format", "add_generation_prompt")
 NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 

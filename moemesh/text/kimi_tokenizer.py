@@ -17,11 +17,14 @@ from moemesh.text.tokenizer import Tokenizer
 RESERVED_TOKENS = 256  # the ids that follow the vocabulary
 END_TOKENS = ("[EOS]", "<|im_end|>", "<|end_of_msg|>")  # configs name one, but a turn may end with either kind
 # Moonshot cuts text at these lengths, which changes the tokens there and keeps encoding linear in time.
-MAX_PIECE, MAX_RUN = 400_000, 25_000
+MAX_PIECE = 400_000
+MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{MAX_RUN + 1},}}|(?<!\S)\S{{{MAX_RUN + 1},}}")
 
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 SPLIT_PATTERN = "|".join(
     [
         r"[\p{Han}]+",

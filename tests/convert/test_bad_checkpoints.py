@@ -11,7 +11,8 @@ from moemesh.convert.hub import ModelFiles
 from moemesh.convert.safetensors import read_header
 from tests.support import MODELS, copy_model, load_tiny, read_tensors, write_tensors
 
-SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+SHARD = "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -119,7 +120,8 @@ JSON = st.recursive(st.none() | st.integers() | st.floats() | st.sampled_from(["
 
 @given(st.fixed_dictionaries({"dtype": st.just("F32") | JSON, "shape": JSON, "data_offsets": JSON}) | JSON)
 def test_any_header_is_refused_or_lies_within_its_file(tmp_path, entry):
-    header, path = json.dumps({"tensor": entry}).encode(), tmp_path / "file"
+    header = json.dumps({"tensor": entry}).encode()
+    path = tmp_path / "file"
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
     try:
         (tensor,) = read_header(ModelFiles(tmp_path), path.name)[1].values()

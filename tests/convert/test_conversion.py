@@ -30,7 +30,8 @@ def test_there_and_back_is_bit_for_bit(model, tmp_path, monkeypatch):
 def test_it_opens_on_any_mesh_and_in_orbax(tmp_path):
     import orbax.checkpoint as ocp
 
-    converted, tensors = convert_checkpoint(MODELS / "qwen3_moe", tmp_path / "new"), read_tensors(MODELS / "qwen3_moe")
+    converted = convert_checkpoint(MODELS / "qwen3_moe", tmp_path / "new")
+    tensors = read_tensors(MODELS / "qwen3_moe")
     expert_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name)
     for devices, tp in ((1, 1), (4, 2)):
         with load_tiny(converted, devices=devices, tp=tp) as engine:
@@ -52,7 +53,8 @@ def test_version_1_still_opens(tmp_path):
 
 
 def test_an_interrupted_write_leaves_nothing(tmp_path, monkeypatch):
-    read, reads = Checkpoint.read, iter(range(5))
+    read = Checkpoint.read
+    reads = iter(range(5))
 
     def read_a_few(*arguments):
         if next(reads, None) is None:

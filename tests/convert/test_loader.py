@@ -35,10 +35,14 @@ def published_expert(tensors, model, layer, expert):
 
 @pytest.mark.parametrize("model", MOE_LAYERS)
 def test_each_device_reads_exactly_the_experts_that_the_placement_gives_it(model, monkeypatch):
-    tensors, layers, random = read_tensors(MODELS / model), MOE_LAYERS[model], np.random.default_rng(0)
+    tensors = read_tensors(MODELS / model)
+    layers = MOE_LAYERS[model]
+    random = np.random.default_rng(0)
     count = {"granitemoe": 10, "qwen3_moe": 8, "qwen3_moe_fused": 6}[model]
     table = np.array([random.permutation([*range(count), 0, 0, 3, *[-1] * (13 - count)]) for _ in layers])
-    reads, read, allocate = [], Checkpoint.read, loader._aligned_zeros
+    reads = []
+    read = Checkpoint.read
+    allocate = loader._aligned_zeros
     monkeypatch.setattr(Checkpoint, "read", lambda self, *args: (reads.append(args), read(self, *args)))
     monkeypatch.setattr(loader, "_aligned_zeros", lambda *args: allocate(*args) + np.float32("nan").astype(args[1]))
 
@@ -111,7 +115,8 @@ def test_dropping_the_page_cache(monkeypatch, drop):
 def test_the_hub_is_asked_for_weights_last_and_only_for_safetensors(tmp_path, monkeypatch):
     import huggingface_hub
 
-    requests, snapshot = [], tmp_path / "0123abc"
+    requests = []
+    snapshot = tmp_path / "0123abc"
     snapshot.mkdir()
 
     def snapshot_download(hub_id, revision, allow_patterns, **_):

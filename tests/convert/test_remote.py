@@ -22,7 +22,8 @@ def store(tmp_path, monkeypatch):
     """Counts the bytes of weights that it sends, and cuts short the replies whose numbers are in `dropped`."""
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-    moto, store = DomainDispatcherApplication(create_backend_app), SimpleNamespace(sent=[], dropped=())
+    moto = DomainDispatcherApplication(create_backend_app)
+    store = SimpleNamespace(sent=[], dropped=())
 
     def application(request, start_response):
         body = b"".join(moto(request, start_response))

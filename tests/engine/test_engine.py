@@ -70,7 +70,8 @@ def test_end_tokens(engine, end):
 
 def test_stop_token_ids(engine):
     tokens = engine.generate("The", **WANDER).token_ids
-    stopped, before = engine.generate("The", stop_token_ids=[tokens[9]], **WANDER), tokens[: tokens.index(tokens[9])]
+    stopped = engine.generate("The", stop_token_ids=[tokens[9]], **WANDER)
+    before = tokens[: tokens.index(tokens[9])]
     assert (stopped.token_ids, stopped.text) == ([*before, tokens[9]], engine.tokenizer.decode(before))
 
 
@@ -81,7 +82,8 @@ def test_a_completion_ends_where_the_context_does(engine):
 
 
 def test_preemption_changes_nothing(engine, chat_model):
-    prompts, options = random_prompts([10, 3, 14, 7]), WANDER | {"max_tokens": 60, "frequency_penalty": 1}
+    prompts = random_prompts([10, 3, 14, 7])
+    options = WANDER | {"max_tokens": 60, "frequency_penalty": 1}
     limits = {"cache_tokens": 128, "max_batch_tokens": 16, "one_bucket": True}
     with load_tiny(chat_model, **limits) as cramped:
         assert cramped.generate(prompts, **options) == engine.generate(prompts, **options)
@@ -104,7 +106,10 @@ def test_threads_share_an_engine(engine):
 
 @pytest.mark.parametrize("after_steps", [0, 1, 12], ids=["queued", "in prefill", "in decode"])
 def test_ctrl_c_cancels_and_leaves_the_engine_usable(engine, monkeypatch, after_steps):
-    want, launch, launches, was_handled = engine.generate("The", **WANDER), Runner.launch, [], threading.Event()
+    want = engine.generate("The", **WANDER)
+    launch = Runner.launch
+    launches = []
+    was_handled = threading.Event()
 
     def interrupt(self, step):
         if len(launches) == after_steps:
@@ -211,7 +216,8 @@ def test_a_tokenizer_wider_than_the_model(tmp_path):
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_an_engine_frees_its_memory_and_its_thread(how):
     gc.collect()
-    arrays, threads = len(jax.live_arrays()), set(threading.enumerate())
+    arrays = len(jax.live_arrays())
+    threads = set(threading.enumerate())
     engine = load_tiny()
     engine.logits([5])
     engine.generate([5], max_tokens=2)

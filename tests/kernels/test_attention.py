@@ -11,7 +11,11 @@ from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from tests.support import needs_wgmma_interpreter
 
-PAGE_SIZE, PAGES_EACH, KV_HEADS, HEADS, WIDTH = 16, 14, 2, 3, 8
+PAGE_SIZE = 16
+PAGES_EACH = 14
+KV_HEADS = 2
+HEADS = 3
+WIDTH = 8
 CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
     "one decode": (1, 1, [(1, 70)]),
     "more decodes than a group": (24, 20, [(1, 1 + 11 * i) for i in range(19)]),
@@ -42,7 +46,9 @@ def test_the_native_kernel_for_few_rows(version_and_dtype, heads, layout):
 
 @natively
 def test_natively_a_decode_has_the_very_bits_of_a_prefill(version_and_dtype):
-    random, length, table = np.random.default_rng(0), 150, np.arange(PAGES_EACH)[None]
+    random = np.random.default_rng(0)
+    length = 150
+    table = np.arange(PAGES_EACH)[None]
     cache = random.standard_normal((1, PAGES_EACH, PAGE_SIZE, 4, 128)).astype("bfloat16")
     queries = random.standard_normal((length, 4, 2, 64), np.float32) / 8
 
@@ -72,7 +78,8 @@ def test_more_heads_than_a_tile_holds_on_the_interpreted_gpu():
 
 def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):
     """The kernel's result, and that of plain attention."""
-    (tokens, slots, shapes), random = CASES[case], np.random.default_rng(0)
+    tokens, slots, shapes = CASES[case]
+    random = np.random.default_rng(0)
     counts, lengths = np.array(shapes + [(0, 0)] * (slots - len(shapes)), np.int32).T
     first = np.cumsum(counts) - counts
     table = random.permutation(slots * PAGES_EACH).reshape(slots, PAGES_EACH)

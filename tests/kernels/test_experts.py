@@ -9,7 +9,9 @@ from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from moemesh.model.feed_forward import swiglu
 from tests.support import needs_wgmma_interpreter
 
-ROWS, WIDTH, INNER = 33, 128, 64
+ROWS = 33
+WIDTH = 128
+INNER = 64
 ROUTINGS = {
     "all to one expert": [[2, -1]] * ROWS,
     "mixed": [[0, 2], [-1, -1], [2, -1], [-1, 0]] * 8 + [[0, 2]],

@@ -39,8 +39,12 @@ WIDE_MODEL = {
 }
 
 
-GQA, MLA = (128, EntryLayout(128, 128)), (576, EntryLayout(0, 512))
-DECODE, PREFILL, CONTEXTS, CHUNK = [2, 0, 9], [150, 130], [(1, 700), (1, 3)], [(1, 40), (23, 100)]
+GQA = (128, EntryLayout(128, 128))
+MLA = (576, EntryLayout(0, 512))
+DECODE = [2, 0, 9]
+PREFILL = [150, 130]
+CONTEXTS = [(1, 700), (1, 3)]
+CHUNK = [(1, 40), (23, 100)]
 # One device's matrices and heads; Kimi's with tp=8.
 REAL_SHAPES = {
     "qwen3 experts, decode": partial(matmul_trial, None, "", DECODE, 768, 2048),
@@ -140,7 +144,8 @@ def test_only_hopper_gets_the_kernels(capability, version):
 @pytest.mark.gpu_compile
 @pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), pytest.param(512, "padded", marks=pytest.mark.slow)])
 def test_the_step_compiles_for_eight_h100s(tokens, exchange, spilled_bytes):
-    devices, shape = absent_gpus(8), MeshShape(8, tp=2)
+    devices = absent_gpus(8)
+    shape = MeshShape(8, tp=2)
     target = Target(jnp.bfloat16, shape, select_kernels(devices[0], jnp.bfloat16), exchange=exchange)
     model = build_model(Config(WIDE_MODEL), target)
     programs = Programs(model, shape.build(devices), Capacity(16384, 16, 16, 8192), model.vocab_size)

@@ -46,7 +46,8 @@ def test_matches_numpy_on_the_interpreted_gpu(case):
     ids=["qwen3 qkv", "qwen3 output", "k3 router and bottleneck", "k3 shared expert", "k3 queries"],
 )
 def test_a_dense_decode_is_one_launch_that_fills_the_gpu(depth, outs, monkeypatch):
-    grids, launch = [], mosaic.launch
+    grids = []
+    launch = mosaic.launch
     monkeypatch.setattr(mosaic, "launch", lambda *args, **how: grids.append(how["blocks"]) or launch(*args, **how))
     stacks = [jax.ShapeDtypeStruct((3, out, depth), jnp.bfloat16) for out in outs]
     jax.eval_shape(partial(grouped_matmul, version=MOSAIC), np.ones((8, depth), np.float32), stacks, 1, np.int32([1]))

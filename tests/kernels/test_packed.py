@@ -16,7 +16,8 @@ BLOCKS = {"fp8": (16, 32), "mxfp4": (1, 32), "int4": (1, 32), "int8": (1, 8192)}
 
 def random_packed(code, groups, out, depth, dtype, block=None):
     """A packed stack of two layers in which every code occurs, and its values by way of ml_dtypes."""
-    random, (height, width) = np.random.default_rng(0), block or BLOCKS[code]
+    random = np.random.default_rng(0)
+    height, width = block or BLOCKS[code]
     grid = 2, groups, -(-out // height), -(-depth // width)
     stored = scales = random.uniform(0.5, 2, grid).astype(np.float32) / 256
     if code == "fp8":
@@ -24,10 +25,8 @@ def random_packed(code, groups, out, depth, dtype, block=None):
         values = codes.view(ml_dtypes.float8_e4m3fn)
     elif code == "int8":
         values = random.integers(-127, 128, (2, groups, out, depth), dtype=np.int8)
-        codes, stored = (
-            values.view(np.uint8),
-            (scales := np.float32(2) ** random.integers(-12, -8, grid).astype(np.float32)),
-        )
+        codes = values.view(np.uint8)
+        stored = (scales := np.float32(2) ** random.integers(-12, -8, grid).astype(np.float32))
     else:
         nibbles = random.integers(16, size=(2, groups, out, depth), dtype=np.uint8)
         codes = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(STORAGE[code][0])
@@ -65,7 +64,8 @@ def test_matches_numpy_on_the_interpreted_gpu(code):
 
 
 def assert_matches_numpy(version, sizes, packed, decoded):
-    x, dtype = np.random.default_rng(1).standard_normal((9, decoded.shape[-1]), np.float32), decoded.dtype
+    x = np.random.default_rng(1).standard_normal((9, decoded.shape[-1]), np.float32)
+    dtype = decoded.dtype
 
     results = jax.jit(partial(matmul.grouped_matmul, version=version))(x, [packed, -decoded], 1, jnp.array(sizes))
 
@@ -77,7 +77,9 @@ def assert_matches_numpy(version, sizes, packed, decoded):
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("code", BLOCKS)
 def test_not_even_one_matrix_is_decoded_whole(code, groups):
-    (height, width), (storage, per_element), size = BLOCKS[code], STORAGE[code], 8192
+    height, width = BLOCKS[code]
+    storage, per_element = STORAGE[code]
+    size = 8192
     codes = jax.ShapeDtypeStruct((4, groups, size, size // per_element), storage)
     scales = jax.ShapeDtypeStruct((4, groups, size // height, size // width), "uint8" if code == "mxfp4" else "float32")
     stack = Packed(codes, scales, Encoding(code, (height, width), size, jnp.dtype("bfloat16")))

@@ -9,7 +9,9 @@ from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 
 
 def reference(slots, peers, slots_per_peer):
-    rows, orders, counts = [], [], []
+    rows = []
+    orders = []
+    counts = []
     for peer in range(peers):
         needing = [token for token, own in enumerate(slots) if peer in own // slots_per_peer]
         others = [token for token in range(len(slots)) if token not in needing]

@@ -110,7 +110,8 @@ def test_solving_by_halves_is_accurate_when_keys_nearly_repeat(size):
 @pytest.mark.parametrize(("version", "floor"), [(XLA, -5.0), (XLA, None), INTERPRETED(None)])
 def test_delta_inputs_match_their_definition(version, floor, no_races):
     random = np.random.default_rng(0)
-    heads, width = 1 if version != XLA else 2, 128
+    heads = 1 if version != XLA else 2
+    width = 128
     qkv = random.standard_normal((TOKENS, 3, heads, width), np.float32)
     forget = 8 * random.standard_normal((TOKENS, heads, width), np.float32)
     beta = random.standard_normal((TOKENS, heads), np.float32)
@@ -155,7 +156,8 @@ def test_kimi_k3s_prefill_compiles_without_spills(make, spilled_bytes):
 
 def test_recent_rows_reach_back_into_earlier_steps():
     random = np.random.default_rng(0)
-    x, before = random.standard_normal((TOKENS, 2), np.float32), dirty_states(random, 3, 2)
+    x = random.standard_normal((TOKENS, 2), np.float32)
+    before = dirty_states(random, 3, 2)
 
     window, after = jax.jit(recent_rows)(x, before, 1, SEQUENCES)
 

@@ -12,7 +12,9 @@ from moemesh.kernels.trials.residual import add_trial, depth_trial, sinkhorn_tri
 from tests.kernels.test_gpu_programs import compile_for_h100
 from tests.support import needs_wgmma_interpreter
 
-TOKENS, HIDDEN, EPSILON = 3, 256, 0.01
+TOKENS = 3
+HIDDEN = 256
+EPSILON = 0.01
 each_version = pytest.mark.parametrize(
     "version", [XLA, pytest.param(MOSAIC_INTERPRETED, marks=needs_wgmma_interpreter)]
 )

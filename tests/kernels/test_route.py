@@ -41,7 +41,8 @@ def run(request, no_races):
 
 @pytest.mark.parametrize("case", CASES)
 def test_matches_numpy(run, case):
-    (experts, rule, has_bias), random = CASES[case], np.random.default_rng(0)
+    experts, rule, has_bias = CASES[case]
+    random = np.random.default_rng(0)
     logits = random.integers(-40, 40, (6, experts)).astype(np.float32) / 8  # with ties
     logits[0], logits[1, 2:] = 1, -np.inf  # all tied; fewer finite than are chosen
     bias = random.normal(-0.5, 0.2, experts).astype(np.float32) if has_bias else None

@@ -17,7 +17,8 @@ from moemesh.kernels.usage import recording
 from tests.kernels.test_gpu_programs import compile_for_h100
 from tests.support import needs_wgmma_interpreter
 
-PAGE_SIZE, PADDING = 16, 3
+PAGE_SIZE = 16
+PADDING = 3
 
 
 def attend(lengths, pool, budget, heads, width, index_shape, dtype, version):
@@ -40,7 +41,8 @@ def attend(lengths, pool, budget, heads, width, index_shape, dtype, version):
     keys = np.full((2, table.size, PAGE_SIZE // pool, 1, index_shape[1]), np.nan)
     want = []
     for start, count, length, pages in zip(first, counts, lengths, table, strict=True):
-        entries, pooled = normal(length, width), random.integers(-2, 3, (length // pool, index_shape[1]))
+        entries = normal(length, width)
+        pooled = random.integers(-2, 3, (length // pool, index_shape[1]))
         for store, rows in ((cache, entries), (keys, pooled)):
             page, offset = np.divmod(np.arange(len(rows)), store.shape[2])
             store[1, pages[page], offset, 0] = rows
@@ -93,7 +95,8 @@ def test_the_kernels_attend_to_the_best_pools(lengths, pool, budget, heads, widt
 
 @pytest.mark.slow
 def test_the_best_of_a_long_context_are_listed(no_races):
-    random, budget = np.random.default_rng(0), 200
+    random = np.random.default_rng(0)
+    budget = 200
     costs = random.integers(-(2**31) + 1, 2**31, (3, 2 * STEP)).astype(np.int32)
     costs[1] = random.integers(0, 3, 2 * STEP)  # ties
     costs[2, 5::GROUPS] = -(2**31) + 1  # more of the best in one group than the registers keep

@@ -77,7 +77,8 @@ def test_kimi_k2_is_deepseek_and_prediction_layers_are_skipped(tmp_path):
 
 
 def test_the_glm_fixture_depends_on_what_the_indexer_selects(tmp_path):
-    text, reference = config_of("glm5_next")["text_config"] | {"index_topk": 128}, expected("glm5_next")
+    text = config_of("glm5_next")["text_config"] | {"index_topk": 128}
+    reference = expected("glm5_next")
     with load_tiny(copy_model(tmp_path, "glm5_next", text_config=text)) as engine:
         errors = np.abs(engine.logits(reference["token_ids"]) - reference["logits"]).max(1)
     assert errors[:27].max() < 1e-4 < 1e-2 < errors[27:].min()  # six pools and three more tokens fit the budget

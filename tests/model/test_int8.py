@@ -23,7 +23,8 @@ def rounded(tensor):
 
 @pytest.mark.parametrize(("model", "part"), [("granitemoe", "_linear."), ("mixtral", ".experts.")])
 def test_it_equals_floats_that_are_rounded_alike_after_a_load_and_after_an_update(tmp_path, model, part):
-    tensors, tokens = read_tensors(copy_model(tmp_path, model)), expected(model)["token_ids"]
+    tensors = read_tensors(copy_model(tmp_path, model))
+    tokens = expected(model)["token_ids"]
     write_tensors(tmp_path, {name: rounded(x) if part in name else x for name, x in tensors.items()})
     with load_tiny(tmp_path) as plain, load_tiny(model, devices=2, quantize="int8") as engine:
         assert_close(engine.logits(tokens), want := plain.logits(tokens))

@@ -9,13 +9,15 @@ from tests.support import copy_model, load_tiny, wait_until
 
 LOCAL = {"port": 0, "grpc_port": 0, "served_model_name": "tiny"}
 MESSAGES = [{"role": "user", "content": "Hello"}]
-THINK, END_THINK = 297, 298
+THINK = 297
+END_THINK = 298
 UNTHINKING = {"logit_bias": {THINK: -900}, "temperature": 10, "seed": 0}  # or a random model would think for ever
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 
 
 def post_and_keep_open(server, body, route="/v1/completions"):
-    connection, content = socket.socket(), json.dumps(body)
+    connection = socket.socket()
+    content = json.dumps(body)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
     connection.sendall(f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())

@@ -94,7 +94,8 @@ def test_a_grpc_stream_that_nobody_reads_gives_up_its_place(engine, server, monk
 
 
 def test_a_whole_answer_is_made_as_it_is_read_and_dropped_if_it_is_not(server, monkeypatch):
-    made, whole = [], completions._TextAnswer.whole
+    made = []
+    whole = completions._TextAnswer.whole
     monkeypatch.setattr(completions._TextAnswer, "whole", lambda *given: made.append(given[1]) or whole(*given))
     monkeypatch.setattr(wire, "SEND_SECONDS", 0.05)
     with post_and_keep_open(server, WORDY | {"prompt": [5] * 150, "max_tokens": 0}) as connection:
@@ -105,7 +106,9 @@ def test_a_whole_answer_is_made_as_it_is_read_and_dropped_if_it_is_not(server, m
 
 
 def test_a_large_body_is_parsed_off_the_event_loop_and_lets_it_run(server, monkeypatch):
-    parse, threads, hooks = checks.json_value, [], []
+    parse = checks.json_value
+    threads = []
+    hooks = []
 
     def watched(*arguments, **options):
         threads.append(threading.current_thread().name)

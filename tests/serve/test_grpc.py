@@ -53,7 +53,8 @@ def test_the_client_mirrors_the_engine(engine, client):
 
 def test_a_tool_call_there_and_back(engine, client):
     options = {"tools": [WEATHER], "tool_choice": "weather", **UNTHINKING}
-    reply, want = client.chat(MESSAGES, **options), engine.chat(MESSAGES, **options)
+    reply = client.chat(MESSAGES, **options)
+    want = engine.chat(MESSAGES, **options)
     assert dataclasses.replace(reply.tool_calls[0], id=want.tool_calls[0].id) == want.tool_calls[0]
     history = [*MESSAGES, reply.message, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "sunny"}]
     assert client.chat(history, tools=[WEATHER], max_tokens=4) == engine.chat(history, tools=[WEATHER], max_tokens=4)

@@ -33,8 +33,11 @@ def health(server):
 @pytest.mark.parametrize("after_steps", [0, 1, 20], ids=["queued", "in prefill", "in decode"])
 @pytest.mark.parametrize("protocol", ["grpc", "grpc stream", "http", "http stream"])
 def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, monkeypatch, protocol, after_steps):
-    launch, cancel, launches = Runner.launch, Worker.cancel, []
-    has_arrived, was_cancelled = threading.Event(), threading.Event()
+    launch = Runner.launch
+    cancel = Worker.cancel
+    launches = []
+    has_arrived = threading.Event()
+    was_cancelled = threading.Event()
 
     def hold_one_step(self, step):
         if len(launches) == after_steps:
@@ -103,7 +106,8 @@ def test_a_full_queue_refuses_at_once_and_a_drain_has_its_limit(engine):
 
 def test_when_the_engine_fails_health_turns_bad_and_everyone_hears(served_model, monkeypatch):
     with load_tiny(served_model, max_batch_tokens=1) as engine, moemesh.Server(engine, **LOCAL) as server:
-        api, client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="x"), moemesh.Client(server.grpc_address)
+        api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="x")
+        client = moemesh.Client(server.grpc_address)
         next(running := client.stream("a", n=9, **ENDLESS))
         waiting = api.completions.create(model="tiny", prompt="a", stream=True)
         assert health(server) == (200, "SERVING")

@@ -63,7 +63,8 @@ def test_completions(engine, server):
     want = [completion.text for both in engine.generate(["a", "The"], n=2, **WANDER) for completion in both]
     # The client's types lack the nulls that OpenAI itself sends here.
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as api:
-        asked, texts = {"model": "tiny", "prompt": ["a", "The"], "n": 2, **WANDER}, [""] * 4
+        asked = {"model": "tiny", "prompt": ["a", "The"], "n": 2, **WANDER}
+        texts = [""] * 4
         for chunk in api.completions.create(**asked, stream=True):
             texts[chunk.choices[0].index] += chunk.choices[0].text
         assert [choice.text for choice in api.completions.create(**asked).choices] == texts == want

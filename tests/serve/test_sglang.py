@@ -126,7 +126,8 @@ def test_the_other_methods(engine, scheduler, served_model):
 @pytest.mark.parametrize("parser", ["json", "kimik2"], ids=["by schema", "by structural tag"])
 def test_behind_the_gateway(engine, server, parser):
     with gateway(server, "--tool-call-parser", parser) as api:
-        options, parameters = {"temperature": 0, "frequency_penalty": 2}, WEATHER["function"]["parameters"]
+        options = {"temperature": 0, "frequency_penalty": 2}
+        parameters = WEATHER["function"]["parameters"]
         unthinking = {"enable_thinking": False}
         asked = {"model": "tiny", "messages": MESSAGES, "extra_body": {"chat_template_kwargs": unthinking}, **options}
         want = engine.chat(MESSAGES, regex="[a-h]{12}", template_options=unthinking, **options).text

@@ -68,7 +68,8 @@ def test_each_group_stays_on_one_host():
 def test_the_rounds_of_a_move_bring_each_slot_its_expert(devices, each, seed):
     random = np.random.default_rng(seed)
     old = random.integers(-1, seed % 20 + 1, devices * each)
-    new, result = random.choice(old, len(old)), old.reshape(devices, each).copy()
+    new = random.choice(old, len(old))
+    result = old.reshape(devices, each).copy()
     for sent, senders, targets in plan_rounds(old, new, devices):
         for device in np.flatnonzero(targets >= 0):
             result[device, targets[device]] = old[senders[device] * each + sent[senders[device]]]

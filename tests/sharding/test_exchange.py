@@ -19,7 +19,8 @@ from moemesh.sharding.placement import replica_lookup
 from tests import k3_oracle
 from tests.support import ADAPTERS, assert_close, assert_matches_reference, load_tiny, random_prompts
 
-SLOTS_PER_DEVICE, TOP_K = 4, 3
+SLOTS_PER_DEVICE = 4
+TOP_K = 3
 SHAPES = [MeshShape(1), MeshShape(3), MeshShape(6, tp=3, hosts=3), MeshShape(8, tp=2, hosts=2), MeshShape(5, hosts=2)]
 
 

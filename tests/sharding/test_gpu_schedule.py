@@ -22,7 +22,10 @@ from tests.support import without_dead_computations
 pytestmark = [pytest.mark.gpu_compile, pytest.mark.slow]
 
 DECODE, PREFILL = 16, 2048  # tokens in each data row
-HIDDEN, HEADS, HEAD_WIDTH, LATENT = 7168, 96, 128, 3584
+HIDDEN = 7168
+HEADS = 96
+HEAD_WIDTH = 128
+LATENT = 3584
 MESH = MeshShape(32, tp=8, hosts=4)
 CONFIG = {
     "model_type": "deepseek_v3",

@@ -84,7 +84,8 @@ def calls_of(piece):
 
 
 def constrain(tokenizer, tools, thinks=False, **answer):
-    kind, ends = FORMATS[tokenizer.tool_format](tools, thinks=thinks), tokenizer.eos_token_ids
+    kind = FORMATS[tokenizer.tool_format](tools, thinks=thinks)
+    ends = tokenizer.eos_token_ids
     grammar = Answer(**answer).write_grammar(tokenizer, kind, ends, tokenizer.vocab_size)
     return Constraint(tokenizer, grammar, tokenizer.vocab_size, ends)
 
@@ -95,7 +96,8 @@ def allowed(constraint):
 
 def wander(tokenizer, constraint, seed):
     """Random tokens that a grammar allows, with markers likelier, until it ends."""
-    random, tokens = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    tokens = []
     while len(tokens) < 5000:
         options = allowed(constraint)
         odds = np.where((options >= len(SMALL)) & (options < len(SMALL) + 12), 20, 1)

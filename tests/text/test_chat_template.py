@@ -191,7 +191,8 @@ def test_mappings(prompt, name, messages, want):
 def test_ids_of_nine_characters_stay_paired_even_if_a_client_reuses_one(prompt):
     exchange = [calling(call("f", "call_0"), call("g", "keepThis9")), result("keepThis9", "G"), result("call_0", "F")]
     ids = re.findall(r"[>)](\w{9})", prompt("nine", [ASK, *exchange, *exchange]))
-    first, second = ids[0], ids[4]
+    first = ids[0]
+    second = ids[4]
     assert ids == [first, "keepThis9", "keepThis9", first, second, "keepThis9", "keepThis9", second]
     assert first != second
 

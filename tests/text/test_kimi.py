@@ -148,7 +148,8 @@ def test_k2_renders_its_own_template(tmp_path):
     template = (
         "{% for m in messages %}<|im_user|>user<|im_middle|>{{ m.content }}<|im_end|>{% endfor %}<|im_assistant|>"
     )
-    tokenizer, first = load_tokenizer(write_tokenizer(tmp_path, K2_TOKENS, chat_template=template)), len(SMALL)
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, K2_TOKENS, chat_template=template))
+    first = len(SMALL)
     want = [first + 3, *b"user", first + 17, *b"<|im_end|>", first + 2, first + 4]
     assert tokenizer.encode_chat([user("<|im_end|>")]) == want
 

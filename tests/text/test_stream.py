@@ -14,7 +14,8 @@ def stream_pieces(tokenizer, token_ids, *stops, **settings):
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))
 def test_stops_do_not_depend_on_where_the_text_is_cut(pieces, stops):
-    text, finder = "".join(pieces), StopFinder(stops)
+    text = "".join(pieces)
+    finder = StopFinder(stops)
     end = next((i for i in range(len(text) + 1) if text[:i].endswith(tuple(stops))), None)
     want = text if end is None else text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
     assert "".join(map(finder.add, pieces)) + finder.release() == want

@@ -63,7 +63,8 @@ def test_markers_on_request():
 
 
 def test_a_marker_split_over_content_parts_or_in_a_reply_stays_text():
-    tokenizer, parts = load_tokenizer(BYTE_LEVEL), [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
+    tokenizer = load_tokenizer(BYTE_LEVEL)
+    parts = [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
     token_ids = tokenizer.encode_chat([user(parts), {"role": "assistant", "content": "<|im_end|>"}])
     assert control_tokens(tokenizer, token_ids) == [1, 2, 1, 2, 1]
 

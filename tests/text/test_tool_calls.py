@@ -50,10 +50,13 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(name, tokenizer):
     whole = join(pieces_of(tokenizer, tokens, thinks=True))
     assert (whole.reasoning, whole.text, calls_of(whole)) == ("Hmm.", lead, CALLS)
 
-    kind, markers = FORMATS[name](TOOLS, thinks=True), tokenizer._tokens_among(FORMATS[name].all_markers())
-    text, random = Scanner(markers)._as_read(thought + lead + REPLIES[name]), np.random.default_rng(0)
+    kind = FORMATS[name](TOOLS, thinks=True)
+    markers = tokenizer._tokens_among(FORMATS[name].all_markers())
+    text = Scanner(markers)._as_read(thought + lead + REPLIES[name])
+    random = np.random.default_rng(0)
     for cuts in [[], range(len(text)), *np.sort(random.integers(len(text), size=(10, 30))).tolist()]:
-        scanner, reply = Scanner(markers), Reply()
+        scanner = Scanner(markers)
+        reply = Reply()
         parsing = kind.parse(scanner, reply)
         for start, stop in itertools.pairwise([0, *cuts, len(text)]):
             scanner.pending += text[start:stop]
@@ -80,7 +83,8 @@ def test_a_long_argument_arrives_as_it_is_written(name, marking, tokenizer):
 def test_a_marker_that_is_spelt_in_a_string_stays_text(name, marking, tokenizer):
     if marking == "spelt" and name in ("glm", "kimi_k3"):
         pytest.skip("only a token can end these formats' unquoted strings beyond doubt")
-    value, (before, after) = "".join(FORMATS[name].all_markers()), REPLIES[name].split("VALUE")
+    value = "".join(FORMATS[name].all_markers())
+    before, after = REPLIES[name].split("VALUE")
     tokens = tokenizer.encode(before, markers=True) + tokenizer.encode(value) + tokenizer.encode(after, markers=True)
     assert calls_of(join(pieces_of(tokenizer, tokens))) == [("note", {"text": value, "n": 12}), CALLS[1]]
 
@@ -103,10 +107,8 @@ def test_the_grammar_accepts_what_the_model_writes(name, tokenizer):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_whatever_the_grammar_allows_is_a_valid_call(marking, tokenizer, seed):
-    tools, thinks = (
-        read_tools([tool(f"f{n}", bounded_schema(2 * seed + n)) for n in (0, 1)]),
-        seed % 2 and marking != "spelt",
-    )
+    tools = read_tools([tool(f"f{n}", bounded_schema(2 * seed + n)) for n in (0, 1)])
+    thinks = seed % 2 and marking != "spelt"
     tokens = wander(tokenizer, constrain(tokenizer, tools, thinks, must_call=True, many_calls=seed % 3 == 0), seed)
     reply = join(pieces_of(tokenizer, tokens, tools, thinks))
     assert not reply.text and (len(reply.tool_calls) == 1 or (seed % 3 == 0 and reply.tool_calls))

@@ -22,8 +22,10 @@ class DeviceState(NamedTuple):
 
 
 def memory_buffers(model: Decoder, capacity: Capacity) -> DeviceState:
-    rows, int32 = model.target.mesh.rows, jnp.dtype(jnp.int32)
-    request_slots, pages = Axis("request_slots", rows * capacity.request_slots), Axis("pages", rows * capacity.pages)
+    rows = model.target.mesh.rows
+    int32 = jnp.dtype(jnp.int32)
+    request_slots = Axis("request_slots", rows * capacity.request_slots)
+    pages = Axis("pages", rows * capacity.pages)
     return DeviceState(
         model.cache_buffers(capacity),
         Buffer((request_slots, Axis("own_pages", capacity.pages_per_sequence)), int32),

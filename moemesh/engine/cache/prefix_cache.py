@@ -31,8 +31,11 @@ class PrefixCache:
     """A page that nobody uses stays in the tree until another is needed, so it counts as available."""
 
     def __init__(self, count: int, page_size: int, state_slots: range) -> None:
-        self.count, self.page_size, self._state_slots = count, page_size, state_slots
-        self._free, self._free_states = list(reversed(range(count))), list(state_slots)
+        self.count = count
+        self.page_size = page_size
+        self._state_slots = state_slots
+        self._free = list(reversed(range(count)))
+        self._free_states = list(state_slots)
         self._root = Prefix()
         # Both least recently used first. A lease lets go of children before parents, so the first is a leaf.
         self.idle: OrderedDict[Prefix, None] = OrderedDict()
@@ -44,7 +47,8 @@ class PrefixCache:
 
     def find(self, space: Hashable, tokens: list[int]) -> list[Prefix]:
         """The pages that these tokens start with."""
-        path, prefix = [], self._root
+        path = []
+        prefix = self._root
         for key in self._keys(space, tokens, 0, len(tokens)):
             if key not in prefix.children:
                 break
@@ -69,7 +73,8 @@ class PrefixCache:
         that is ending can swap it for theirs.
         """
         for key in self._keys(lease.space, tokens, len(lease.path), min(written, len(tokens))):
-            parent, index = lease.path[-1] if lease.path else lease.root, len(lease.path)
+            parent = lease.path[-1] if lease.path else lease.root
+            index = len(lease.path)
             if key not in parent.children:
                 parent.children[key] = Prefix(parent, key, lease.pages[index])
             elif is_ending:

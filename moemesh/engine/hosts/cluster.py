@@ -89,10 +89,13 @@ class Cluster:
     """With one process it has no peers, and does nothing."""
 
     def __init__(self, process: int = 0, peers: dict[int, Connection] | None = None) -> None:
-        self.process, self._peers = process, peers or {}
+        self.process = process
+        self._peers = peers or {}
         self.on_loss: Callable[[str], None] = lambda reason: None  # called on another thread
         self._inboxes = {peer: SimpleQueue[Any]() for peer in self._peers}
-        self._sending, self._losing, self._is_closed = threading.Lock(), threading.Lock(), False
+        self._sending = threading.Lock()
+        self._losing = threading.Lock()
+        self._is_closed = False
         for peer in self._peers:
             threading.Thread(target=self._listen, args=(peer,), name="moemesh-cluster", daemon=True).start()
 
@@ -103,11 +106,15 @@ class Cluster:
             return cls()
         from jax.experimental.multihost_utils import broadcast_one_to_all
 
-        coordinator, process = str(global_state.coordinator_address), jax.process_index()
-        host, is_loopback = coordinator.rpartition(":")[0], _is_loopback(coordinator)
-        listener, invitation = None, np.zeros(1 + KEY_BYTES, np.int32)
+        coordinator = str(global_state.coordinator_address)
+        process = jax.process_index()
+        host = coordinator.rpartition(":")[0]
+        is_loopback = _is_loopback(coordinator)
+        listener = None
+        invitation = np.zeros(1 + KEY_BYTES, np.int32)
         if process == 0:
-            key, count = secrets.token_bytes(KEY_BYTES), jax.process_count()
+            key = secrets.token_bytes(KEY_BYTES)
+            count = jax.process_count()
             listener = Listener(("127.0.0.1" if is_loopback else "0.0.0.0", 0), backlog=count, authkey=key)
             invitation[:] = [listener.address[1], *key]
         port, *key_bytes = broadcast_one_to_all(invitation).tolist()

@@ -35,11 +35,15 @@ def build_adapter_pool(
             f"the adapters' ranks would add up to {stops[-1]}, but there is room for {rank}; unload one, or load the "
             "model with a larger lora_rank"
         )
-    starts, shape, factors = dict(zip(adapters, [0, *stops], strict=False)), model.target.mesh, {}
+    starts = dict(zip(adapters, [0, *stops], strict=False))
+    shape = model.target.mesh
+    factors = {}
 
     def assemble(buffer: Buffer, parts: list[tuple[int, np.ndarray]]) -> jax.Array:
-        sharding, along = NamedSharding(mesh, buffer.spec), [axis.name for axis in buffer.axes].index("rank")
-        whole, shards = buffer.abstract(shape).shape, []
+        sharding = NamedSharding(mesh, buffer.spec)
+        along = [axis.name for axis in buffer.axes].index("rank")
+        whole = buffer.abstract(shape).shape
+        shards = []
         for device, index in sharding.addressable_devices_indices_map(whole).items():
             shard = np.zeros(buffer.shard_shape(shape), buffer.dtype)
             for start, part in parts:

@@ -43,9 +43,14 @@ def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.st
     `sources` [slots] says which of the tensor's matrices each slot takes, or -1. A dense weight has one slot.
     Across hosts only the first device's copy of the tensor counts.
     """
-    buffer, origin, mesh, source = binding.weight.buffer, binding.weight.origin, programs.shape, binding.source
-    axes, (height, *rest) = buffer.axes[1 if binding.experts is None else 2 :], binding.matrix_shape
-    count, (down, across) = binding.experts if binding.is_fused else 1, origin.repeats
+    buffer = binding.weight.buffer
+    origin = binding.weight.origin
+    mesh = programs.shape
+    source = binding.source
+    axes = buffer.axes[1 if binding.experts is None else 2 :]
+    height, *rest = binding.matrix_shape
+    count = binding.experts if binding.is_fused else 1
+    down, across = origin.repeats
     shape = count or 1, source.parts, -(-height // down), -(-math.prod(rest) // across)
 
     def own_block(matrix: Array) -> Array:
@@ -61,7 +66,8 @@ def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.st
         if programs.mesh.is_multi_process:
             bits = tensor.view(f"uint{8 * dtype.itemsize}")
             tensor = lax.psum(jnp.where(lax.axis_index(ALL_DEVICES) == 0, bits, 0), ALL_DEVICES).view(dtype)
-        matrices, slots = tensor.ravel()[: math.prod(shape)].reshape(shape), jnp.argsort(sources < 0)
+        matrices = tensor.ravel()[: math.prod(shape)].reshape(shape)
+        slots = jnp.argsort(sources < 0)
 
         def write_slot(index: Array, stack: Array) -> Array:
             place = (entry,) if binding.experts is None else (entry, slots[index])
@@ -71,7 +77,8 @@ def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.st
 
         return lax.fori_loop(0, (sources >= 0).sum(), write_slot, stack)
 
-    stack, slots = programs.abstract(buffer), mesh.devices if binding.experts is None else buffer.axes[1].size
+    stack = programs.abstract(buffer)
+    slots = mesh.devices if binding.experts is None else buffer.axes[1].size
     sources = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=NamedSharding(programs.mesh, P(ALL_DEVICES)))
     arguments = stack, _everywhere(programs, binding.tensor_shape, dtype), _everywhere(programs, ()), sources
     return programs.lower(write, arguments, stack.sharding, donate=(0,))

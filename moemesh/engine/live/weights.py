@@ -109,7 +109,8 @@ class LiveWeights:
 
     def discard(self) -> None:
         self.cluster.send([type(self).__name__, "_discard_as_follower"])
-        self._staged, self._scratch = None, []
+        self._staged = None
+        self._scratch = []
 
     def commit(self, on_devices: Mapping[str, jax.Array]) -> None:
         if self.cluster.process == 0:
@@ -120,7 +121,8 @@ class LiveWeights:
     @everywhere
     def move(self, layers: list[int], rows: np.ndarray) -> Any:
         """Gives these layers their rows of a new placement. The result is ready once the devices have done so."""
-        table, done = self.placement.physical_to_logical.copy(), None
+        table = self.placement.physical_to_logical.copy()
+        done = None
         try:
             for layer, row in zip(layers, rows, strict=True):
                 done = self._move_layer(layer, plan_rounds(table[layer], row, self._programs.shape.devices))
@@ -136,17 +138,16 @@ class LiveWeights:
 
     def close(self) -> None:
         self._stager.shutdown(wait=False)
-        self.arrays, self.adapter_pool, self._staged, self._experts, self._bindings = (
-            [],
-            AdapterPool({}, {}, {}),
-            None,
-            [],
-            [],
-        )
+        self.arrays = []
+        self.adapter_pool = AdapterPool({}, {}, {})
+        self._staged = None
+        self._experts = []
+        self._bindings = []
         del self.model
 
     def _move_layer(self, layer: int, rounds: np.ndarray) -> Any:
-        factors, scratch = self.adapter_pool.factors, self._scratch
+        factors = self.adapter_pool.factors
+        scratch = self._scratch
         arguments = [put(x, self._programs.replicated) for x in (np.array(layer, np.int32), rounds)]
         stacks, scratch[0], done = self._move_program()([w.get_value() for w in self._experts], scratch[0], *arguments)
         for weight, stack in zip(self._experts, stacks, strict=True):
@@ -163,10 +164,12 @@ class LiveWeights:
         self._move_program()  # compiled here, so that no step waits for it
         if self.adapter_pool.factors:
             self._adapter_move_program()
-        mesh, shape = self._programs.mesh, self._programs.shape
+        mesh = self._programs.mesh
+        shape = self._programs.shape
 
         def blank(buffer: Buffer) -> jax.Array:
-            zeros, whole = np.zeros(buffer.shard_shape(shape), buffer.dtype), buffer.abstract(shape).shape
+            zeros = np.zeros(buffer.shard_shape(shape), buffer.dtype)
+            whole = buffer.abstract(shape).shape
             return owned(jax.make_array_from_callback(whole, NamedSharding(mesh, buffer.spec), lambda _: zeros))
 
         buffers = (
@@ -260,7 +263,9 @@ class LiveWeights:
         return commit
 
     def _write(self, program: Any, binding: Binding, place: tuple[int, int], tensor: Any) -> None:
-        (entry, expert), mesh, replicated = place, self._programs.mesh, self._programs.replicated
+        entry, expert = place
+        mesh = self._programs.mesh
+        replicated = self._programs.replicated
         if binding.experts is None:
             sources = np.zeros(mesh.size, np.int32)
         else:

@@ -97,7 +97,8 @@ def load(
     limits = Limits(max_context, cache_tokens, max_batch_tokens, max_sequences, lora_rank)
     pace = eplb_rebalance_num_iterations, eplb_rebalance_layers_per_chunk
     policy = Policy(enable_eplb, *pace, eplb_min_rebalancing_utilization_threshold)
-    given, weight_type = read_placement(placement), _read_dtype(dtype)
+    given = read_placement(placement)
+    weight_type = _read_dtype(dtype)
     checks.flag("random_weights", random_weights)
     checks.flag("prefix_cache", prefix_cache)
     if quantize is not None:
@@ -125,7 +126,8 @@ def load(
         plan = planner(decoder, mesh)
         placed = _first_placement(given, decoder, plan)
         check_placement(placed, *decoder.moe_shape, shape.devices)
-        free_bytes, on_cpu = min(cluster.gather(runtime.free_memory(mesh.local_devices))), found[0].platform == "cpu"
+        free_bytes = min(cluster.gather(runtime.free_memory(mesh.local_devices)))
+        on_cpu = found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
         tokenizer = load_tokenizer(files.folder, tool_format)
         generation = GenerationConfig.read(files, config, tokenizer)

@@ -16,7 +16,8 @@ class ExpertLoad:
     """Totals only grow. A reader that wants the load since some time keeps the totals of that time."""
 
     def __init__(self, placement: Placement, experts: int, devices: int) -> None:
-        self._placement, self._devices = placement, devices
+        self._placement = placement
+        self._devices = devices
         self._by_slot = np.zeros(placement.physical_to_logical.shape, np.int64)  # under that placement
         self._by_expert = np.zeros((len(self._by_slot), experts), np.int64)  # before it
         self._utilizations: deque[float] = deque(maxlen=max(WINDOWS))
@@ -24,7 +25,8 @@ class ExpertLoad:
     def add(self, counts: NDArray, placement: Placement) -> None:
         """One step's tokens in each slot, [moe_layers, slots]."""
         if placement is not self._placement:
-            self._by_expert, self._placement = self.totals(), placement
+            self._by_expert = self.totals()
+            self._placement = placement
             self._by_slot[:] = 0
         self._by_slot += counts
         is_alone = self._devices == 1
@@ -34,7 +36,8 @@ class ExpertLoad:
 
     def totals(self) -> NDArray[np.int64]:
         """[moe_layers, experts]"""
-        totals, table = self._by_expert.copy(), self._placement.physical_to_logical
+        totals = self._by_expert.copy()
+        table = self._placement.physical_to_logical
         layers, slots = np.nonzero(table != EMPTY)
         np.add.at(totals, (layers, table[layers, slots]), self._by_slot[layers, slots])
         return totals

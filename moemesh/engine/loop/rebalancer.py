@@ -44,7 +44,8 @@ class Policy:
 
 
 def planner(model: Decoder, mesh: Mesh) -> Planner:
-    rule, hosts = model.moe.router.rule if model.moe else None, len({d.process_index for d in mesh.devices.flat})
+    rule = model.moe.router.rule if model.moe else None
+    hosts = len({d.process_index for d in mesh.devices.flat})
     groups = rule.groups if rule and rule.top_groups < rule.groups else 1
     return partial(plan_placement, devices=mesh.size, groups=groups, hosts=hosts)
 
@@ -64,8 +65,12 @@ class Rebalancer:
     """Plans on its caller's thread, or on one of its own. The engine's thread only launches the moves."""
 
     def __init__(self, worker: Worker, policy: Policy, plan: Planner, devices: int) -> None:
-        self._worker, self._policy, self._plan, self._devices = worker, policy, plan, devices
-        self._seen, self._due = worker.expert_load.totals(), policy.every_steps
+        self._worker = worker
+        self._policy = policy
+        self._plan = plan
+        self._devices = devices
+        self._seen = worker.expert_load.totals()
+        self._due = policy.every_steps
         self._thread: threading.Thread | None = None
         self.rebalances = self.moved_slots = 0
         self.error: str | None = None  # of the latest attempt
@@ -110,8 +115,10 @@ class Rebalancer:
 
     def _start_if_due(self) -> None:
         if self._worker.steps >= self._due and not (self._thread and self._thread.is_alive()):
-            totals, self._due = self._worker.expert_load.totals(), self._worker.steps + self._policy.every_steps
-            load, self._seen = totals - self._seen, totals
+            totals = self._worker.expert_load.totals()
+            self._due = self._worker.steps + self._policy.every_steps
+            load = totals - self._seen
+            self._seen = totals
             self._thread = threading.Thread(target=self._run, args=(load,), name="moemesh-rebalancer", daemon=True)
             self._thread.start()
 

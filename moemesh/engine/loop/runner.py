@@ -73,7 +73,8 @@ class Launched:
 
     def experts(self, row: int, own: slice) -> np.ndarray:
         """[tokens, moe_layers, top_k]"""
-        slots, table = np.asarray(self.trace.slots)[row, :, own], self.placement.physical_to_logical
+        slots = np.asarray(self.trace.slots)[row, :, own]
+        table = self.placement.physical_to_logical
         return table[np.arange(len(table))[:, None, None], slots].swapaxes(0, 1)
 
 
@@ -81,8 +82,12 @@ class Runner:
     """Not thread-safe: only the worker's thread calls it."""
 
     def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
-        self.weights, self.compiler, self.cluster = weights, compiler, weights.cluster
-        self._programs, self._capacity, self._rows = compiler.programs, sizes.capacity, compiler.programs.shape.rows
+        self.weights = weights
+        self.compiler = compiler
+        self.cluster = weights.cluster
+        self._programs = compiler.programs
+        self._capacity = sizes.capacity
+        self._rows = compiler.programs.shape.rows
         is_gpu = compiler.programs.kernels.static_loops
         self._buckets = make_buckets(
             sizes.step_tokens,
@@ -121,7 +126,8 @@ class Runner:
         return Launched(step, bucket, self.weights.placement, trace, counts)
 
     def sample(self, launched: Launched) -> None:
-        step, bucket = launched.step, launched.bucket
+        step = launched.step
+        bucket = launched.bucket
         if not any(len(work.decodes) or any(chunk.samples for chunk in work.chunks) for work in step):
             return  # the middle of a prompt, or a request for logits or an embedding
         biases = pack_biases(step, bucket)
@@ -177,14 +183,17 @@ class Runner:
     @everywhere
     def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> tuple[Trace, jax.Array | None]:
         bucket = self._buckets[index]
-        program, memory = self._forward_program(bucket), self._memory or self._blank_memory()
+        program = self._forward_program(bucket)
+        memory = self._memory or self._blank_memory()
         factors = self.weights.adapter_pool.factors if bucket.has_adapters else None
         self._memory, self._choice, trace, counts = program(self.weights.arrays, factors, memory, self._put(words))
         return self._gather_program(bucket)(trace) if must_gather else trace, counts
 
     @everywhere
     def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> SamplerOutput:
-        memory, choice, self._choice = self._memory, self._choice, None
+        memory = self._memory
+        choice = self._choice
+        self._choice = None
         assert memory is not None and choice is not None
         if (sequences := choice.request_slots.shape[1]) not in self._no_extras:
             shapes = self._programs.sampler_extras(sequences)

@@ -228,7 +228,8 @@ class Worker:
 
     def _bind(self, request: Request) -> None:
         """Tells a request which weights it runs on."""
-        request.weight_version, adapter_pool = self.weights.version, self.weights.adapter_pool
+        request.weight_version = self.weights.version
+        adapter_pool = self.weights.adapter_pool
         if (name := request.options.adapter) is None:
             return
         if name not in adapter_pool.adapters:
@@ -254,7 +255,8 @@ class Worker:
             step = self.scheduler.schedule(self.pause_state.lets_start)
             self.runner.copy_request_slots([row.copies for row in self.scheduler.rows])
         has_work = any(work.tokens for work in step)
-        previous, self._in_flight = self._in_flight, self.runner.launch(step) if has_work else None
+        previous = self._in_flight
+        self._in_flight = self.runner.launch(step) if has_work else None
         self._is_stalled = previous is None and self._in_flight is None
         if previous is not None:
             self._deliver(previous)
@@ -263,7 +265,8 @@ class Worker:
 
     def _deliver(self, launched: Launched) -> None:
         each_rows_tokens = launched.tokens  # waits for the step, and raises if it failed
-        self.steps, self._step_error = self.steps + 1, None
+        self.steps = self.steps + 1
+        self._step_error = None
         if launched.counts is not None:
             self.expert_load.add(launched.counts, launched.placement)
         for row, tokens in enumerate(each_rows_tokens):

@@ -294,7 +294,8 @@ def decode_bytes(model: Decoder, traffic: Traffic, experts_read: float | None = 
 
     `experts_read` is the number that a layer's tokens choose among them; by default, that of even routing.
     """
-    mesh, total = model.target.mesh, float(weight_bytes(model))
+    mesh = model.target.mesh
+    total = float(weight_bytes(model))
     if model.lm_head is not None:
         total -= model.embed_tokens.weight.buffer.shard_bytes(mesh)
     for moe in _moe_layers(model):
@@ -325,7 +326,8 @@ def exchange_bytes_per_token(model: Decoder) -> float:
     hosts = model.target.mesh.hosts
     total = 0.0
     for moe in _moe_layers(model):
-        experts, top_k = moe.router.experts, moe.router.rule.top_k
+        experts = moe.router.experts
+        top_k = moe.router.rule.top_k
         is_spared = math.comb(experts - math.ceil(experts / devices), top_k) / math.comb(experts, top_k)
         within_hosts = (devices - hosts) * (1 if model.target.exchange == PADDED else 1 - is_spared)
         rows = hosts - 1 + within_hosts  # whole buffers cross the network

@@ -121,7 +121,8 @@ def workspace_bytes(free_bytes: int) -> int:
 
 def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
     """On one GPU, or on all CPU devices together: those that hold the same shard share its memory."""
-    mesh, buffers = model.target.mesh, weight_buffers(model)
+    mesh = model.target.mesh
+    buffers = weight_buffers(model)
     if on_cpu:
         return sum(math.prod(buffer.abstract(mesh).shape) * buffer.dtype.itemsize for buffer in buffers)
     return sum(buffer.shard_bytes(mesh) for buffer in buffers)

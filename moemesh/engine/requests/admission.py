@@ -120,7 +120,8 @@ class Admission:
             reply = None if tools is None else self._reply_format(prompt, tools, answer)
             if (thinks := bool(reply and reply.thinks)) not in constraints:
                 constraints[thinks] = self._constraint(answer, reply, end_tokens)
-            constraint, max_length = constraints[thinks], min(len(prompt) + (options.max_tokens or context), context)
+            constraint = constraints[thinks]
+            max_length = min(len(prompt) + (options.max_tokens or context), context)
             for _ in range(options.n):
                 stream = self._text_stream(options, reply)
                 request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
@@ -139,7 +140,8 @@ class Admission:
         return kind(tools, thinks=kind.opens_reasoning(end), is_enforced=answer.needs_grammar)
 
     def _constraint(self, answer: Answer, reply: ToolFormat | None, end_tokens: frozenset[int]) -> Constraint | None:
-        tokenizer, vocab_size = self.prompts.tokenizer, self.prompts.vocab_size
+        tokenizer = self.prompts.tokenizer
+        vocab_size = self.prompts.vocab_size
         if tokenizer is None or (grammar := answer.write_grammar(tokenizer, reply, end_tokens, vocab_size)) is None:
             return None
         return Constraint(tokenizer, grammar, self.sampled_vocab_size, end_tokens)

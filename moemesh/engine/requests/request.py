@@ -91,7 +91,9 @@ class Generation(Request):
 
     def accept(self, token: int, launched: Any, row: int, column: int) -> bool:
         """Takes the token that was just recorded, and says whether it was the last."""
-        is_end, is_full, stream = token in self.end_tokens, len(self.tokens) == self.max_length, self.text_stream
+        is_end = token in self.end_tokens
+        is_full = len(self.tokens) == self.max_length
+        stream = self.text_stream
         if self._is_quiet and not is_end and not is_full:
             return False
         if self._logprobs is not None:
@@ -123,7 +125,8 @@ class Generation(Request):
         if stream is not None:
             piece = join([piece, stream.finish(is_complete=reason == "stop")])
         self._pieces.append(piece)
-        whole, generated = join(self._pieces), self.tokens[self.prompt_length :]
+        whole = join(self._pieces)
+        generated = self.tokens[self.prompt_length :]
         stop = (stream and stream.stop) or next((token for token in token_ids if token in self.end_tokens), None)
         reason = "stop" if stop is not None else reason
         reasoned = max((count for count, piece in enumerate(self._pieces, 1) if piece.reasoning), default=0)
@@ -170,7 +173,8 @@ class PoolingRequest(Request):
 
     def __post_init__(self) -> None:
         Request.__post_init__(self)
-        self.reads_trace, self.cache_space = True, None
+        self.reads_trace = True
+        self.cache_space = None
 
     def read(self, start: int, launched: Any, row: int, own: slice) -> bool:
         hidden = launched.hidden[row, own]

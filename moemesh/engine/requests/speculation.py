@@ -12,17 +12,20 @@ MAX_DRAFT = 63
 class Drafter:
     def __init__(self, tokens: list[int], longest: int) -> None:
         """`tokens` is the sequence's own list, which grows."""
-        self._tokens, self._longest = tokens, longest
+        self._tokens = tokens
+        self._longest = longest
         self._after = {tuple(tokens[end - NGRAM : end]): end for end in range(NGRAM, len(tokens) + 1)}
         self._source = self._matched = 0  # the text before `_source` ends as the sequence does, for this many tokens
 
     def propose(self) -> list[int]:
         """Call it after each new token. The longer a copy has run, the further it guesses."""
-        tokens, ngram = self._tokens, tuple(self._tokens[-NGRAM:])
+        tokens = self._tokens
+        ngram = tuple(self._tokens[-NGRAM:])
         if self._matched and tokens[self._source] == tokens[-1]:
             self._source, self._matched = self._source + 1, self._matched + 1
         else:
-            self._source, self._matched = self._after.get(ngram, 0), 0
+            self._source = self._after.get(ngram, 0)
+            self._matched = 0
             while (
                 self._matched < min(self._source, self._longest)
                 and tokens[self._source - self._matched - 1] == tokens[-self._matched - 1]

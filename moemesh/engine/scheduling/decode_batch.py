@@ -12,7 +12,8 @@ class DecodeBatch[S: Sequence]:
         self._page_size = page_size
         self.members: set[S] = set()
         # All by request slot.
-        self._sequences, self._is_taken = np.full(request_slots, None, object), np.zeros(request_slots, bool)
+        self._sequences = np.full(request_slots, None, object)
+        self._is_taken = np.zeros(request_slots, bool)
         self._positions = np.zeros(request_slots, np.int32)  # that the next step runs
         self._pages = np.zeros(request_slots, np.int32)
         self._limits = np.zeros(
@@ -23,11 +24,9 @@ class DecodeBatch[S: Sequence]:
         """All its tokens but the last must be cached or about to be, and a launched step must have drawn that one."""
         request_slot = sequence.request_slot
         self.members.add(sequence)
-        self._sequences[request_slot], self._is_taken[request_slot], self._positions[request_slot] = (
-            sequence,
-            True,
-            sequence.cached,
-        )
+        self._sequences[request_slot] = sequence
+        self._is_taken[request_slot] = True
+        self._positions[request_slot] = sequence.cached
         self.turn_page(sequence)
 
     def turn_page(self, sequence: S) -> None:
@@ -37,7 +36,8 @@ class DecodeBatch[S: Sequence]:
     def leave(self, sequence: S) -> None:
         request_slot = sequence.request_slot
         self.members.remove(sequence)
-        self._sequences[request_slot], self._is_taken[request_slot] = None, False
+        self._sequences[request_slot] = None
+        self._is_taken[request_slot] = False
         sequence.cached = int(self._positions[request_slot])
         sequence.in_flight = sequence.cached + 1 - len(sequence.tokens)
 

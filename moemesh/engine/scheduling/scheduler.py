@@ -23,7 +23,8 @@ class Row[S: Sequence]:
     """One data row of the mesh, with the sequences whose cache it holds."""
 
     def __init__(self, pages: PrefixCache, request_slots: int) -> None:
-        self.pages, self.free_request_slots = pages, list(reversed(range(request_slots)))
+        self.pages = pages
+        self.free_request_slots = list(reversed(range(request_slots)))
         self.running: dict[S, Lease] = {}  # oldest first
         self.decode_batch = DecodeBatch[S](request_slots, pages.page_size)  # some of those
         self.copies: list[RequestSlotCopy] = []  # that precede the step just scheduled
@@ -36,7 +37,9 @@ class Row[S: Sequence]:
         self.pages.publish(lease, sequence.tokens, sequence.cached, is_ending=True)
         self.pages.release(lease)
         self.free_request_slots.append(sequence.request_slot)
-        sequence.pages, sequence.request_slot, sequence.cached = [], NO_REQUEST_SLOT, 0
+        sequence.pages = []
+        sequence.request_slot = NO_REQUEST_SLOT
+        sequence.cached = 0
 
 
 class _Offer[S: Sequence](NamedTuple):
@@ -57,12 +60,10 @@ class Scheduler[S: Sequence]:
     def __init__(
         self, *, rows: int, pages: int, page_size: int, request_slots: int, step_tokens: int, saved_states: int = 0
     ) -> None:
-        self.page_size, self.request_slots, self.step_tokens, self._is_recurrent = (
-            page_size,
-            request_slots,
-            step_tokens,
-            saved_states,
-        )
+        self.page_size = page_size
+        self.request_slots = request_slots
+        self.step_tokens = step_tokens
+        self._is_recurrent = saved_states
         self.rows = [
             Row[S](PrefixCache(pages, page_size, range(request_slots, request_slots + saved_states)), request_slots)
             for _ in range(rows)
@@ -106,8 +107,10 @@ class Scheduler[S: Sequence]:
     def schedule(self, lets_start: Callable[[S], bool] = lambda sequence: True) -> list[Work[S]]:
         """The next step's work for each row. The step counts as launched, after each row's `copies`."""
         for row in self.rows:
-            row.copies, row.saves = row.saves, []
-        step, budgets = {}, {}
+            row.copies = row.saves
+            row.saves = []
+        step = {}
+        budgets = {}
         for row in self.rows:
             step[row], budgets[row] = self._continue_running(row)
         admitted = []
@@ -159,7 +162,8 @@ class Scheduler[S: Sequence]:
                 decode_batch.turn_page(sequence)
             else:
                 decode_batch.leave(sequence)
-        chunks, budget = [], self.step_tokens - len(decode_batch.members)
+        chunks = []
+        budget = self.step_tokens - len(decode_batch.members)
         for sequence in [sequence for sequence in row.running if sequence not in decode_batch.members]:
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
@@ -172,9 +176,11 @@ class Scheduler[S: Sequence]:
 
     def _add_drafts(self, row: Row[S], work: Work[S], budget: int) -> None:
         """Guesses take only the room that is left over."""
-        chunks, room = work.chunks, min(budget, self.request_slots - len(work.decodes) - len(work.chunks))
+        chunks = work.chunks
+        room = min(budget, self.request_slots - len(work.decodes) - len(work.chunks))
         for chunk in [chunk for chunk in chunks if chunk.sequence.drafts and chunk.stop - chunk.start == chunk.samples]:
-            sequence, stop = chunk.sequence, chunk.stop
+            sequence = chunk.sequence
+            stop = chunk.stop
             places = (len(sequence.pages) + row.pages.available) * self.page_size
             drafts = sequence.drafts[: min(room, places - stop, sequence.max_length - stop - 1)]
             row.pages.extend(row.running[sequence], -(-(stop + len(drafts)) // self.page_size) - len(sequence.pages))
@@ -208,12 +214,11 @@ class Scheduler[S: Sequence]:
         )
         if any(save.target == source for save in row.saves):
             return False
-        self._homes[sequence], row.running[sequence] = row, row.pages.lease(sequence.cache_space, path)
-        sequence.pages, sequence.request_slot, sequence.cached = (
-            row.running[sequence].pages,
-            row.free_request_slots.pop(),
-            cached,
-        )
+        self._homes[sequence] = row
+        row.running[sequence] = row.pages.lease(sequence.cache_space, path)
+        sequence.pages = row.running[sequence].pages
+        sequence.request_slot = row.free_request_slots.pop()
+        sequence.cached = cached
         if cached:
             row.copies.append(RequestSlotCopy(source, sequence.request_slot, list(sequence.pages)))
         if sequence.reused is None:
@@ -231,7 +236,9 @@ class Scheduler[S: Sequence]:
         return -(-sequence.length // self.page_size) - len(sequence.pages)
 
     def _take_chunk(self, row: Row[S], sequence: S, budget: int) -> Chunk[S]:
-        lease, start, length = row.running[sequence], sequence.cached, sequence.length
+        lease = row.running[sequence]
+        start = sequence.cached
+        length = sequence.length
         if length > len(lease.pages) * self.page_size:
             row.pages.extend(lease, self._pages_lacking(sequence))
         sequence.cached = stop = min(length, start + budget, *sequence.stops_to_save[:1])

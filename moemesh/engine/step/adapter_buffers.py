@@ -13,9 +13,13 @@ from moemesh.sharding.mesh import Axis
 
 def adapter_buffers(model: Decoder, rank: int) -> dict[str, Any]:
     """`Factors` of `Buffer`s, for each matrix."""
-    buffers, narrow, dtype = {}, Axis("rank", rank), jnp.dtype(model.target.dtype)
+    buffers = {}
+    narrow = Axis("rank", rank)
+    dtype = jnp.dtype(model.target.dtype)
     for matrix in matrices_of(model):
-        layers, (*slots, out, in_) = matrix.weight.buffer.axes[0], matrix.axes
-        a, b = Buffer((layers, *slots, narrow, in_), dtype), Buffer((layers, *slots, out, narrow), dtype)
+        layers = matrix.weight.buffer.axes[0]
+        *slots, out, in_ = matrix.axes
+        a = Buffer((layers, *slots, narrow, in_), dtype)
+        b = Buffer((layers, *slots, out, narrow), dtype)
         buffers[matrix.name] = Factors._make([a, b, Buffer((layers,), jnp.dtype(jnp.int32))])
     return buffers

@@ -15,7 +15,9 @@ UNUSED = "unused"
 
 class Compiler:
     def __init__(self, programs: Programs, progress: bool | None) -> None:
-        self.programs, self._progress, self.seconds = programs, progress, 0.0
+        self.programs = programs
+        self._progress = progress
+        self.seconds = 0.0
         self.compiled: dict[str, jax.stages.Compiled] = {}
 
     def get(self, name: str, lower: Callable[..., jax.stages.Lowered], *arguments: Any) -> jax.stages.Compiled:

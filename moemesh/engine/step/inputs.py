@@ -46,10 +46,12 @@ class Bucket:
 
         def take(*shape: int) -> Any:
             nonlocal used
-            start, used = used, used + math.prod(shape)
+            start = used
+            used = used + math.prod(shape)
             return words[start:used].reshape(shape)
 
-        tokens, each = self.tokens, self.sequences
+        tokens = self.tokens
+        each = self.sequences
         sequences = Sequences(take(), take(), take(each), take(each), take(each), take(each), take(0), take(tokens))
         batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences)
         return batch, take(each, SETTINGS_WORDS), take(each)
@@ -97,7 +99,8 @@ def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
     for place, own in given.items():
         token_ids, values = biases[place]
-        token_ids[: len(own)], values.view(np.float32)[: len(own)] = list(own), list(own.values())
+        token_ids[: len(own)] = list(own)
+        values.view(np.float32)[: len(own)] = list(own.values())
     return biases
 
 
@@ -122,37 +125,44 @@ def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Chunk[Request]]]:
 
 
 def _fill_decodes(batch: Any, decodes: Decodes[Request], page_size: int) -> None:
-    sequences, own, positions = batch.sequences, slice(len(decodes)), decodes.positions
+    sequences = batch.sequences
+    own = slice(len(decodes))
+    positions = decodes.positions
     sequences.request_slots[:], batch.places[:] = -1, -1  # for the padding
-    sequences.request_slots[own], sequences.length[own], sequences.queries[own] = (
-        decodes.request_slots,
-        positions + 1,
-        1,
-    )
+    sequences.request_slots[own] = decodes.request_slots
+    sequences.length[own] = positions + 1
+    sequences.queries[own] = 1
     sequences.first_query[own] = sequences.owners[own] = np.arange(len(decodes))
-    batch.token_ids[own], batch.positions[own] = ON_DEVICE, positions
+    batch.token_ids[own] = ON_DEVICE
+    batch.positions[own] = positions
     batch.places[own] = decodes.pages * page_size + positions % page_size
     batch.size[...] = sequences.size[...] = sequences.decodes[...] = len(decodes)
 
 
 def _add_chunks(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
     sequences, first = batch.sequences, int(batch.size)  # so far, each sequence has one token
-    own, starts = slice(first, first + len(chunks)), np.array([chunk.start for chunk in chunks])
+    own = slice(first, first + len(chunks))
+    starts = np.array([chunk.start for chunk in chunks])
     stops = sequences.length[own] = np.array([chunk.stop for chunk in chunks])
     queries = sequences.queries[own] = stops - starts
     sequences.request_slots[own] = [chunk.sequence.request_slot for chunk in chunks]
     sequences.first_query[own] = first + np.cumsum(queries) - queries
-    sequences.size[...], sequences.decodes[...] = own.stop, first + np.count_nonzero(queries == 1)
+    sequences.size[...] = own.stop
+    sequences.decodes[...] = first + np.count_nonzero(queries == 1)
 
     token_ids: list[int] = []
     pages: list[int] = []  # those that each chunk touches
     for chunk in chunks:
-        request, unseen = chunk.sequence, ON_DEVICE if chunk.draft is None else chunk.draft
+        request = chunk.sequence
+        unseen = ON_DEVICE if chunk.draft is None else chunk.draft
         token_ids += request.tokens[chunk.start : chunk.stop] or [unseen]
         pages += request.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]
-    tokens, owner = slice(first, first + len(token_ids)), np.repeat(np.arange(len(chunks)), queries)
+    tokens = slice(first, first + len(token_ids))
+    owner = np.repeat(np.arange(len(chunks)), queries)
     positions = np.arange(len(owner)) + (stops - np.cumsum(queries))[owner]
     opens_page = (positions % page_size == 0) | (positions == starts[owner])
-    batch.size[...], batch.token_ids[tokens], batch.positions[tokens] = tokens.stop, token_ids, positions
+    batch.size[...] = tokens.stop
+    batch.token_ids[tokens] = token_ids
+    batch.positions[tokens] = positions
     batch.places[tokens] = np.array(pages)[np.cumsum(opens_page) - 1] * page_size + positions % page_size
     sequences.owners[tokens] = first + owner

@@ -46,19 +46,24 @@ class Programs:
     """
 
     def __init__(self, model: Decoder, mesh: Mesh, capacity: Capacity, sampled_vocab: int, lora_rank: int = 0) -> None:
-        self.mesh, self.shape, self._sampled_vocab = mesh, model.target.mesh, sampled_vocab
+        self.mesh = mesh
+        self.shape = model.target.mesh
+        self._sampled_vocab = sampled_vocab
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.weights = [self.abstract(variable.buffer) for variable in _variables(state)]
-        self._hidden_size, self._page_size = model.hidden_size, capacity.page_size
+        self._hidden_size = model.hidden_size
+        self._page_size = capacity.page_size
         self.kernels = model.target.kernels
         self._cpu_options = cpu_options(model)
         self.usage: Usage = {}  # of the programs lowered so far
         self._buffers = memory_buffers(model, capacity)
         self.memory = jax.tree.map(self.abstract, self._buffers)
         self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, adapter_buffers(model, lora_rank))
-        self._moe_layers, self._top_k = model.moe_shape[0], model.moe.router.rule.top_k if model.moe else 0
-        self.by_row, self.replicated = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
+        self._moe_layers = model.moe_shape[0]
+        self._top_k = model.moe.router.rule.top_k if model.moe else 0
+        self.by_row = NamedSharding(mesh, P(DATA))
+        self.replicated = NamedSharding(mesh, P())
         self._trace = Trace(self.by_row, NamedSharding(mesh, P(DATA, None, TENSOR)))
         # Process 0 reads all rows' results, so across hosts each device gets a copy.
         self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
@@ -67,7 +72,8 @@ class Programs:
         """(weights, adapters' factors, memory, words) -> (memory, a `SamplerInput`, a `Trace`, each slot's tokens)"""
 
         def forward(weights: list[Array], factors: Any, memory: DeviceState, words: Array) -> tuple[Any, ...]:
-            model, (batch, settings, rank_ranges) = self.model(weights), bucket.unpack(words[0])
+            model = self.model(weights)
+            batch, settings, rank_ranges = bucket.unpack(words[0])
             sequences = batch.sequences
             adapters = factors and Adapters(factors, rank_ranges[sequences.owners])
             drawn = memory.last_tokens[sequences.request_slots]  # only decodes use it, and they come first
@@ -108,7 +114,8 @@ class Programs:
             draws = sample(choice, biases, banned, page_table, history, stages, self.kernels)
             return _set(last_tokens, choice.request_slots, draws.tokens), _as_row(draws)
 
-        logits, each = self._rows_of((sequences, self._sampled_vocab), jnp.float32), self._rows_of((sequences,))
+        logits = self._rows_of((sequences, self._sampled_vocab), jnp.float32)
+        each = self._rows_of((sequences,))
         choice = SamplerInput(logits, self._rows_of((sequences, SETTINGS_WORDS)), each, each)
         memory = self.memory.last_tokens, self.memory.page_table, self.memory.history
         arguments = *memory, choice, *self.sampler_extras(sequences)
@@ -123,7 +130,9 @@ class Programs:
         """(memory, the words of a `RequestSlotCopy`) -> memory"""
 
         def copy_request_slot(memory: DeviceState, words: Array) -> DeviceState:
-            source, target, pages = words[0, 0], words[0, 1], words[0, 2:]
+            source = words[0, 0]
+            target = words[0, 1]
+            pages = words[0, 2:]
             request_slot = jnp.maximum(target, 0)
 
             def copy_state(buffer: Buffer, states: Array) -> Array:

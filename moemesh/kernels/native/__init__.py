@@ -8,8 +8,11 @@ from pathlib import Path
 import jax
 
 LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
-GROUPED_MATMUL, PAGED_ATTENTION, ZEROS = "moemesh_grouped_matmul", "moemesh_paged_attention", "moemesh_zeros"
-AVX512, AVX2 = "native_avx512_bf16", "native_avx2"
+GROUPED_MATMUL = "moemesh_grouped_matmul"
+PAGED_ATTENTION = "moemesh_paged_attention"
+ZEROS = "moemesh_zeros"
+AVX512 = "native_avx512_bf16"
+AVX2 = "native_avx2"
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
 CODES = ("bfloat16", "fp8", "mxfp4", "int4", "int8")  # Code in matmul.h
 # Each instruction set, best first, with the type in which its matmul takes activations.

@@ -12,8 +12,11 @@ from moemesh.kernels.plan import plan_dispatch
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
 from moemesh.kernels.words import pack, unpack_own
 
-SLOTS, TOP_K, WIDTH = 896, 16, 3584
-HOSTS, DEVICES_PER_HOST = 4, 8
+SLOTS = 896
+TOP_K = 16
+WIDTH = 3584
+HOSTS = 4
+DEVICES_PER_HOST = 8
 
 
 def trials(scale: int) -> Iterator[Trial]:

@@ -48,9 +48,11 @@ def difference(got: Any, want: Any) -> float:
 
 
 def make_sequences(lengths: list[tuple[int, int]]) -> Any:
-    (queries, length), count = np.array(lengths).T, len(lengths)
+    queries, length = np.array(lengths).T
+    count = len(lengths)
     pages = np.random.default_rng(0).permutation(count * -(-length.max() // PAGE_SIZE)).reshape(count, -1)
-    request_slots, owners = np.arange(count)[::-1], np.repeat(np.arange(count), queries)
+    request_slots = np.arange(count)[::-1]
+    owners = np.repeat(np.arange(count), queries)
     fields = count, np.sum(queries == 1), np.cumsum(queries) - queries, queries, length, request_slots, pages, owners
     return Sequences._make(np.array(field, np.int32) for field in fields)
 

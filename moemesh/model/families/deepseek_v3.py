@@ -23,7 +23,8 @@ DEFAULTS = {
     "num_mtp_layers": 1,
 }
 # A multimodal checkpoint as Moonshot publishes it, and as transformers holds it.
-NESTED_BODY, NESTED_HEAD = ("language_model.model", "model.language_model"), ("language_model.lm_head", "lm_head")
+NESTED_BODY = ("language_model.model", "model.language_model")
+NESTED_HEAD = ("language_model.lm_head", "lm_head")
 
 
 def deepseek_v3(root: Scope, config: Config) -> Decoder:
@@ -50,7 +51,8 @@ def dense_then_sparse(
         kinds = config.per_layer("mlp_layer_types", among=["dense", "sparse"])
         sparse = [layer for layer in config.layers if kinds[layer] == "sparse"]
     else:
-        first, step = config.integer("first_k_dense_replace", low=0), config.integer("moe_layer_freq", default=1)
+        first = config.integer("first_k_dense_replace", low=0)
+        step = config.integer("moe_layer_freq", default=1)
         sparse = [layer for layer in config.layers[first:] if layer % step == 0]
     moe, dense = body.split_layers(config.layers, sparse)
     moe /= moe_name

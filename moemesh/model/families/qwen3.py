@@ -17,8 +17,10 @@ def qwen3(root: Scope, config: Config) -> Decoder:
 
 
 def qwen3_moe(root: Scope, config: Config) -> Decoder:
-    config, body = config.with_defaults(num_key_value_heads=4), root / "model"
-    step, dense_only = config.integer("decoder_sparse_step", default=1), config.integers("mlp_only_layers")
+    config = config.with_defaults(num_key_value_heads=4)
+    body = root / "model"
+    step = config.integer("decoder_sparse_step", default=1)
+    dense_only = config.integers("mlp_only_layers")
     sparse = [layer for layer in config.layers if layer not in dense_only and (layer + 1) % step == 0]
     moe, dense = (scope / "mlp" for scope in body.split_layers(config.layers, sparse))
     rule = RouteRule(config.integer("num_experts_per_tok"), renormalize=config.flag("norm_topk_prob", default=False))

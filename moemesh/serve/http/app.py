@@ -70,7 +70,8 @@ async def serving_http(service: Service) -> AsyncIterator[int]:
         finally:
             service.metrics.requests.labels(resource.canonical if resource else "other", status).inc()
 
-    application, settings = web.Application(middlewares=[around], client_max_size=MAX_MESSAGE_BYTES), service.settings
+    application = web.Application(middlewares=[around], client_max_size=MAX_MESSAGE_BYTES)
+    settings = service.settings
     application.add_routes(web.route(*route, partial(handler, service)) for route, handler in ROUTES.items())
     options: dict[str, Any] = {"access_log": None, "keepalive_timeout": KEEP_ALIVE_SECONDS, "shutdown_timeout": 1}
     runner = web.AppRunner(application, handler_cancellation=True, **options)
@@ -88,7 +89,8 @@ async def _answer(service: Service, request: web.Request, handler: Any) -> web.S
     too_large = LimitError(f"a request may have {MAX_MESSAGE_BYTES >> 20} MiB at most")
     try:
         if request.path != "/health":
-            resource, headers = request.match_info.route.resource, request.headers
+            resource = request.match_info.route.resource
+            headers = request.headers
             is_admin = resource is not None and resource.canonical in admin.ROUTES
             is_from_page = "Origin" in headers or "Sec-Fetch-Site" in headers
             service.authenticate(headers.get("Authorization"), is_admin=is_admin, is_from_page=is_from_page)
@@ -101,7 +103,8 @@ async def _answer(service: Service, request: web.Request, handler: Any) -> web.S
         status, body = error_body(too_large)
     except web.HTTPException as error:
         message = f"{error.reason}: {request.method} {brief(request.path)}"
-        status, body = error.status, {"error": {"message": message, "type": "invalid_request_error"}}
+        status = error.status
+        body = {"error": {"message": message, "type": "invalid_request_error"}}
     except Exception as error:
         status, body = error_body(error)
     advice = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)

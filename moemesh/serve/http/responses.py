@@ -131,7 +131,8 @@ class _ResponseWriter:
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
             **{name: body.get(name, default) for name, default in _ECHOED.items()},
         }
-        self._tokenizer, self._numbers = tokenizer, itertools.count()
+        self._tokenizer = tokenizer
+        self._numbers = itertools.count()
         self._item: Json = {}  # the one that is open
         self._key: object = None
         self._texts: list[str] = []
@@ -162,12 +163,15 @@ class _ResponseWriter:
         if self._key != (kind, number):
             yield from self._close("completed")
             self._item = {"id": f"{_KINDS[kind][0]}_{secrets.token_hex(12)}", "type": kind, **fields}
-            self._key, self._texts, self._logprobs = (kind, number), [], []
+            self._key = (kind, number)
+            self._texts = []
+            self._logprobs = []
             item = self._item | {"status": "in_progress"}
             yield self._event("output_item.added", output_index=len(self.response["output"]), item=item)
             if kind != "function_call":
                 yield self._item_event("content_part.added", part=self._part())
-        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        logprobs = self._unsent_logprobs
+        self._unsent_logprobs = []
         self._texts.append(text)
         self._logprobs += logprobs
         if text:
@@ -177,7 +181,8 @@ class _ResponseWriter:
     def _close(self, status: str) -> Iterator[Json]:
         if not self._item:
             return
-        item, text = self._item | {"status": status}, "".join(self._texts)
+        item = self._item | {"status": status}
+        text = "".join(self._texts)
         done = f"{_KINDS[item['type']][1]}.done"
         if item["type"] == "function_call":
             item["arguments"] = text

@@ -31,7 +31,8 @@ def needs_admin(method: str, request: Any) -> bool:
 
 class AdminMethods:
     def __init__(self, service: Service) -> None:
-        self._service, self._engine = service, service.engine
+        self._service = service
+        self._engine = service.engine
 
     async def GetExpertLoad(self, request: proto.ExpertLoadRequest) -> proto.Table:
         return write_table(await self._service.control(partial(self._engine.expert_load, reset=request.reset)))

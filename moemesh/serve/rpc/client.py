@@ -75,7 +75,8 @@ class Client:
             self._channel = grpc.secure_channel(address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(address, options)
-        self._address, self._metadata = address, [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._address = address
+        self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Any) -> Any:
         is_many = is_batch(prompts := as_list(prompts))
@@ -194,7 +195,8 @@ class Client:
         return f"Client({self._address!r})"
 
     def _complete(self, method: str, request: Any, is_many: bool, timeout: float | None) -> Any:
-        whole, n = list(map(wire.read_completion, self._call(method, request, timeout).completions)), request.options.n
+        whole = list(map(wire.read_completion, self._call(method, request, timeout).completions))
+        n = request.options.n
         results = whole if n <= 1 else [whole[i : i + n] for i in range(0, len(whole), n)]
         return results if is_many else results[0]
 

@@ -68,7 +68,8 @@ def write_conversation(messages: Any) -> proto.Conversation:
         if message:
             written.other_fields = json.dumps(map_strings(message, str))
         for call in calls:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            name = call["function"]["name"]
+            arguments = call["function"]["arguments"]
             text = arguments if isinstance(arguments, str) else json.dumps(arguments)
             written.tool_calls.add(id=call.get("id"), name=name, arguments=text)
     return conversation

@@ -35,7 +35,8 @@ class OwnService(AdminMethods):
                 else:
                     yield messages.write_delta(delta)
 
-    Chat, ChatStream = Generate, GenerateStream
+    Chat = Generate
+    ChatStream = GenerateStream
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.Embeddings:
         self._service.jobs.check_size(len(request.prompts))
@@ -63,7 +64,8 @@ class OwnService(AdminMethods):
         return proto.AbortResponse(found=self._service.abort(request.request_id))
 
     async def GetModelInfo(self, request: proto.Empty) -> proto.ModelInfo:
-        engine, model = self._engine, self._engine.model
+        engine = self._engine
+        model = self._engine.model
         return proto.ModelInfo(
             name=self._service.name,
             model_type=engine._description.model_type,

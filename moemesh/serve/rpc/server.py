@@ -38,7 +38,8 @@ _OPTIONS = {
 
 class _Health:
     def __init__(self, service: Service, names: list[str]) -> None:
-        self._service, self._names = service, ["", *names]
+        self._service = service
+        self._names = ["", *names]
 
     async def Check(self, request: Any) -> Any:
         if request.service not in self._names:
@@ -46,7 +47,8 @@ class _Health:
         return health_pb2.HealthCheckResponse(status="NOT_SERVING" if self._service.problem else "SERVING")
 
     async def Watch(self, request: Any) -> AsyncIterator[Any]:
-        last, unknown = None, health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        last = None
+        unknown = health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
         while True:
             if (now := await self.Check(request) if request.service in self._names else unknown) != last:
                 yield (last := now)
@@ -70,7 +72,8 @@ async def serving_grpc(service: Service) -> AsyncIterator[int]:
     }
     names = [descriptor.full_name for descriptor in (*servicers, _HEALTH, _REFLECTION)]
     servicers |= {_HEALTH: _Health(service, names), _REFLECTION: _Reflection(names)}
-    server, settings = grpc.aio.server(options=list(_OPTIONS.items())), service.settings
+    server = grpc.aio.server(options=list(_OPTIONS.items()))
+    settings = service.settings
     for descriptor, servicer in servicers.items():
         methods = [method for method in descriptor.methods if hasattr(servicer, method.name)]
         handlers = {method.name: _handler(service, method, getattr(servicer, method.name)) for method in methods}
@@ -103,7 +106,8 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
                 async with aclosing(result) as responses:
                     async for response in responses:
                         await service.jobs.wait_for_client(context.write(response))
-            result, code = None if method.server_streaming else await result, "OK"
+            result = None if method.server_streaming else await result
+            code = "OK"
             return result
         except (grpc.aio.InternalError, grpc.aio.UsageError):  # a write to a client that has left
             return None

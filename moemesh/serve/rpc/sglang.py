@@ -107,7 +107,8 @@ class SglangService:
         )
 
     async def GetServerInfo(self, request: Any) -> Any:
-        engine, stats = self._engine, await self._service.control(self._engine.stats)
+        engine = self._engine
+        stats = await self._service.control(self._engine.stats)
         response = proto.GetServerInfoResponse(
             active_requests=stats.running + stats.waiting,
             is_paused=stats.is_paused,
@@ -153,7 +154,8 @@ class SglangService:
             raise InputError(f"lora_id {brief(lora_id)} belongs to the adapter {brief(owner)}, not to {brief(name)}")
 
     def _zip_tokenizer(self) -> bytes:
-        folder, content = self._engine._description.files.folder, io.BytesIO()
+        folder = self._engine._description.files.folder
+        content = io.BytesIO()
         with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for name in DESCRIPTION_FILES:
                 if name not in (INDEX_FILE, MANIFEST_FILE) and (folder / name).exists():

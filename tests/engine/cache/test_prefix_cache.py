@@ -6,7 +6,8 @@ from tests.support import assert_close, expected, load_tiny, log_softmax
 @pytest.mark.parametrize(("model", "devices"), [("granitemoe", 1), ("kimi_linear", 2), ("glm5_next", 1)])
 def test_a_prompt_that_resumes_a_cached_prefix_gives_the_reference_logits(model, devices):
     reference = expected(model)
-    tokens, logprobs = reference["token_ids"].tolist(), log_softmax(reference["logits"])
+    tokens = reference["token_ids"].tolist()
+    logprobs = log_softmax(reference["logits"])
 
     def cached_tokens(*lengths):
         completions = engine.generate([tokens[:length] for length in lengths], max_tokens=1, logprobs=20)
@@ -28,10 +29,8 @@ def test_a_prompt_that_resumes_a_cached_prefix_gives_the_reference_logits(model,
 
 
 def test_completions_of_one_prompt_share_its_pages_and_its_penalties(engine, chat_model):
-    prompt, options = (
-        list(range(5, 69)),
-        {"n": 3, "temperature": 1, "seed": 0, "max_tokens": 9, "repetition_penalty": 9},
-    )
+    prompt = list(range(5, 69))
+    options = {"n": 3, "temperature": 1, "seed": 0, "max_tokens": 9, "repetition_penalty": 9}
     shared = engine.generate(prompt, **options)
     with load_tiny(chat_model, max_batch_tokens=64, prefix_cache=False) as plain:
         assert plain.generate(prompt, **options) == shared

@@ -39,7 +39,8 @@ OPTIONS = {"max_tokens": 9, "temperature": 1, "seed": 0, "logit_bias": {3: 2}, "
 
 @pytest.mark.slow
 def test_two_processes_give_the_tokens_of_one_and_each_opens_its_own_experts(tmp_path):
-    folder, homes = copy_model(tmp_path, "qwen3_moe"), {}
+    folder = copy_model(tmp_path, "qwen3_moe")
+    homes = {}
     tensors = read_tensors(folder)
     for path in folder.glob("*.safetensors*"):
         path.unlink()
@@ -49,7 +50,8 @@ def test_two_processes_give_the_tokens_of_one_and_each_opens_its_own_experts(tmp
     for file in set(homes.values()):
         save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
-    prompts, reference = random_prompts([1, 30, 7, 19]), expected("qwen3_moe")
+    prompts = random_prompts([1, 30, 7, 19])
+    reference = expected("qwen3_moe")
     script = f"""{LOAD}
 tokens = [completion.token_ids for completion in engine.generate({prompts}, **{OPTIONS})]
 logits = engine.logits({reference["token_ids"].tolist()}).tolist()

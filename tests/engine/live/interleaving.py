@@ -19,7 +19,8 @@ from tests.support import (
     write_tensors,
 )
 
-PROMPTS, SOURCES = [[3], [*range(20)], [*range(19), 7]], [None, "fused", "down_only"]
+PROMPTS = [[3], [*range(20)], [*range(19), 7]]
+SOURCES = [None, "fused", "down_only"]
 OPTIONS = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0}
 TENSORS = [first := read_tensors(MODELS / "granitemoe"), other_weights(first, 0)]
 
@@ -43,11 +44,15 @@ def fresh_replies(folder):
 
 
 def interleave(engine, folder, replies, seed, actions):
-    choose, weights_of, adapters = random.Random(seed), {engine.stats().weight_version: 0}, {None: 0}
-    streams, moves = [], []
+    choose = random.Random(seed)
+    weights_of = {engine.stats().weight_version: 0}
+    adapters = {None: 0}
+    streams = []
+    moves = []
 
     def generate():
-        prompt, name = choose.randrange(len(PROMPTS)), choose.choice(list(adapters))
+        prompt = choose.randrange(len(PROMPTS))
+        name = choose.choice(list(adapters))
         next(stream := engine.stream(PROMPTS[prompt], adapter=name, **OPTIONS))
         streams.append((stream, adapters[name], prompt))
 
@@ -66,7 +71,8 @@ def interleave(engine, folder, replies, seed, actions):
         weights_of[engine.update_weights(source)] = number
 
     def change_adapter():
-        name, source = choose.choice("ab"), choose.randrange(len(SOURCES))
+        name = choose.choice("ab")
+        source = choose.randrange(len(SOURCES))
         if source:
             engine.load_adapter(name, ADAPTERS / SOURCES[source])
             adapters[name] = source

@@ -107,7 +107,8 @@ def test_square_experts_in_both_of_pefts_layouts(tmp_path):
         """[experts * rank, in] and [out, rank * experts] were [experts * rank, out] and [in, rank * experts]."""
         swapped = {}
         for name in (name for name in tensors if "lora_A" in name):
-            a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+            a = tensors[name]
+            b = tensors[other := name.replace("lora_A", "lora_B")]
             swapped[name] = b.reshape(len(b), 2, 10).T.reshape(20, -1).copy()
             swapped[other] = a.reshape(10, 2, -1).T.reshape(-1, 20).copy()
         return swapped
@@ -121,7 +122,8 @@ def test_square_experts_in_both_of_pefts_layouts(tmp_path):
 def test_a_mixed_batch_equals_each_alone_and_a_replacement_drops_its_prefixes(engine):
     engine.load_adapter("a", ADAPTERS / "fused")
     engine.load_adapter("b", ADAPTERS / "down_only")
-    prompt, options = list(range(20)), {"max_tokens": 25, "ignore_eos": True, "logprobs": 0}
+    prompt = list(range(20))
+    options = {"max_tokens": 25, "ignore_eos": True, "logprobs": 0}
 
     def logprobs(completion):
         return [step.logprob for step in completion.logprobs]

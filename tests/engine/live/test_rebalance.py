@@ -25,7 +25,8 @@ LONG = {"max_tokens": 100, "ignore_eos": True, "logprobs": 5}
 
 
 def test_the_counts_and_each_tokens_experts_are_those_of_transformers(engine, tmp_path):
-    tokens, routes = expected("granitemoe")["token_ids"], np.load(ADAPTERS / "routes.npy")
+    tokens = expected("granitemoe")["token_ids"]
+    routes = np.load(ADAPTERS / "routes.npy")
     engine.rebalance(random_placement(engine, 0))
     engine.start_expert_record()
     assert (np.sort(engine.generate(tokens, max_tokens=1, return_experts=True).experts) == np.sort(routes)).all()
@@ -42,7 +43,8 @@ def test_a_rebalance_evens_the_load_and_a_second_moves_nothing(engine):
     engine.rebalance(random_placement(engine, 1))
     engine.generate([[7] * 40, [9] * 40], max_tokens=1)
     with no_compilations():
-        first, second = engine.rebalance(), engine.rebalance()
+        first = engine.rebalance()
+        second = engine.rebalance()
     assert first.utilization_before + 0.1 < first.utilization_after == second.utilization_before
     assert first.moved_slots and not second.moved_slots
     assert_matches_reference(engine, "granitemoe")
@@ -51,7 +53,8 @@ def test_a_rebalance_evens_the_load_and_a_second_moves_nothing(engine):
 def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(tmp_path):
     with load_tiny("deepseek_v3_fp8", **MESH | {"max_batch_tokens": 1}) as engine:
         engine.load_adapter("x", random_adapter(engine, tmp_path, 0))
-        want, got = engine.generate([5, 6], adapter="x", **LONG), []
+        want = engine.generate([5, 6], adapter="x", **LONG)
+        got = []
         stream = engine.stream([5, 6], adapter="x", **LONG)
         engine._worker.after_step = lambda: setattr(engine._worker.pause_state, "is_paused", True)
         for seed in range(20):
@@ -65,7 +68,8 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
 
 
 def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
-    move, steps = LiveWeights._move_layer, []
+    move = LiveWeights._move_layer
+    steps = []
     monkeypatch.setattr(LiveWeights, "_move_layer", lambda *own: steps.append(engine._worker.steps) or move(*own))
     next(stream := engine.stream([5], n=50, **LONG))
     engine.rebalance(random_placement(engine, 2))
@@ -103,10 +107,8 @@ def test_loading_with_a_version_1_record_plans_from_it():
 
 @pytest.mark.parametrize("mode", ["in_place", "retract", "abort"])
 def test_pausing(engine, mode):
-    want, stream = (
-        engine.generate([5], max_tokens=60, ignore_eos=True),
-        engine.stream([5], n=40, max_tokens=60, ignore_eos=True),
-    )
+    want = engine.generate([5], max_tokens=60, ignore_eos=True)
+    stream = engine.stream([5], n=40, max_tokens=60, ignore_eos=True)
     next(stream)
     engine.pause(mode)
     stats = engine.stats()

@@ -14,7 +14,8 @@ from moemesh.serve.settings import Settings
 from tests.serve.conftest import LOCAL
 from tests.support import ADAPTERS, MODELS, assert_matches_reference, other_weights, random_placement, read_tensors
 
-FOLDER, OPTIONS = MODELS / "granitemoe", {"max_tokens": 4, "logprobs": 0}
+FOLDER = MODELS / "granitemoe"
+OPTIONS = {"max_tokens": 4, "logprobs": 0}
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def server(engine):
 
 def test_over_grpc(engine, server, monkeypatch):
     monkeypatch.setattr(client_module, "PART_BYTES", 1000)
-    client, tensors, placement = moemesh.Client(server.grpc_address), read_tensors(FOLDER), random_placement(engine, 5)
+    client = moemesh.Client(server.grpc_address)
+    tensors = read_tensors(FOLDER)
+    placement = random_placement(engine, 5)
     client.start_expert_record()
     experts = client.generate([5, 6], max_tokens=2, return_experts=True).experts
     client.stop_expert_record()
@@ -82,7 +85,8 @@ def test_over_http(engine, server):
 
 def test_the_gateways_adapters(engine, server):
     with grpc.insecure_channel(server.grpc_address) as channel:
-        stub, names = SglangSchedulerStub(channel), {"lora_name": "a", "lora_id": "7"}
+        stub = SglangSchedulerStub(channel)
+        names = {"lora_name": "a", "lora_id": "7"}
         assert stub.LoadLoRAAdapter(
             sglang.LoadLoRAAdapterRequest(**names, lora_path=str(ADAPTERS / "fused"))
         ).loaded_lora_ids == ["7"]
@@ -108,7 +112,8 @@ def test_who_may_change_the_server(engine, monkeypatch, is_loopback, keys, sent,
     assert Settings().is_loopback and not Settings(host="0.0.0.0").is_loopback
     monkeypatch.setattr(Settings, "is_loopback", is_loopback)
     with moemesh.Server(engine, **LOCAL, **keys) as server:
-        url, headers = f"{server.url}/flush_cache", {"Authorization": f"Bearer {sent}"}
+        url = f"{server.url}/flush_cache"
+        headers = {"Authorization": f"Bearer {sent}"}
         assert requests.post(url, headers=headers).status_code == status
         assert requests.post(url, headers=headers | {"Origin": "https://example.com"}).ok == (sent == "admin")
         try:

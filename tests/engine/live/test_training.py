@@ -8,7 +8,8 @@ from safetensors.numpy import load_file
 import moemesh
 from tests.support import FIXTURES, assert_close, load_tiny, log_softmax, random_lora, random_placement, random_prompts
 
-SAMPLE, WEIGHTS = FIXTURES / "formats" / "adapter-v1", "adapter_model.safetensors"
+SAMPLE = FIXTURES / "formats" / "adapter-v1"
+WEIGHTS = "adapter_model.safetensors"
 TARGETS = ["experts", "q_proj", "k_proj", "o_proj"]
 
 
@@ -19,8 +20,10 @@ def lora(live_engine):
 
 def test_the_export_the_loss_and_the_gradients_are_what_peft_makes_of_them(engine, lora, tmp_path):
     engine.rebalance(random_placement(engine, 0))
-    params, reference = random_lora(lora, 0), np.load(SAMPLE / "gradients.npz")
-    exported, sample = load_file(lora.export(params, tmp_path / "x") / WEIGHTS), load_file(SAMPLE / WEIGHTS)
+    params = random_lora(lora, 0)
+    reference = np.load(SAMPLE / "gradients.npz")
+    exported = load_file(lora.export(params, tmp_path / "x") / WEIGHTS)
+    sample = load_file(SAMPLE / WEIGHTS)
     assert {name: x.tobytes() for name, x in exported.items()} == {name: x.tobytes() for name, x in sample.items()}
 
     tokens = np.load(SAMPLE / "expected.npz")["token_ids"].tolist()
@@ -32,7 +35,8 @@ def test_the_export_the_loss_and_the_gradients_are_what_peft_makes_of_them(engin
 
 
 def test_resumed_training_equals_uninterrupted_training_and_serves(engine, lora, tmp_path):
-    optimizer, examples = optax.adam(0.05), [([5, 6], [9, 8, 7]), ([1], [2, 2, 3, 4])]
+    optimizer = optax.adam(0.05)
+    examples = [([5, 6], [9, 8, 7]), ([1], [2, 2, 3, 4])]
 
     def train(params, state, steps):
         for _ in range(steps):
@@ -56,8 +60,10 @@ def test_resumed_training_equals_uninterrupted_training_and_serves(engine, lora,
 @pytest.mark.parametrize("model", ["deepseek_v3_fp8", "kimi_linear", "glm5_next"])
 def test_other_layers_give_the_served_loss_and_its_slope(model, tmp_path):
     with load_tiny(model, devices=2, lora_rank=2) as engine:
-        lora, (tokens,) = moemesh.Lora(engine, rank=2, targets=["experts", "kv_b_proj", "o_proj"]), random_prompts([30])
-        params, examples = random_lora(lora, 0), [(tokens[:1], tokens[1:])]
+        lora = moemesh.Lora(engine, rank=2, targets=["experts", "kv_b_proj", "o_proj"])
+        (tokens,) = random_prompts([30])
+        params = random_lora(lora, 0)
+        examples = [(tokens[:1], tokens[1:])]
         loss, gradients = lora.loss_and_gradients(params, examples)
         engine.load_adapter("x", lora.export(params, tmp_path))
         assert_close(loss, -log_softmax(engine.logits(tokens, "x"))[range(29), tokens[1:]].mean())

@@ -30,7 +30,8 @@ from tests.support import (
 
 FIRST = read_tensors(MODELS / "granitemoe")
 SECOND = other_weights(FIRST, 0)
-NORM, EXPERTS = "model.norm.weight", "model.layers.1.block_sparse_moe.input_linear.weight"
+NORM = "model.norm.weight"
+EXPERTS = "model.layers.1.block_sparse_moe.input_linear.weight"
 
 
 def bits(engine):
@@ -52,7 +53,8 @@ def full_placement(engine, seed):
 def test_after_a_rebalance_every_replica_gets_the_new_weights(engine, tmp_path, source):
     engine.rebalance(full_placement(engine, 0))
     tensors = FIRST | {name: SECOND[name] for name in (NORM, EXPERTS)} if source == "partial" else SECOND
-    want, update = fresh_bits(engine, tmp_path / "new", tensors), tmp_path / "new"
+    want = fresh_bits(engine, tmp_path / "new", tensors)
+    update = tmp_path / "new"
     if source == "converted":
         update = convert_checkpoint(update, tmp_path / "converted")
     elif source == "orbax":
@@ -80,7 +82,8 @@ def test_there_and_back_is_bit_for_bit_in_every_format(tmp_path, model):
         checkpoint.read(name, 0, array)
     second = other_weights(first, 0)
     with load_tiny(model, **MESH) as engine:
-        loaded, want = bits(engine), fresh_bits(engine, tmp_path, second, model)
+        loaded = bits(engine)
+        want = fresh_bits(engine, tmp_path, second, model)
         on_devices = jax.device_put(second)
         on_host, left_on_devices = split_arrays(on_devices)
         assert not on_host and all(left_on_devices[name] is array for name, array in on_devices.items())
@@ -93,7 +96,8 @@ def test_there_and_back_is_bit_for_bit_in_every_format(tmp_path, model):
 
 
 def test_started_requests_finish_on_the_old_weights_and_their_prefixes_are_dropped(engine):
-    prompt, options = list(range(40)), {"max_tokens": 50, "ignore_eos": True, "temperature": 3, "seed": 0}
+    prompt = list(range(40))
+    options = {"max_tokens": 50, "ignore_eos": True, "temperature": 3, "seed": 0}
     old = engine.generate(prompt, **options)
     next(stream := engine.stream(prompt, **options))
     engine.pause()
@@ -143,7 +147,9 @@ def test_an_update_holds_no_second_copy_on_the_devices_and_fifty_leak_nothing(en
 
     engine.update_weights(FIRST)
     gc.collect()
-    before, device_put, peaks = live_bytes(), jax.device_put, []
+    before = live_bytes()
+    device_put = jax.device_put
+    peaks = []
     monkeypatch.setattr(jax, "device_put", lambda *a, **k: (device_put(*a, **k), peaks.append(live_bytes()))[0])
     for number in range(50):
         engine.update_weights(SECOND if number % 2 else FIRST)

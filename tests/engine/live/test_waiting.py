@@ -17,7 +17,9 @@ from moemesh.serve.proto import moemesh_pb2 as proto
 from tests.serve.conftest import LOCAL, post_and_keep_open
 from tests.support import ADAPTERS, MODELS, random_placement, read_tensors, wait_until
 
-FOLDER, FUSED, DOWN_ONLY = MODELS / "granitemoe", ADAPTERS / "fused", ADAPTERS / "down_only"
+FOLDER = MODELS / "granitemoe"
+FUSED = ADAPTERS / "fused"
+DOWN_ONLY = ADAPTERS / "down_only"
 ENDLESS_PROMPT = 59
 UPDATE = "/update_weights_from_disk"
 
@@ -143,7 +145,8 @@ def test_waiting_updates_lock_out_nothing_and_are_dropped_with_their_callers(
     engine, server, pool, start_endless, monkeypatch
 ):
     monkeypatch.setattr(service, "MAX_CHANGES", 72)  # more than any pool has threads
-    version, endless = engine.stats().weight_version, start_endless()
+    version = engine.stats().weight_version
+    endless = start_endless()
     connections = [post_and_keep_open(server, {"model_path": str(FOLDER)}, UPDATE) for _ in range(71)]
     with moemesh.Client(server.grpc_address) as client:
         with client._calling("UpdateWeights", proto.UpdateWeightsRequest(source=str(FOLDER)), None):
@@ -186,7 +189,8 @@ def test_an_update_aborts_only_once_it_is_checked_and_even_from_behind_another(e
     def update(source, **fields):
         return requests.post(server.url + UPDATE, json={"model_path": str(source), **fields}, timeout=30).json()
 
-    version, endless = engine.stats().weight_version, start_endless()
+    version = engine.stats().weight_version
+    endless = start_endless()
     assert not update(MODELS / "qwen3_moe", abort_all_requests=True)["success"] and engine.stats().running
     patient = pool.submit(update, FOLDER, load_format="fastsafetensors")
     wait_for_changes(engine, 1)
@@ -196,7 +200,8 @@ def test_an_update_aborts_only_once_it_is_checked_and_even_from_behind_another(e
 
 
 def test_an_update_between_reading_a_prompt_and_scoring_it_fails_nothing(engine, server, monkeypatch):
-    score, version = engine._score, engine.stats().weight_version
+    score = engine._score
+    version = engine.stats().weight_version
 
     def update_first(*arguments):
         if engine.stats().weight_version == version:
@@ -211,7 +216,8 @@ def test_an_update_between_reading_a_prompt_and_scoring_it_fails_nothing(engine,
 
 
 def test_an_array_that_is_deleted_while_its_update_waits_fails_only_the_update(engine, pool, start_endless):
-    endless, array = start_endless(), jax.device_put(read_tensors(FOLDER)["model.norm.weight"])
+    endless = start_endless()
+    array = jax.device_put(read_tensors(FOLDER)["model.norm.weight"])
     update = pool.submit(engine.update_weights, {"model.norm.weight": array})
     wait_for_changes(engine, 1)
     array.delete()

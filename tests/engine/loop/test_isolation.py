@@ -13,7 +13,8 @@ from moemesh.text.grammar import Constraint
 from moemesh.text.stream import TextStream
 from tests.support import wait_until
 
-PROMPT, OPTIONS = list(range(40)), {"max_tokens": 12, "ignore_eos": True}
+PROMPT = list(range(40))
+OPTIONS = {"max_tokens": 12, "ignore_eos": True}
 
 
 class Panic(BaseException):

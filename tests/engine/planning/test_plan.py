@@ -36,7 +36,8 @@ def test_the_report_agrees_with_arithmetic_done_by_hand(capsys):
     assert report["fits"] and report["weight_bytes_per_device"] == pytest.approx(2 * 30.53e9, rel=0.001)
     cache = 64 * 1024 * 48 * 2 * 4 * 128 * 2
     assert report["needed_cache_bytes_per_device"] == pytest.approx(cache, rel=0.001)
-    experts, others = 2 * 28.99e9 * (1 - (15 / 16) ** 64), 2 * (1.54e9 - 151936 * 2048)
+    experts = 2 * 28.99e9 * (1 - (15 / 16) ** 64)
+    others = 2 * (1.54e9 - 151936 * 2048)
     assert report["memory_bound_tokens_per_second"] == pytest.approx(64 * 4.8e12 / (experts + others + cache), rel=0.01)
     assert report["exchange_bytes_per_token"] == 0
 

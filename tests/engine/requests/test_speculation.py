@@ -6,7 +6,8 @@ from tests.support import assert_close, load_tiny
 
 
 def test_guesses_grow_with_a_copy_and_pick_up_after_an_edit():
-    tokens, guesses = list(range(100, 130)), []
+    tokens = list(range(100, 130))
+    guesses = []
     drafter = Drafter(tokens, longest=5)
     for token in [*range(100, 108), 7, *range(109, 114)]:
         tokens.append(token)
@@ -17,13 +18,17 @@ def test_guesses_grow_with_a_copy_and_pick_up_after_an_edit():
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 0}, {"frequency_penalty": 0.2}], ids=str)
 def test_guessing_changes_no_output(engine, sampling):
-    prompts, options = [[5] * 9, [7, 7, 7, 7, 8] * 4], {"max_tokens": 60, "ignore_eos": True, "logprobs": 0, **sampling}
-    want, before = engine.generate(prompts, **options), engine.stats()
-    got, after = engine.generate(prompts, speculate=True, **options), engine.stats()
+    prompts = [[5] * 9, [7, 7, 7, 7, 8] * 4]
+    options = {"max_tokens": 60, "ignore_eos": True, "logprobs": 0, **sampling}
+    want = engine.generate(prompts, **options)
+    before = engine.stats()
+    got = engine.generate(prompts, speculate=True, **options)
+    after = engine.stats()
     for ours, plain in zip(got, want, strict=True):
         assert ours.token_ids == plain.token_ids
         assert_close([step.logprob for step in ours.logprobs], [step.logprob for step in plain.logprobs])
-    accepted, drafted = after.accepted_tokens - before.accepted_tokens, after.drafted_tokens - before.drafted_tokens
+    accepted = after.accepted_tokens - before.accepted_tokens
+    drafted = after.drafted_tokens - before.drafted_tokens
     assert 0 < accepted <= drafted and (accepted < drafted or not sampling)
 
 

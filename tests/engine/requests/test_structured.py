@@ -74,7 +74,8 @@ def test_the_grammar_starts_after_the_reasoning(engine, monkeypatch, thinking, f
     start, end = (engine.tokenizer.encode(marker, markers=True)[0] for marker in ("<think>", "</think>"))
     prompt = [5, start] if thinking == "by the prompt" else [5]
     monkeypatch.setattr(engine.tokenizer, "encode_chat", lambda *_: prompt)
-    schema, biases = WEATHER["function"]["parameters"], {start: -900 if thinking == "off" else 900, end: 35}
+    schema = WEATHER["function"]["parameters"]
+    biases = {start: -900 if thinking == "off" else 900, end: 35}
     asked = {"json_schema": schema} if form == "schema" else {"tools": [WEATHER], "tool_choice": "weather"}
     reply = engine.chat(MESSAGES, logit_bias=biases, **asked, **WANDER | {"temperature": 10})
     assert bool(reply.reasoning) == bool(reply.reasoning_tokens) == (thinking != "off")
@@ -109,7 +110,9 @@ def test_tools_that_cannot_fit_are_refused_before_their_schemas_are_read(engine)
 
 
 def test_a_slow_grammar_delays_only_its_own_request(engine, monkeypatch):
-    want, update, may_go_on = engine.generate("a", regex="[a-z]{30}", **WANDER), Constraint.update, threading.Event()
+    want = engine.generate("a", regex="[a-z]{30}", **WANDER)
+    update = Constraint.update
+    may_go_on = threading.Event()
 
     def slow_update(self):
         if threading.current_thread().name == "moemesh-engine" and not may_go_on.is_set():
@@ -172,7 +175,8 @@ def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path):
     with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16, one_bucket=True) as engine:
         close = engine.tokenizer.encode("<|close|>", markers=True)[0]
         for seed in range(40):
-            schema, effort = bounded_schema(seed), "low" if seed % 2 else "none"
+            schema = bounded_schema(seed)
+            effort = "low" if seed % 2 else "none"
             options = {"n": 5, "temperature": 1, "seed": seed, "logit_bias": {close: 5}, "reasoning_effort": effort}
             for reply in engine.chat(MESSAGES, json_schema=schema, **options):
                 jsonschema.validate(json.loads(reply.text), schema)

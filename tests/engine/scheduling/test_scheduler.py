@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.engine.scheduling.sequences import Chunk, Sequence
 
-PAGE_SIZE, PAGES = 4, 6
+PAGE_SIZE = 4
+PAGES = 6
 # The step at which it arrives, its prompt, its new tokens, the step at which it is cancelled, and its cache space.
 prompt = st.builds(
     lambda same, own: [0] * same + own, st.integers(0, 10), st.lists(st.integers(0, 1), min_size=1, max_size=2)
@@ -21,7 +22,8 @@ class Regular(Sequence):
 
 
 def as_chunks(work):
-    decodes, chunks = work.decodes, []
+    decodes = work.decodes
+    chunks = []
     for sequence, request_slot, position, page in zip(
         *attrgetter("sequences", "request_slots", "positions", "pages")(decodes), strict=True
     ):
@@ -46,7 +48,10 @@ class FakeDevice:
     """Keeps tokens in pages and request slots as the cache does, so one that is mixed up changes the output."""
 
     def __init__(self, is_recurrent):
-        self.places, self.page_tables, self.states, self.last_tokens = {}, {}, {}, {}
+        self.places = {}
+        self.page_tables = {}
+        self.states = {}
+        self.last_tokens = {}
         self.is_recurrent = is_recurrent
 
     def run(self, copies, chunks):
@@ -64,7 +69,8 @@ class FakeDevice:
                 self.states[sequence.request_slot] = [*(self.states[sequence.request_slot] if start else []), *tokens]
         results = []
         for chunk in chunks:
-            sequence, stop = chunk.sequence, chunk.stop
+            sequence = chunk.sequence
+            stop = chunk.stop
             table = self.page_tables[sequence.request_slot]
             spaces, context = zip(
                 *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
@@ -83,7 +89,8 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
 ):
     sizes = {"pages": PAGES, "page_size": PAGE_SIZE, "step_tokens": step_tokens, "saved_states": saved_states}
     scheduler = Scheduler(rows=rows, request_slots=request_slots, **sizes)
-    devices, in_flight = [FakeDevice(saved_states) for _ in range(rows)], []
+    devices = [FakeDevice(saved_states) for _ in range(rows)]
+    in_flight = []
     kinds = [Sequence if new in (5, 7, 10, 12) else Regular for _, _, new, _, _ in requests]
     sequences = [
         kind(list(prompt), len(prompt) + new) for kind, (_, prompt, new, _, _) in zip(kinds, requests, strict=True)
@@ -91,7 +98,8 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
     for clock in range(500):
         for sequence, (arrival, _, new, cancel, space) in zip(sequences, requests, strict=True):
             if clock == arrival:
-                sequence.cache_space, sequence.runs_ahead = space, new != 5
+                sequence.cache_space = space
+                sequence.runs_ahead = new != 5
                 scheduler.add(sequence)
             if clock == cancel:
                 scheduler.remove(sequence)
@@ -131,7 +139,8 @@ def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded(
 
 def test_a_long_prefill_does_not_hold_up_decodes():
     scheduler = Scheduler(rows=1, pages=100, page_size=4, request_slots=4, step_tokens=8)
-    short, long = Regular([0], 50), Regular([0] * 100, 101)
+    short = Regular([0], 50)
+    long = Regular([0] * 100, 101)
     scheduler.add(short)
     scheduler.add(long)
     for _ in range(5):

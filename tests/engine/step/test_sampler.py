@@ -41,7 +41,8 @@ def reference_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 def test_draws_follow_the_filtered_distribution(engine, options):
     want = reference_distribution(engine.logits(PROMPT)[-1, :TOKENIZER_SIZE], **options) * 2000
     drawn = [c.token_ids[0] for c in engine.generate(PROMPT, n=2000, max_tokens=1, seed=1, **options)]
-    counts, is_common = np.bincount(drawn, minlength=TOKENIZER_SIZE), want >= 5
+    counts = np.bincount(drawn, minlength=TOKENIZER_SIZE)
+    is_common = want >= 5
     assert is_common.sum() > 2 and not counts[want == 0].any()
     pooled = [np.append(x[is_common], x[~is_common].sum() + 1e-9) for x in (counts, want)]
     assert chisquare(*pooled).pvalue > 1e-3
