@@ -110,12 +110,9 @@ class Engine:
     def stream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> Iterator[Delta]:
         """Yields a `Delta` for each new token. Closing or dropping the iterator cancels the request."""
         given = as_list(prompt_or_messages)
-        requests = (self._admission.replies if is_conversation(given) else self._admission.continuations)(
-            [given], options
-        )
-        for request in requests:
-            request.is_streamed = True
-        return self._results(requests)
+        if is_conversation(given):
+            return self._results(self._admission.replies([given], options, is_streamed=True))
+        return self._results(self._admission.continuations([given], options, is_streamed=True))
 
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> np.ndarray:
         """float32 [tokens, vocab]: the logits that follow each token, computed by the serving step."""

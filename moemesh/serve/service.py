@@ -132,11 +132,9 @@ class Service:
         admission = self.engine._admission
 
         def build() -> list[Generation]:
-            make = admission.replies if is_chat else partial(admission.continuations, may_think=may_think)
-            requests = make(inputs, options)
-            for request in requests:
-                request.is_streamed = is_streamed
-            return requests
+            if is_chat:
+                return admission.replies(inputs, options, is_streamed=is_streamed)
+            return admission.continuations(inputs, options, is_streamed=is_streamed, may_think=may_think)
 
         return self.admit(build, self.count_sequences(inputs, options), request_id)
 

@@ -51,15 +51,19 @@ class Admission:
     is_recurrent: bool
     adapters: Callable[[], Collection[str]]
 
-    def continuations(self, prompts: Sequence[Any], given: Mapping[str, Any], *, may_think: bool = False) -> list[Any]:
+    def continuations(
+        self, prompts: Sequence[Any], given: Mapping[str, Any], *, is_streamed: bool = False, may_think: bool = False
+    ) -> list[Generation]:
         """`n` generations for each prompt. With `may_think`, the prompts are those of chats, already encoded."""
         if used := [name for name in CHAT_OPTION_NAMES if given.get(name)]:
             raise InputError(f"{used[0]} needs a list of messages, not a plain prompt")
         options = self._options(given, {"max_tokens": CONTINUATION_TOKENS})
         encoded = [self.prompts.encode(prompt) for prompt in prompts]
-        return self._generations(encoded, options, _answer_of(options), {} if may_think else None)
+        return self._generations(encoded, options, _answer_of(options), {} if may_think else None, is_streamed)
 
-    def replies(self, conversations: Sequence[Any], given: Mapping[str, Any]) -> list[Generation]:
+    def replies(
+        self, conversations: Sequence[Any], given: Mapping[str, Any], *, is_streamed: bool = False
+    ) -> list[Generation]:
         """`n` generations for each conversation."""
         chat = ChatOptions(*map(given.get, CHAT_OPTION_NAMES))
         options = self._options(given, {})
@@ -85,7 +89,7 @@ class Admission:
         variables = chat_format.options_for(chat.reasoning_effort, must_call, answer.json_schema)
         variables |= chat.template_options or {}
         encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]
-        return self._generations(encoded, options, answer, tools)
+        return self._generations(encoded, options, answer, tools, is_streamed)
 
     def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[PoolingRequest]:
         options = self._options({"adapter": adapter, "stop": []}, {})
@@ -106,7 +110,7 @@ class Admission:
         return options
 
     def _generations(
-        self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None
+        self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None, is_streamed: bool
     ) -> list[Generation]:
         """`tools` is None for a plain continuation, whose text is not parsed."""
         if self.refusal:
@@ -123,13 +127,21 @@ class Admission:
             constraint = constraints[thinks]
             max_length = min(len(prompt) + (options.max_tokens or context), context)
             for _ in range(options.n):
-                stream = self._text_stream(options, reply)
-                request = Generation(list(prompt), max_length, options, len(requests), end_tokens, stream)
-                request.constraint = constraint.copy() if constraint else None
-                request.bans = bans
-                request.cache_space = request.cache_space if self.shares_prefixes else None
-                if options.speculate and not constraint and not options.return_experts:
-                    request.drafter = Drafter(request.tokens, options.speculate)
+                tokens = list(prompt)
+                speculates = options.speculate and not constraint and not options.return_experts
+                request = Generation(
+                    tokens=tokens,
+                    max_length=max_length,
+                    options=options,
+                    index=len(requests),
+                    end_tokens=end_tokens,
+                    text_stream=self._text_stream(options, reply),
+                    is_streamed=is_streamed,
+                    constraint=constraint.copy() if constraint else None,
+                    bans=bans,
+                    drafter=Drafter(tokens, options.speculate) if speculates else None,
+                    shares_prefixes=self.shares_prefixes,
+                )
                 requests.append(request)
         return requests
 

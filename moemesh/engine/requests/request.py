@@ -30,8 +30,10 @@ class Request(Sequence):
     prompt_length: int = field(init=False)
     reads_trace: bool = field(init=False)
     settings: bytes = field(default=b"", init=False)  # for the sampler
-    constraint: Constraint | None = field(default=None, init=False)
-    bans: Bans | None = field(default=None, init=False)
+    constraint: Constraint | None = field(default=None, kw_only=True)
+    bans: Bans | None = field(default=None, kw_only=True)
+    shares_prefixes: bool = field(default=True, kw_only=True)  # whether it may use and fill the prefix cache
+    first_token_time: float | None = field(default=None, init=False)  # stays None if it samples nothing
     # These are set when it is submitted.
     emit: Emit = field(init=False, repr=False)
     rank_range: int = field(default=0, init=False)
@@ -39,7 +41,8 @@ class Request(Sequence):
 
     def __post_init__(self) -> None:
         self.prompt_length, self.reads_trace = len(self.tokens), self.options.return_experts
-        self.cache_space = None if self.reads_trace else ()  # cached pages keep no trace
+        uses_cache = self.shares_prefixes and not self.reads_trace  # cached pages keep no trace
+        self.cache_space = () if uses_cache else None
 
     def banned(self, length: int) -> np.ndarray | None:
         """uint32 [vocab / 32]: the tokens that may not follow its first `length`."""
@@ -66,7 +69,6 @@ class Generation(Request):
     is_streamed: bool = False
     masks_to_watch: int = 0
     drafter: Drafter | None = None
-    first_token_time: float | None = None
     _is_quiet: bool = False  # nobody looks at its further tokens until the end, so they are decoded together then
     _pieces: list[Piece] = field(default_factory=list)  # one for each token until then
     _experts: list[np.ndarray] = field(default_factory=list)
