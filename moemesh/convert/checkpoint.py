@@ -107,6 +107,24 @@ class Checkpoint:
         self.tensors = {name: t for name, t in self.tensors.items() if t or self._homes[name] not in self._open_files}
 
 
+def list_tensors(files: ModelFiles) -> Mapping[str, Tensor | None] | None:
+    """Lists a checkpoint's tensors without downloading any weights. An index gives only their names.
+
+    Returns None if there is no such list, as for a single file that is still on the hub.
+    """
+    if (files.folder / MANIFEST_FILE).exists():
+        return Manifest.read(files).published_tensors
+
+    file = _named_weights(files) or SINGLE_FILE
+    files.watch([file])
+    if file != INDEX_FILE and files.exists(file):
+        _, tensors = read_header(files, file)
+        return tensors
+    if file in (SINGLE_FILE, INDEX_FILE) and files.exists(INDEX_FILE):
+        return dict.fromkeys(_read_index(files))
+    return None
+
+
 def check_same_copies(samples: Sequence[Mapping[str, int]]) -> None:
     """Takes each process's `Checkpoint.samples`. Hosts with disks of their own may have different files."""
     first: dict[str, tuple[int, int]] = {}

@@ -2,15 +2,17 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 from flax import nnx
 
 from moemesh.convert.safetensors import DTYPES, Tensor
 from moemesh.convert.values import FLOATS
 from moemesh.errors import CheckpointError
 from moemesh.model.decoder import Decoder
+from moemesh.model.matrix import Matrix, matrices_of
 from moemesh.model.weights import Source, Weight
 
 PROBLEMS_SHOWN = 6
@@ -75,12 +77,50 @@ def bind_weights(model: Decoder, tensors: Mapping[str, Tensor | None] | None = N
             return 0
         return 1 + (getattr(tensors[name], "shape", None) == option.tensor_shape)
 
-    bindings = []
+    return [max(spellings, key=fit) for spellings in _spellings_of_each_weight(model)]
+
+
+def needed_tensors(model: Decoder, listed: Container[str], held: Sequence[Iterable[int]]) -> list[str]:
+    """Names the tensors that a process reads if it has the experts in `held`, which has a list for each layer.
+
+    This needs only the checkpoint's names, so it can say which files to open. Binding needs their headers too.
+    """
+    names: list[str] = []
+    for spellings in _spellings_of_each_weight(model):
+        found = [spelling for spelling in spellings if next(spelling.names()) in listed]
+        spelling = found[0] if found else spellings[0]
+        names.extend(spelling.names(held))
+    return names
+
+
+def is_quantized_as_stored(model: Decoder, tensors: Mapping[str, Tensor | None]) -> bool:
+    """Whether the model has scales for just the matrices that these tensors have them for, and of the right type."""
+    if model.target.quantization is None:
+        return True
+    stored = replace(model.target.quantization, tensors=tensors)
+    for matrix in matrices_of(model):
+        first_layer = matrix.weight.origin.layers[0]
+        names = [source.name.format(layer=first_layer, expert=0) for source in matrix.sources]
+        scale_type = stored.scale_type(names, by_default=True)
+        built_type = _type_of_stored_scales(matrix)
+        if scale_type != built_type:
+            return False
+    return True
+
+
+def _type_of_stored_scales(matrix: Matrix) -> np.dtype | None:
+    """Scales that are computed at loading are not the checkpoint's."""
+    if matrix.scales is None or matrix.scales.origin.derive:
+        return None
+    return matrix.scales.origin.dtype
+
+
+def _spellings_of_each_weight(model: Decoder) -> Iterator[list[Binding]]:
     for _, weight in nnx.iter_graph(model):
         if isinstance(weight, Weight):
-            experts = model.moe_shape[1] if weight.buffer.axes[1].name == "slots" else None
-            bindings.append(max((Binding(weight, source, experts) for source in weight.origin.sources), key=fit))
-    return bindings
+            is_routed = weight.buffer.axes[1].name == "slots"
+            experts = model.moe_shape[1] if is_routed else None
+            yield [Binding(weight, source, experts) for source in weight.origin.sources]
 
 
 def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
