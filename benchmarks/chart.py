@@ -8,7 +8,8 @@ from matplotlib import pyplot
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 rows = re.findall(r"^\| (.+?) \| (.+?) \| \*\*([\d.]+)×\*\* \| ([\d.]+)× \|", PAGE.read_text(), re.MULTILINE)
 labels = [f"{work}\nagainst {peer}".replace("`", "") for work, peer, _, _ in rows]
-ratios, targets = ([float(row[column]) for row in rows] for column in (2, 3))
+ratios = [float(ratio) for _, _, ratio, _ in rows]
+targets = [float(target) for _, _, _, target in rows]
 
 figure, ax = pyplot.subplots(figsize=(8, 0.42 * len(rows) + 1), layout="constrained")
 colours = ["#2a7ab0" if ratio >= target else "#d98e32" for ratio, target in zip(ratios, targets, strict=True)]

@@ -105,7 +105,8 @@ def main() -> None:
     results: dict[str, list[tuple[float, float]]] = {"moemesh": [], "llama.cpp": []}
     with serving(*ours) as our_url, serving(*theirs) as their_url:
         for turn in range(arguments.rounds):
-            for name, url in list(zip(results, (our_url, their_url), strict=True))[:: -1 if turn % 2 else 1]:
+            servers = [("moemesh", our_url), ("llama.cpp", their_url)]
+            for name, url in reversed(servers) if turn % 2 else servers:
                 results[name].append(asyncio.run(traffic(url, conversations(arguments.requests, turn))))
     for name, runs in results.items():
         print("{:10} {:6.1f} tokens/s, first token within {:.1f} s for 95%".format(name, *np.median(runs, 0)))

@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from engines import ENGINES
 
@@ -38,14 +39,20 @@ EDITED = """def total_price(items, tax_rate):
 """
 
 
+class Target(NamedTuple):
+    """The ratio that a phase should reach, to the fastest of the engines whose names start with one of `peers`."""
+
+    phase: str  # "prefill", "decode" or "start"
+    peers: tuple[str, ...]
+    ratio: float
+
+
 @dataclass(frozen=True)
 class Work:
-    """A target is for a phase, and is a ratio to the fastest of the engines whose names start so."""
-
     batch: int
     prompt_tokens: int
     decode_steps: int
-    targets: tuple[tuple[str, tuple[str, ...], float], ...] = ()
+    targets: tuple[Target, ...] = ()
     ours: str = "moemesh"
     question: str | None = None  # in place of prompts cut from `TEXT`
 
@@ -53,25 +60,18 @@ class Work:
 LLAMA = ("llama.cpp",)
 EITHER = ("llama.cpp", "transformers")
 PLAIN = ("moemesh/plain",)
+EDIT = f"Rename tax_rate to vat. Give only the code.\n\n{EDITED}"
+ESSAY = "Write an essay on the history of bridges."
 WORK = {
-    "batch 1": Work(1, 32, 64, (("decode", LLAMA, 1.2), ("decode", ("bandwidth",), 0.8))),
-    "batch 16": Work(16, 32, 32, (("decode", LLAMA, 1.7),)),
-    "512 tokens": Work(1, 512, 1, (("prefill", EITHER, 1.5),)),
-    "4096 tokens": Work(1, 4096, 32, (("prefill", EITHER, 1.2), ("decode", EITHER, 1.2))),
-    "int8": Work(1, 32, 64, (("decode", PLAIN, 1.3), ("decode", ("Q8_0",), 1.0)), "moemesh/int8"),
-    "speculation, editing": Work(
-        1,
-        0,
-        110,
-        (("decode", PLAIN, 1.8),),
-        "moemesh/speculate",
-        f"Rename tax_rate to vat. Give only the code.\n\n{EDITED}",
-    ),
-    "speculation, prose": Work(
-        1, 0, 160, (("decode", PLAIN, 0.97),), "moemesh/speculate", "Write an essay on the history of bridges."
-    ),
-    "2 devices": Work(16, 32, 32, (("decode", PLAIN, 0.8),), "moemesh/2 devices"),
-    "start": Work(1, 8, 0, (("start", ("transformers",), 1.0),)),
+    "batch 1": Work(1, 32, 64, (Target("decode", LLAMA, 1.2), Target("decode", ("bandwidth",), 0.8))),
+    "batch 16": Work(16, 32, 32, (Target("decode", LLAMA, 1.7),)),
+    "512 tokens": Work(1, 512, 1, (Target("prefill", EITHER, 1.5),)),
+    "4096 tokens": Work(1, 4096, 32, (Target("prefill", EITHER, 1.2), Target("decode", EITHER, 1.2))),
+    "int8": Work(1, 32, 64, (Target("decode", PLAIN, 1.3), Target("decode", ("Q8_0",), 1.0)), "moemesh/int8"),
+    "speculation, editing": Work(1, 0, 110, (Target("decode", PLAIN, 1.8),), "moemesh/speculate", EDIT),
+    "speculation, prose": Work(1, 0, 160, (Target("decode", PLAIN, 0.97),), "moemesh/speculate", ESSAY),
+    "2 devices": Work(16, 32, 32, (Target("decode", PLAIN, 0.8),), "moemesh/2 devices"),
+    "start": Work(1, 8, 0, (Target("start", ("transformers",), 1.0),)),
 }
 
 
@@ -82,7 +82,9 @@ def english_tokens(model: str, count: int) -> list[int]:
 
 class EngineProcess:
     def __init__(self, name: str, python: str, model: str, work: Work) -> None:
-        self.name, self.work, self.log = name, work, tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.name = name
+        self.work = work
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.command = [python, str(Path(__file__).with_name("engines.py")), name, model]
         self.process = None
 
@@ -93,16 +95,21 @@ class EngineProcess:
         start = time.perf_counter()
         sizes = {"SEQUENCES": str(work.batch), "CONTEXT": str(len(prompts[0]) + 256)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True}
-        self.process = self.process or subprocess.Popen(self.command, env=os.environ | sizes, **pipes)
-        print(
-            json.dumps({"prompts": prompts, "new_tokens": 1 + work.decode_steps}), file=self.process.stdin, flush=True
-        )
-        if not (reply := json.loads(self.process.stdout.readline() or "{}")):
+        if self.process is None:
+            self.process = subprocess.Popen(self.command, env=os.environ | sizes, **pipes)
+
+        request = json.dumps({"prompts": prompts, "new_tokens": 1 + work.decode_steps})
+        print(request, file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
             self.log.seek(0)
             raise SystemExit(f"{self.name} failed:\n{self.log.read()[-2000:]}")
-        done = {"prefill": work.batch * len(prompts[0]), "decode": work.batch * work.decode_steps}
-        speeds = {phase: count / reply[phase] for phase, count in done.items()} | {
-            "start": 1 / (time.perf_counter() - start)
+
+        reply = json.loads(line)
+        speeds = {
+            "prefill": work.batch * len(prompts[0]) / reply["prefill"],
+            "decode": work.batch * work.decode_steps / reply["decode"],
+            "start": 1 / (time.perf_counter() - start),
         }
         if not work.decode_steps:
             self.close()
@@ -124,19 +131,43 @@ def measure(title: str, work: Work, engines: list[EngineProcess], prompts: list[
             runs[engine.name].append(engine.run(prompts))
     print(f"\n{title}: {work.ours} ran on {runs[work.ours][-1]['kernels']}")
 
-    for phase in dict.fromkeys(phase for phase, _, _ in work.targets):
+    for phase in dict.fromkeys(target.phase for target in work.targets):
         print(f"\n{title}, {phase}: median (slowest, fastest) {'starts' if phase == 'start' else 'tokens'}/s")
         speeds = {name: [run[phase] for run in own] for name, own in runs.items()}
         for name, own in speeds.items():
             same = sum(a == b for a, b in zip(first[name], first[work.ours], strict=False))
             figures = f"{statistics.median(own):8.2f} ({min(own):.2f}, {max(own):.2f})"
-            print(f"  {name:22}{figures:30}", f"first token agrees in {same} of {work.batch}" * bool(first[name]))
-        for _, peers, target in (target for target in work.targets if target[0] == phase):
-            if best := max(
-                (n for n in speeds if n.startswith(peers)), key=lambda n: statistics.median(speeds[n]), default=""
-            ):
-                ratio = statistics.median(a / b for a, b in zip(speeds[work.ours], speeds[best], strict=True))
-                print(f"  {ratio:.2f}x {best}; the target is {target}x", flush=True)
+            agreement = f"first token agrees in {same} of {work.batch}" if first[name] else ""
+            print(f"  {name:22}{figures:30}", agreement)
+        for target in work.targets:
+            if target.phase == phase:
+                print_ratio(work.ours, speeds, target)
+
+
+def print_ratio(ours: str, speeds: dict[str, list[float]], target: Target) -> None:
+    peers = [name for name in speeds if name.startswith(target.peers)]
+    if not peers:
+        return
+    best = max(peers, key=lambda name: statistics.median(speeds[name]))
+    ratio = statistics.median(a / b for a, b in zip(speeds[ours], speeds[best], strict=True))
+    print(f"  {ratio:.2f}x {best}; the target is {target.ratio}x", flush=True)
+
+
+def prompts_for(work: Work, model: str) -> list[list[int]]:
+    if work.question:
+        tokenizer = load_tokenizer(ModelFiles.find(model).folder)
+        return [tokenizer.encode_chat([{"role": "user", "content": work.question}])]
+    size = work.prompt_tokens
+    text = english_tokens(model, work.batch * size)
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def engines_for(work: Work, without: tuple[str, ...]) -> list[str]:
+    """Ours, and then those that its targets name."""
+    names = [work.ours]
+    for target in work.targets:
+        names += [name for name in ENGINES if name.startswith(target.peers) and "random" not in name]
+    return [name for name in dict.fromkeys(names) if not name.startswith(without)]
 
 
 def main() -> None:
@@ -151,25 +182,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     peers = {"transformers": arguments.model, "llama.cpp": arguments.gguf, "Q8_0": arguments.q8_gguf}
-    tokenizer = load_tokenizer(ModelFiles.find(arguments.model).folder)
-    for title, work in ((title, WORK[title]) for title in arguments.work):
-        text = english_tokens(arguments.model, work.batch * work.prompt_tokens)
-        size = work.prompt_tokens
-        prompts = [text[i * size : (i + 1) * size] for i in range(work.batch)]
-        prompts = [tokenizer.encode_chat([{"role": "user", "content": work.question}])] if work.question else prompts
-        wanted = tuple(start for _, starts, _ in work.targets for start in starts)
+    for title in arguments.work:
+        work = WORK[title]
         with ExitStack() as stack:
             engines = []
-            for name in [work.ours, *(name for name in ENGINES if name.startswith(wanted) and "random" not in name)]:
-                if name.startswith(tuple(arguments.without)):
-                    continue
+            for name in engines_for(work, tuple(arguments.without)):
                 kind = name.partition("/")[0]
-                python, model = (
-                    (arguments.peer_python, peers[kind]) if kind in peers else (sys.executable, arguments.model)
-                )
+                python = arguments.peer_python if kind in peers else sys.executable
+                model = peers.get(kind, arguments.model)
                 if python and model:
                     engines.append(stack.enter_context(closing(EngineProcess(name, python, model, work))))
-            measure(title, work, engines, prompts, arguments.rounds)
+            measure(title, work, engines, prompts_for(work, arguments.model), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,17 @@ def transformers_engine(model: str, experts: str, random_weights: bool = False) 
     else:
         network = models.from_pretrained(model, **settings)
 
+    def mark(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not _marks:
+            scores[0, 0].item()  # waits for the device
+            mark_first_token()
+        return scores
+
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         ids = torch.tensor(prompts, device=network.device)
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-        marker = [lambda _, scores: (scores[0, 0].item(), mark_first_token(), scores)[-1] if not _marks else scores]
         output = network.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=marker, **lengths
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=[mark], **lengths
         )
         return output[:, -new_tokens:].tolist()
 
@@ -106,7 +111,7 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
         for sequence, run in enumerate(runs):
             for offset, token in enumerate(run):
                 row = batch.n_tokens
-                batch.n_tokens = batch.n_tokens + 1
+                batch.n_tokens += 1
                 batch.token[row] = token
                 batch.pos[row] = start + offset
                 batch.logits[row] = offset == len(run) - 1

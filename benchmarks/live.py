@@ -3,8 +3,8 @@
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from compare import english_tokens
@@ -14,7 +14,7 @@ from moemesh.defaults import DEFAULT_MODEL
 from moemesh.sharding import plan_placement
 
 
-def seconds(function: Any, *arguments: Any, **options: Any) -> tuple[Any, float]:
+def seconds[**P, T](function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> tuple[T, float]:
     start = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - start
 

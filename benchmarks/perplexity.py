@@ -18,11 +18,8 @@ for quantize in (None, "int8"):
         for kind, text in texts.items():
             tokens = engine.tokenizer.encode(text)[:TOKENS]
             logits = engine.logits(tokens[:-1])
-            losses = (
-                np.log(np.exp(logits - logits.max(1, keepdims=True)).sum(1))
-                + logits.max(1)
-                - logits[range(len(logits)), tokens[1:]]
-            )
+            logits -= logits.max(1, keepdims=True)
+            losses = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
             perplexities[kind, quantize] = np.exp(losses.mean())
 for kind in texts:
     plain = perplexities[kind, None]

@@ -45,10 +45,12 @@ def main() -> None:
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     milliseconds = Counter()
     calls = Counter()
-    for event in (e for plane in profile.planes for line in plane.lines if "XLA" in line.name for e in line.events):
-        if not NOT_WORK.match(event.name):
-            milliseconds[event.name] += event.duration_ns / 1e6
-            calls[event.name] += 1
+    for plane in profile.planes:
+        for line in plane.lines:
+            for event in line.events:
+                if "XLA" in line.name and not NOT_WORK.match(event.name):
+                    milliseconds[event.name] += event.duration_ns / 1e6
+                    calls[event.name] += 1
     print(f"{milliseconds.total():9.1f} ms in {calls.total()} operations")
     for name, spent in milliseconds.most_common(arguments.top):
         print(f"{spent:9.1f} ms {calls[name]:6} x {name}")

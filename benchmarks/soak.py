@@ -78,7 +78,10 @@ class Clients:
     async def abandoned(self) -> None:
         request = asyncio.create_task(self.whole())
         await asyncio.sleep(self.random.random())
-        await request if request.done() else request.cancel()
+        if request.done():
+            await request
+        else:
+            request.cancel()
 
     async def cancelled(self) -> None:
         call = self.stream(proto.GenerateRequest(prompts=[{"text": self.prompt()}], options={"ignore_eos": True}))
@@ -97,7 +100,8 @@ async def soak(server: moemesh.Server, clients: int, requests: int) -> tuple[Cou
 
         async def client() -> None:
             for ticket in tickets:
-                await (kind := mix.random.choice(mix.kinds))()
+                kind = mix.random.choice(mix.kinds)
+                await kind()
                 made[kind.__name__] += 1
                 if ticket % max(requests // 10, 1) == 0:
                     gc.collect()

@@ -1,5 +1,6 @@
 """The benchmarks run, at their smallest. Nothing here judges a time."""
 
+import ast
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,11 @@ def test_the_gpu_benchmark_runs_scaled_down():
 def test_the_soak_runs_scaled_down():
     result = run_python(BENCHMARKS / "soak.py", "--clients", "32", "--requests", "300")
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda path: path.stem)
+def test_what_a_benchmark_imports_from_moemesh_exists(script):
+    """Most need peers or a real model, so nothing else would notice a rename."""
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("moemesh"):
+            exec(ast.unparse(node), {})
