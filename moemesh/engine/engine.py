@@ -15,8 +15,8 @@ from moemesh import checks
 from moemesh.convert.hub import ModelFiles
 from moemesh.convert.updates import split_arrays
 from moemesh.engine.live.changes import Change
-from moemesh.engine.loop.rebalancer import Rebalancer, read_placement
 from moemesh.engine.loop.worker import Worker
+from moemesh.engine.operations.rebalancer import Rebalancer, read_placement
 from moemesh.engine.requests.admission import POOLINGS, Admission
 from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
 from moemesh.engine.requests.request import Generation, PoolingRequest, Request, is_last

@@ -26,9 +26,9 @@ from moemesh.engine.engine import Description, Engine
 from moemesh.engine.hosts.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loop.expert_load import ExpertLoad
-from moemesh.engine.loop.rebalancer import Planner, Policy, Rebalancer, planner, read_placement
 from moemesh.engine.loop.runner import Runner
 from moemesh.engine.loop.worker import Worker
+from moemesh.engine.operations.rebalancer import Planner, Policy, Rebalancer, planner, read_placement
 from moemesh.engine.planning.sizing import Limits, choose_sizes
 from moemesh.engine.requests.admission import Admission
 from moemesh.engine.requests.generation_config import GenerationConfig
