@@ -13,8 +13,9 @@ from moemesh.diagnostics.report import Machine, Report
 from moemesh.diagnostics.selftest import MOST_CHILDREN, Ceilings, measure_ceilings
 from moemesh.diagnostics.shapes import QWEN3_30B_A3B, Fields
 from moemesh.diagnostics.speed import Stopwatch, standard_loads
-from moemesh.engine.runtime import devices as runtime
 from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE, Child, ChildError
+from moemesh.engine.runtime.compile_cache import enable_compilation_cache
+from moemesh.engine.runtime.devices import find_devices, gpu_advice
 from moemesh.engine.trials.pool import Result, TrialPool, spare_children
 from moemesh.engine.trials.startup import Passes, fingerprint
 from moemesh.errors import MoemeshError
@@ -36,7 +37,7 @@ class Probe:
     """Looks at the first device, from a child."""
 
     def machine(self) -> Machine:
-        (device,) = runtime.find_devices(1)
+        (device,) = find_devices(1)
         versions = select_kernels(device, "bfloat16").versions
         return Machine(device.device_kind, device.platform, jax.__version__, fingerprint(device), versions)
 
@@ -53,7 +54,7 @@ class GpuCheck:
     tell: Callable[[str], object] = print
 
     def run(self) -> None:
-        runtime.enable_compilation_cache()
+        enable_compilation_cache()
         machine = self._look()
         self._try_at_start_up(machine)
         with ThreadPoolExecutor() as threads:  # these stages mostly compile
@@ -72,7 +73,7 @@ class GpuCheck:
                 child.create(Probe)
                 machine = child.call(Probe.machine, seconds=CALL_SECONDS)
                 if machine.platform != "gpu" and not self.is_small:
-                    advice = runtime.gpu_advice() or "Use --small for a scaled-down check"
+                    advice = gpu_advice() or "Use --small for a scaled-down check"
                     raise MoemeshError(f"JAX finds no GPU. {advice}")
                 self.report.machine = machine
                 with self._stage("ceilings"):

@@ -34,7 +34,9 @@ from moemesh.engine.requests.admission import Admission
 from moemesh.engine.requests.generation_config import GenerationConfig
 from moemesh.engine.requests.options import NO_SPECULATION, check_options
 from moemesh.engine.requests.prompts import PromptEncoder
-from moemesh.engine.runtime import devices as runtime
+from moemesh.engine.runtime.compile_cache import enable_compilation_cache
+from moemesh.engine.runtime.devices import find_devices
+from moemesh.engine.runtime.memory import free_memory
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.engine.step.batch_invariance import has_indexer
 from moemesh.engine.step.compiler import Compiler
@@ -104,12 +106,12 @@ def load(
     if quantize is not None:
         checks.choice("quantize", quantize, ["int8"])
     checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
-    found = runtime.find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
+    found = find_devices(devices, Hosts(coordinator, num_processes, process_id, detect_cluster).join())
     shape = MeshShape(len(found), checks.integer("tp", tp, 1), hosts=len({d.process_index for d in found}))
     if checks.choice("exchange", exchange, EXCHANGES) != PADDED and not has_ragged_collective(found[0]):
         raise InputError(f"exchange={exchange!r} needs GPUs; on {found[0].platform} use {PADDED!r}")
     mesh = shape.build(found)
-    runtime.enable_compilation_cache()
+    enable_compilation_cache()
 
     with Cluster.connect() as cluster:
         access = Access(model, revision, storage_options, progress)
@@ -126,7 +128,7 @@ def load(
         plan = planner(decoder, mesh)
         placed = _first_placement(given, decoder, plan)
         check_placement(placed, *decoder.moe_shape, shape.devices)
-        free_bytes = min(cluster.gather(runtime.free_memory(mesh.local_devices)))
+        free_bytes = min(cluster.gather(free_memory(mesh.local_devices)))
         on_cpu = found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
         tokenizer = load_tokenizer(files.folder, tool_format)

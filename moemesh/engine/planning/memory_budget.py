@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from moemesh.engine.planning import sizing
-from moemesh.engine.runtime.devices import gpu_memory_fraction
+from moemesh.engine.runtime.memory import gpu_memory_fraction
 from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
 

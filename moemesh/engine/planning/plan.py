@@ -21,7 +21,7 @@ from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes
 from moemesh.engine.planning.step_counts import Counts, count_program
 from moemesh.engine.planning.xla_dump import compile_and_dump
-from moemesh.engine.runtime import devices as runtime
+from moemesh.engine.runtime.devices import MAX_DEVICES
 from moemesh.engine.runtime.gpus import GPUS, GPUS_PER_HOST, Gpu, absent_gpus
 from moemesh.engine.step.inputs import SMALLEST_GPU_BUCKET, make_buckets
 from moemesh.engine.step.programs import Programs
@@ -345,7 +345,7 @@ def _choose_mesh(
 ) -> Plan:
     """The fewest devices that fit, as whole hosts or part of one, and the best `tp` on them."""
     if tp is not None:
-        checks.integer("tp", tp, 1, runtime.MAX_DEVICES)
+        checks.integer("tp", tp, 1, MAX_DEVICES)
 
     def forecast_on(count: int, size: int) -> Plan | None:
         hosts = count // GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else 1
@@ -360,7 +360,7 @@ def _choose_mesh(
         return [forecast for size in sizes if (forecast := forecast_on(count, size))]
 
     if devices is not None:
-        checks.integer("devices", devices, 1, runtime.MAX_DEVICES)
+        checks.integer("devices", devices, 1, MAX_DEVICES)
         return _best(forecasts_on(devices, [tp] if tp else _tensor_sizes(devices)))
 
     counts = [1, 2, 4, *range(GPUS_PER_HOST, MOST_DEVICES_TRIED + 1, GPUS_PER_HOST)]

@@ -1,14 +1,16 @@
-"""The folder in which compiled programs are kept from one start to the next.
+"""Keeps compiled programs in a folder, from one start to the next.
 
-It stands in for JAX's own store. With a size limit, that one reads every entry at each write, under a lock. Without
-one, it lets a process read what another is still writing. And it never replaces an entry that is damaged.
+`ProgramCache` stands in for JAX's own store. With a size limit, that one reads every entry at each write, under a
+lock. Without one, it lets a process read what another is still writing. And it never replaces a damaged entry.
 """
 
+import logging
 import os
 import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from jax._src import compilation_cache
@@ -21,6 +23,42 @@ SHARE_AFTER_PRUNING = 0.9  # so that many writes pass before the next pruning
 CHECKSUM_BYTES = 4
 
 _open_jax_cache = compilation_cache.get_file_cache
+
+logger = logging.getLogger(__name__)
+
+
+def enable_compilation_cache() -> None:
+    """Turns on JAX's persistent cache. Whatever the user has set for it stays as it is."""
+    if not jax.config.jax_enable_compilation_cache:
+        return
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.jax_compilation_cache_dir:
+        replace_damaged_programs()
+        return
+
+    try:
+        folder = _cache_home().expanduser() / "programs"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiled programs will not be kept (%s); set MOEMESH_CACHE to a folder you can write.", error)
+        return
+    keep_programs_in(folder)
+
+
+def _cache_home() -> Path:
+    if chosen := os.environ.get("MOEMESH_CACHE"):
+        return Path(chosen)
+    user_caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(user_caches, "moemesh")
+
+
+class _Entry(NamedTuple):
+    """A file in the cache. Entries sort with the least recently used first."""
+
+    last_used_ns: int
+    name: str
+    charge: int  # the bytes that it counts for
 
 
 class ProgramCache(CacheInterface):
@@ -61,20 +99,26 @@ class ProgramCache(CacheInterface):
 
     def _prune(self) -> None:
         """Removes the programs that were used longest ago."""
-        files = []
-        for entry in os.scandir(self._path):
-            with suppress(FileNotFoundError):
-                if entry.is_file():  # the kernels' trials have a folder here
-                    files.append((entry.stat().st_mtime_ns, entry.name, self._charge(entry.stat().st_size)))
-        used = sum(size for _, _, size in files)
-        for _, name, size in sorted(files):
+        entries = self._entries()
+        used = sum(entry.charge for entry in entries)
+        for entry in sorted(entries):
             if used <= SHARE_AFTER_PRUNING * self._limit:
                 break
-            (self._path / name).unlink(missing_ok=True)
-            used -= size
+            (self._path / entry.name).unlink(missing_ok=True)
+            used -= entry.charge
         self._room = self._limit - used
 
+    def _entries(self) -> list[_Entry]:
+        entries = []
+        for file in os.scandir(self._path):
+            with suppress(FileNotFoundError):  # another process has just pruned it
+                if file.is_file():  # the kernels' trials have a folder here
+                    status = file.stat()
+                    entries.append(_Entry(status.st_mtime_ns, file.name, self._charge(status.st_size)))
+        return entries
+
     def _charge(self, size: int) -> int:
+        """Small programs count for more than their size, so that the folder holds at most `MAX_ENTRIES`."""
         return max(size, self._limit // MAX_ENTRIES)
 
 
@@ -96,10 +140,16 @@ class ReplacingCache(CacheInterface):
 
 
 def keep_programs_in(folder: Path) -> None:
-    """JAX has no setting for another store. Any other folder that it is given later still gets its own."""
+    """Makes JAX keep its programs in a `ProgramCache` in this folder.
+
+    JAX has no setting for another store, so this replaces the function that opens one. Any other folder that JAX is
+    given later still gets JAX's own store.
+    """
 
     def open_cache(path: str) -> tuple[CacheInterface, str] | None:
-        return (ProgramCache(folder), path) if path == str(folder) else _open_replacing_cache(path)
+        if path == str(folder):
+            return ProgramCache(folder), path
+        return _open_replacing_cache(path)
 
     # XLA would keep its autotuning here too, with no limit, and fail to compile if one of those files were damaged.
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
@@ -110,7 +160,7 @@ def keep_programs_in(folder: Path) -> None:
 
 
 def replace_damaged_programs() -> None:
-    """In the folder that the user gave to JAX."""
+    """Makes JAX overwrite the entries that it cannot read, in the folder that the user gave to it."""
     if compilation_cache.get_file_cache is _open_jax_cache:
         compilation_cache.get_file_cache = _open_replacing_cache
         compilation_cache.reset_cache()
@@ -118,8 +168,11 @@ def replace_damaged_programs() -> None:
 
 def _open_replacing_cache(path: str) -> tuple[CacheInterface, str] | None:
     opened = _open_jax_cache(path)
-    if opened and isinstance(opened[0], LRUCache):
-        return ReplacingCache(opened[0]), opened[1]
+    if opened is None:
+        return None
+    store, opened_path = opened
+    if isinstance(store, LRUCache):
+        return ReplacingCache(store), opened_path
     return opened
 
 

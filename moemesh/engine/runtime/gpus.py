@@ -1,7 +1,9 @@
 """The GPUs that moemesh can plan for, and stand-ins for them that exist only for the compiler."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+
+import jax
 
 from moemesh.errors import MoemeshError
 
@@ -62,12 +64,13 @@ gpu_device_info {{
 }}"""
 
 
-def absent_gpus(count: int, gpu: Gpu = GPUS["h100"]) -> list[Any]:
+def absent_gpus(count: int, gpu: Gpu = GPUS["h100"]) -> list[jax.Device]:
     """Devices that programs can be compiled for, but not run on. They need no driver."""
     from jax.experimental import topologies
 
     # XLA's partitions, hosts in each, and GPUs in each. NVLink joins all the GPUs of a partition.
-    topology = f"{-(-count // GPUS_PER_HOST)}x1x{min(count, GPUS_PER_HOST)}"
+    partitions = math.ceil(count / GPUS_PER_HOST)
+    topology = f"{partitions}x1x{min(count, GPUS_PER_HOST)}"
     target = _TARGET.format(
         gpu=gpu,
         chip=gpu.chip,

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 import moemesh
 from moemesh.engine.engine import Engine
 from moemesh.engine.results import Stats
-from moemesh.engine.runtime.devices import bytes_per_device
+from moemesh.engine.runtime.memory import bytes_per_device
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 THROUGHPUT_SECONDS = 1.0  # of work, at least, over which the throughput is taken

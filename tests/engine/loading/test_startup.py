@@ -9,7 +9,7 @@ import pytest
 
 from moemesh import CapacityError, InputError
 from moemesh.engine.planning.sizing import Limits, choose_sizes
-from moemesh.engine.runtime import devices as runtime
+from moemesh.engine.runtime import devices, memory
 from moemesh.files import read_json_object
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
@@ -74,12 +74,12 @@ print(engine.stats().kernels["grouped_matmul"], tokens)
 @pytest.mark.parametrize(("driver", "extra"), [("550.54.15", "cuda12"), ("580.65.06", "cuda13")])
 def test_an_unusable_gpu_names_the_extra_to_install(tmp_path, monkeypatch, caplog, driver, extra):
     (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Mar  5 2024\n")
-    monkeypatch.setattr(runtime, "NVIDIA_DRIVER", tmp_path / "version")
-    runtime.find_devices(1)
+    monkeypatch.setattr(devices, "NVIDIA_DRIVER", tmp_path / "version")
+    devices.find_devices(1)
     assert not caplog.text  # CPU was asked for
     jax.config.update("jax_platforms", "")
     try:
-        runtime.find_devices(1)
+        devices.find_devices(1)
     finally:
         jax.config.update("jax_platforms", "cpu")
     assert f"[{extra}]" in caplog.text
@@ -111,22 +111,22 @@ def fake_gpu(stats, kind="NVIDIA H100 80GB HBM3", **attributes):
 )
 def test_a_gpus_free_memory_with_whatever_its_allocator_reports(device, free, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
-    assert runtime.free_memory([device]) == free
+    assert memory.free_memory([device]) == free
 
 
 def test_without_statistics_the_arrays_on_a_device_are_counted(monkeypatch):
     first, second = jax.devices()[:2]
     arrays = [jax.device_put(np.zeros(size, np.int32), device) for size, device in ((75, first), (10, second))]
     monkeypatch.setattr(jax, "live_arrays", lambda: arrays)
-    monkeypatch.setattr(runtime, "_card_memory", lambda _: 1000)
+    monkeypatch.setattr(memory, "_card_memory", lambda _: 1000)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "1")
     assert first.memory_stats() is None
-    assert runtime._free_gpu_memory(first) == 700
+    assert memory._free_gpu_memory(first) == 700
 
 
 def test_a_gpu_of_unknown_size_is_refused_with_the_remedy():
     with pytest.raises(InputError, match=r"NVIDIA L4 .* XLA_PYTHON_CLIENT_ALLOCATOR"):
-        runtime.free_memory([fake_gpu(None, "NVIDIA L4")])
+        memory.free_memory([fake_gpu(None, "NVIDIA L4")])
 
 
 def test_progress_bars(capsys):

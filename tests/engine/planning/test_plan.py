@@ -14,8 +14,7 @@ from moemesh.convert.hub import ModelFiles
 from moemesh.diagnostics.shapes import MXFP4_EXPERTS
 from moemesh.engine.planning.plan import Plan, Traffic, plan
 from moemesh.engine.planning.sizing import Limits, choose_sizes, weight_bytes
-from moemesh.engine.runtime import devices as runtime
-from moemesh.engine.runtime.gpus import GPUS
+from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION, GPUS
 from moemesh.engine.step.programs import weights
 from moemesh.model.config import Config
 from moemesh.model.weights import Target
@@ -241,7 +240,7 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
             # Only the sampler's, over a long history. One among the layers would make the counts above too low.
             assert figures["loops_of_unknown_length"] == 1
         assert "mosaic_gpu" in text and re.search(r" all-to-all(-start)?\(", text)
-        assert figures["peak_bytes"] < GPUS[gpu].memory * runtime.GPU_MEMORY_FRACTION
+        assert figures["peak_bytes"] < GPUS[gpu].memory * GPU_MEMORY_FRACTION
         assert figures["weight_bytes"] == pytest.approx(weight_bytes(forecast.model), rel=0.02)
         # Four layers of one projection: far less than a stack of experts or the cache, and more than any activation.
         large = large_results(text, 4 * math.prod(stack[1:]))

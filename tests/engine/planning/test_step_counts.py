@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh.engine.planning.step_counts import Counts, count_program, first_group
 from moemesh.engine.planning.xla_dump import Instruction, compile_and_dump
-from moemesh.engine.runtime import devices as runtime
+from moemesh.engine.runtime.compile_cache import enable_compilation_cache
 from moemesh.engine.runtime.gpus import GPUS, absent_gpus
 from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR, MeshShape
 
@@ -56,7 +56,7 @@ def test_the_host_tests_a_loop_only_if_a_graph_cannot_hold_it():
 
 @pytest.mark.gpu_compile
 def test_a_program_in_the_compilation_cache_is_still_counted():
-    runtime.enable_compilation_cache()
+    enable_compilation_cache()
     assert [count(lambda x: 2 * x, devices=1) for _ in range(2)] == [Counts(launches=1)] * 2
     assert jax.config.jax_enable_compilation_cache
 

@@ -89,8 +89,8 @@ def test_a_start_that_finds_its_programs_never_lists_the_folder(tmp_path, monkey
 def test_jax_compiles_a_truncated_program_once_more(tmp_path, setting):
     script = """
 import pathlib, sys, jax, numpy
-from moemesh.engine.runtime import devices as runtime
-runtime.enable_compilation_cache()
+from moemesh.engine.runtime.compile_cache import enable_compilation_cache
+enable_compilation_cache()
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 

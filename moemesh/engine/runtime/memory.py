@@ -1,0 +1,90 @@
+"""How much memory the devices have, and how much of it is free."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+
+from moemesh import checks
+from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION, GPUS
+from moemesh.errors import InputError, brief
+from moemesh.type_aliases import PyTree
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory(devices: Sequence[jax.Device]) -> int:
+    """The bytes that are free on the fullest GPU. CPU devices share the host's memory, so for them it is the host's."""
+    if devices[0].platform == "cpu":
+        return _free_host_memory()
+    return min(_free_gpu_memory(device) for device in devices)
+
+
+def gpu_memory_fraction() -> float:
+    """The share of each GPU that JAX takes in a process with this environment."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        text = os.environ.get(name)
+        if not text:
+            continue
+        try:
+            fraction = float(text)
+        except ValueError:
+            raise InputError(f"{name} must be a number, not {brief(text)}") from None
+        checks.number(name, fraction, 0, 1e3, above=True)
+        return min(fraction, 1.0)  # any more is the host's, as unified memory
+    return GPU_MEMORY_FRACTION
+
+
+def bytes_per_device(arrays: PyTree) -> int:
+    """The bytes that each device holds of a tree of sharded arrays, which may be abstract."""
+    total = 0
+    for array in jax.tree.leaves(arrays):
+        shard_shape = array.sharding.shard_shape(array.shape)
+        total += math.prod(shard_shape) * array.dtype.itemsize
+    return total
+
+
+def _free_host_memory() -> int:
+    import psutil  # not at the top: the self-test runs without it
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # the file reads "max" when there is no limit
+        container_limit = int((CGROUP / "memory.max").read_text())
+        in_use = psutil.Process().memory_info().rss
+        free = min(free, container_limit - in_use)
+    return free
+
+
+def _free_gpu_memory(device: jax.Device) -> int:
+    """Some allocators keep no statistics, or only a few. What they leave out is worked out here."""
+    stats = device.memory_stats() or {}
+    limit = stats.get("bytes_limit", 0)
+    if limit <= 0:
+        limit = int(_card_memory(device) * gpu_memory_fraction())
+
+    in_use = stats.get("bytes_in_use")
+    if in_use is None:
+        arrays = [array for array in jax.live_arrays() if _is_on(device, array)]
+        in_use = bytes_per_device(arrays)
+    return limit - in_use
+
+
+def _is_on(device: jax.Device, array: jax.Array) -> bool:
+    return any(holder is device for holder in array.sharding.device_set)
+
+
+def _card_memory(device: jax.Device) -> int:
+    reported = getattr(device, "device_memory_bytes_limit", 0)
+    if reported > 0:
+        return reported
+    kind = getattr(device, "device_kind", "GPU")
+    for gpu in GPUS.values():
+        if gpu.name == kind:
+            return gpu.memory
+    raise InputError(
+        f"JAX does not say how much memory this {kind} has, so the cache cannot be sized; unset "
+        "XLA_PYTHON_CLIENT_ALLOCATOR to use the default allocator, which does"
+    )
