@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from engines import ENGINES
 
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.text.loading import load_tokenizer
 

@@ -137,7 +137,7 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
 def bandwidth_limit(model: str) -> Generate:
     """No model: for each step, all threads only read as many bytes as the step must, from memory beyond any cache."""
     from moemesh.convert.config_file import read_config
-    from moemesh.convert.hub import ModelFiles
+    from moemesh.convert.model_files import ModelFiles
     from moemesh.engine.planning.plan import Traffic, decode_bytes
     from moemesh.model.families import build_model
     from moemesh.model.weights import Target

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moemesh
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.text.loading import load_tokenizer
 from tests.support import FIXTURES, run_script

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from moemesh.convert.hub import DESCRIPTION_FILES, ModelFiles, is_hub_id, is_url
+from moemesh.convert.model_files import DESCRIPTION_FILES, ModelFiles, is_hub_id, is_url
 
 # The URLs of an object store name a bucket. Its options name the host.
 _STORES = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from moemesh.convert.hub import INDEX_FILE, MANIFEST_FILE, ModelFiles
 from moemesh.convert.manifest import Manifest
+from moemesh.convert.model_files import INDEX_FILE, MANIFEST_FILE, ModelFiles
 from moemesh.convert.safetensors import Tensor, read_header
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import check_inside

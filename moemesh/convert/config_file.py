@@ -1,6 +1,6 @@
 """Reads a model's config.json."""
 
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.model.config import Config
 
 

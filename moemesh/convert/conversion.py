@@ -12,8 +12,8 @@ import numpy as np
 
 from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import MANIFEST_FILE, ModelFiles
 from moemesh.convert.manifest import WEIGHTS_FOLDER, Manifest
+from moemesh.convert.model_files import MANIFEST_FILE, ModelFiles
 from moemesh.convert.safetensors import LENGTH_BYTES, parse_header
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import CheckpointError

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moemesh.convert.hub import MANIFEST_FILE, ModelFiles
+from moemesh.convert.model_files import MANIFEST_FILE, ModelFiles
 from moemesh.convert.safetensors import Tensor, parse_header
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import check_inside

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import ADAPTER_CONFIG_FILE, ModelFiles
+from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.values import FLOATS, are_copies, check_finite
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import new_folder

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import fsspec
 
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import MAX_TEXT_BYTES
 from moemesh.redaction import redact_logs, without_secrets

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import parse_json_object, refuse_lfs_pointer
 

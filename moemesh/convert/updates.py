@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import INDEX_FILE, ModelFiles
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
+from moemesh.convert.model_files import INDEX_FILE, ModelFiles
 from moemesh.convert.safetensors import Tensor
 from moemesh.convert.tying import are_equal, cannot_untie, tied_pair
 from moemesh.errors import CheckpointError, InputError, brief, one_line

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from moemesh import checks
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.updates import split_arrays
 from moemesh.engine.live.changes import Change
 from moemesh.engine.loop.worker import Worker

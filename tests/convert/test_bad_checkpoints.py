@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import moemesh
 from moemesh import CapacityError, CheckpointError, InputError
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.safetensors import read_header
 from tests.support import MODELS, copy_model, load_tiny, read_tensors, write_tensors
 

@@ -17,7 +17,7 @@ from moemesh.convert import remote
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.errors import brief, one_line
 from tests.convert.hosting import hosted, serving
 from tests.convert.versions import scaled_model

@@ -7,7 +7,7 @@ import pytest
 
 from moemesh import CheckpointError
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.files import read_json_object, read_text
 from moemesh.model.config import Config
 from moemesh.model.families import build_model

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.cli import main
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from tests.convert.hosting import hub
 from tests.convert.versions import final_norm, scaled_model
 from tests.support import MODELS, read_tensors

@@ -11,7 +11,7 @@ from werkzeug.serving import make_server
 import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.convert import remote
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from tests.support import FIXTURES, MODELS, assert_matches_reference, copy_model, read_tensors, write_tensors
 
 SETTINGS = {"devices": 4, "tp": 2, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8}

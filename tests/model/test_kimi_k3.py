@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from moemesh import CheckpointError
 from moemesh.convert.config_file import read_config
-from moemesh.convert.hub import ModelFiles
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
+from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config

@@ -18,9 +18,9 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
-from moemesh.convert.hub import ADAPTER_CONFIG_FILE
 from moemesh.convert.loader import held_experts, place_shards, read_shards, set_placement
 from moemesh.convert.matching import Binding
+from moemesh.convert.model_files import ADAPTER_CONFIG_FILE
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.convert.updates import Arrays, OrbaxTree, bind_update, check_ties, open_update
 from moemesh.engine.hosts.cluster import Cluster, everywhere

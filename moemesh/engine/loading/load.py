@@ -16,9 +16,9 @@ from moemesh import checks
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
 from moemesh.convert.config_file import read_config
-from moemesh.convert.hub import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import Binding, bind_weights, check_tensors
+from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import are_equal, tied_pair
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED

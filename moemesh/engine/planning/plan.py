@@ -15,7 +15,7 @@ from flax import nnx
 
 from moemesh import checks
 from moemesh.convert.config_file import read_config
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.defaults import DTYPES, EXCHANGES, PADDED
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moemesh import checks
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.engine.requests.options import MAX_TOKEN_ID, check_options
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.model.config import Config

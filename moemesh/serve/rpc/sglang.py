@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 import moemesh
 from moemesh import checks
-from moemesh.convert.hub import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
+from moemesh.convert.model_files import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
 from moemesh.errors import InputError, brief
 from moemesh.redaction import without_secrets
 from moemesh.serve.rpc import sglang_messages as messages

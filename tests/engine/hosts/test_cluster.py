@@ -22,7 +22,7 @@ from tests.support import (
 
 LOAD = """
 import json, sys, moemesh
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 opened, read = set(), ModelFiles.read
 ModelFiles.read = lambda self, name, *rest: (opened.add(name), read(self, name, *rest))
 model, *hosts = sys.argv[1:]

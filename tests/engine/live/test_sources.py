@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import moemesh
 from moemesh import CheckpointError
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from tests.convert.hosting import hosted
 from tests.convert.versions import scaled_model
 from tests.support import ADAPTERS, MODELS, assert_matches_reference, copy_model, load_tiny, read_tensors, write_tensors

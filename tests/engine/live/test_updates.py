@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from moemesh import MoemeshError
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.updates import split_arrays
 from moemesh.engine.step.programs import weights
 from tests.engine.live.conftest import MESH

@@ -10,7 +10,7 @@ import pytest
 
 from moemesh import CapacityError, CheckpointError, InputError
 from moemesh.cli import main
-from moemesh.convert.hub import ModelFiles
+from moemesh.convert.model_files import ModelFiles
 from moemesh.diagnostics.shapes import MXFP4_EXPERTS
 from moemesh.engine.planning.plan import Plan, Traffic, plan
 from moemesh.engine.planning.sizing import Limits, choose_sizes, weight_bytes
