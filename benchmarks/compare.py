@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from engines import ENGINES
 
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.text.loading import load_tokenizer
 
@@ -76,7 +76,7 @@ WORK = {
 
 
 def english_tokens(model: str, count: int) -> list[int]:
-    tokens = load_tokenizer(ModelFiles.find(model).folder).encode(" ".join(TEXT.read_text().split()))
+    tokens = load_tokenizer(find_files(model).folder).encode(" ".join(TEXT.read_text().split()))
     return (tokens * (count // len(tokens) + 1))[:count]
 
 
@@ -155,7 +155,7 @@ def print_ratio(ours: str, speeds: dict[str, list[float]], target: Target) -> No
 
 def prompts_for(work: Work, model: str) -> list[list[int]]:
     if work.question:
-        tokenizer = load_tokenizer(ModelFiles.find(model).folder)
+        tokenizer = load_tokenizer(find_files(model).folder)
         return [tokenizer.encode_chat([{"role": "user", "content": work.question}])]
     size = work.prompt_tokens
     text = english_tokens(model, work.batch * size)

@@ -137,12 +137,12 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
 def bandwidth_limit(model: str) -> Generate:
     """No model: for each step, all threads only read as many bytes as the step must, from memory beyond any cache."""
     from moemesh.convert.config_file import read_config
-    from moemesh.convert.model_files import ModelFiles
+    from moemesh.convert.finding import find_files
     from moemesh.engine.planning.plan import Traffic, decode_bytes
     from moemesh.model.families import build_model
     from moemesh.model.weights import Target
 
-    size = decode_bytes(build_model(read_config(ModelFiles.find(model)), Target()), Traffic(SEQUENCES, 64))
+    size = decode_bytes(build_model(read_config(find_files(model)), Target()), Traffic(SEQUENCES, 64))
     parts = np.random.default_rng(0).integers(256, size=(THREADS, int(size) // THREADS), dtype=np.uint8)
     pool = ThreadPoolExecutor(THREADS)
 

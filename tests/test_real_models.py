@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moemesh
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.text.loading import load_tokenizer
 from tests.support import FIXTURES, run_script
@@ -62,7 +62,7 @@ def test_smollm2_in_float32(smollm2):
 
 
 def test_granites_tokenizer_and_template():
-    folder = ModelFiles.find(DEFAULT_MODEL).folder
+    folder = find_files(DEFAULT_MODEL).folder
     assert_same_as_transformers(load_tokenizer(folder), FIXTURES / "real" / "granite.json")
 
 
@@ -79,6 +79,6 @@ engine.generate([[7] * 600, [8] * 9], max_tokens=4)
 print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
     peak = run_script(script) * 1024
-    checkpoint = sum(path.stat().st_size for path in ModelFiles.find(DEFAULT_MODEL).folder.glob("*.safetensors"))
+    checkpoint = sum(path.stat().st_size for path in find_files(DEFAULT_MODEL).folder.glob("*.safetensors"))
     print("peak, in checkpoints:", peak / checkpoint)  # with the part of the cache that is in use
     assert peak <= 1.5 * checkpoint

@@ -83,7 +83,7 @@ class Checkpoint:
         """Fills a contiguous array of the tensor's type with its elements from number `start` on."""
         tensor = self.tensor(name)
         content = into.reshape(-1).view(np.uint8)
-        self.files.read(tensor.file, tensor.offset + start * tensor.dtype.itemsize, content)
+        self.files.read(tensor.file, tensor.offset + start * tensor.dtype.itemsize, content.data)
         # Hosts have few experts in common, and a sharded checkpoint can have half a million.
         if start == 0 and not (self._homes and ".experts." in name):
             sample = content[:SAMPLE_BYTES]

@@ -12,8 +12,9 @@ import numpy as np
 
 from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
+from moemesh.convert.finding import find_files
 from moemesh.convert.manifest import WEIGHTS_FOLDER, Manifest
-from moemesh.convert.model_files import MANIFEST_FILE, ModelFiles
+from moemesh.convert.model_files import MANIFEST_FILE
 from moemesh.convert.safetensors import LENGTH_BYTES, parse_header
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import CheckpointError
@@ -36,7 +37,7 @@ def convert_checkpoint(
     """Writes a model to a new folder, by default in the format that it is not in. docs/checkpoints.md has more."""
     if to is not None:
         checks.choice("to", to, CHECKPOINT_FORMATS)
-    files = ModelFiles.find(model, progress, storage_options, revision=revision)
+    files = find_files(model, progress, storage_options, revision=revision)
     files.read_json("config.json")
     is_converted = (files.folder / MANIFEST_FILE).exists()
     write = _write_safetensors if to == "safetensors" or (to is None and is_converted) else _write_orbax

@@ -17,7 +17,7 @@ from moemesh.convert import remote
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from moemesh.errors import brief, one_line
 from tests.convert.hosting import hosted, serving
 from tests.convert.versions import scaled_model
@@ -108,7 +108,7 @@ def test_a_file_with_only_a_date_is_read_twice_while_it_is_new(age, reads):
         request.reply(200, b"{}", {"Last-Modified": formatdate(modified, usegmt=True)})
 
     with serving(answer) as url:
-        files = ModelFiles.find(url, described_by=[GENERATION])
+        files = find_files(url, described_by=[GENERATION])
         files.check_unchanged()
         assert commands.count("GET") == reads
         modified -= 1
@@ -125,7 +125,7 @@ def test_a_tag_counts_for_more_than_a_date_and_is_that_of_the_uncompressed_file(
         request.reply(status, b"{}", {"ETag": tag, "Last-Modified": formatdate(next(dates), usegmt=True)})
 
     with serving(answer) as url:
-        files = ModelFiles.find(url, described_by=[GENERATION])
+        files = find_files(url, described_by=[GENERATION])
         files.check_unchanged()
         assert files.read_json(GENERATION) == {}
 
@@ -159,11 +159,11 @@ def test_a_failed_request_is_retried_or_reported(fault):
     with hosted(MODELS / "llama", fail) as url:
         requests = itertools.count()
         failures = 4
-        files = ModelFiles.find(url)
+        files = find_files(url)
         assert (files.folder / GENERATION).read_bytes() == (MODELS / "llama" / GENERATION).read_bytes()
         failures = 1000
         with pytest.raises(CheckpointError, match=f"cannot read {url}/{GENERATION} in 6 attempts"):
-            ModelFiles.find(url)
+            find_files(url)
 
 
 @pytest.mark.parametrize("status", [401, 403])
@@ -172,7 +172,7 @@ def test_a_file_that_may_not_be_read_is_not_missing(status):
         hosted(MODELS / "llama", lambda request: request.name == GENERATION and not request.reply(status)) as url,
         pytest.raises(CheckpointError, match=f"{GENERATION}.* may not be read"),
     ):
-        ModelFiles.find(url)
+        find_files(url)
 
 
 @pytest.mark.parametrize("status", [401, 403])
@@ -181,7 +181,7 @@ def test_a_bucket_that_cannot_be_listed_forbids_the_files_that_it_lacks(status):
         return not (MODELS / "qwen3_moe" / request.name).exists() and not request.reply(status)
 
     with hosted(MODELS / "qwen3_moe", forbid) as url:
-        assert Checkpoint(ModelFiles.find(url)).tensors
+        assert Checkpoint(find_files(url)).tensors
 
 
 def test_a_link_to_nothing_is_not_a_missing_file(tmp_path):
@@ -194,7 +194,7 @@ def test_a_link_to_nothing_is_not_a_missing_file(tmp_path):
 def test_a_single_file_comes_before_a_stale_index_behind_a_url_too(tmp_path):
     shutil.copy(MODELS / "llama" / SINGLE, copy_model(tmp_path, "qwen3_moe"))
     with hosted(tmp_path) as url:
-        assert list(Checkpoint(ModelFiles.find(url)).headers) == [SINGLE]
+        assert list(Checkpoint(find_files(url)).headers) == [SINGLE]
 
 
 def test_a_signed_url_works_and_its_secrets_are_never_shown(tmp_path, caplog):

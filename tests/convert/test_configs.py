@@ -7,7 +7,7 @@ import pytest
 
 from moemesh import CheckpointError
 from moemesh.convert.checkpoint import Checkpoint
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from moemesh.files import read_json_object, read_text
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
@@ -107,9 +107,9 @@ def test_generation_fields_of_the_config_count_only_with_no_generation_config(tm
 def test_a_config_can_name_its_weights(tmp_path):
     copy_model(tmp_path, "llama", transformers_weights="ema.safetensors")
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "ema.safetensors")
-    assert list(Checkpoint(ModelFiles.find(tmp_path)).headers) == ["ema.safetensors"]
+    assert list(Checkpoint(find_files(tmp_path)).headers) == ["ema.safetensors"]
     with pytest.raises(CheckpointError, match="transformers_weights"):
-        Checkpoint(ModelFiles.find(copy_model(tmp_path, "llama", transformers_weights="ema.bin")))
+        Checkpoint(find_files(copy_model(tmp_path, "llama", transformers_weights="ema.bin")))
 
 
 def test_an_adapter_beside_the_weights_is_mentioned(tmp_path, caplog):

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.cli import main
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from tests.convert.hosting import hub
 from tests.convert.versions import final_norm, scaled_model
 from tests.support import MODELS, read_tensors
@@ -58,14 +58,14 @@ def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, 
 
 def test_offline_a_cache_may_lack_only_files_that_few_models_need(branches, tmp_path, monkeypatch, caplog):
     (tmp_path / "new" / "added_tokens.json").write_text("{}")
-    cached = ModelFiles.find("owner/name").folder
+    cached = find_files("owner/name").folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     (cached / "added_tokens.json").resolve().unlink()
-    assert ModelFiles.find("owner/name").commit == NEW
+    assert find_files("owner/name").commit == NEW
     assert "added_tokens.json" in caplog.text
     (cached / "generation_config.json").unlink()
     with pytest.raises(CheckpointError, match=r"generation_config\.json"):
-        ModelFiles.find("owner/name")
+        find_files("owner/name")
 
 
 def test_convert_takes_a_revision(branches, tmp_path):

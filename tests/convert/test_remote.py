@@ -11,7 +11,7 @@ from werkzeug.serving import make_server
 import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.convert import remote
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from tests.support import FIXTURES, MODELS, assert_matches_reference, copy_model, read_tensors, write_tensors
 
 SETTINGS = {"devices": 4, "tp": 2, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8}
@@ -68,8 +68,8 @@ def test_a_converted_checkpoint(store):
 
 
 def test_an_object_that_is_replaced_after_its_bucket_was_listed(store):
-    files = ModelFiles.find("s3://models/tiny", storage_options=store.options)
-    files.system.ls("models/tiny")
+    files = find_files("s3://models/tiny", storage_options=store.options)
+    files.file_system.ls("models/tiny")
     other = s3fs.S3FileSystem(**store.options, skip_instance_cache=True)
     other.pipe("models/tiny/config.json", other.cat("models/tiny/config.json")[::-1])
     with pytest.raises(CheckpointError, match=r"config\.json changed while"):

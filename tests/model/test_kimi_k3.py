@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from moemesh import CheckpointError
 from moemesh.convert.config_file import read_config
+from moemesh.convert.finding import find_files
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors
-from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.model.config import Config
@@ -63,8 +63,8 @@ def test_an_all_linear_adapter_in_moonshots_names_reaches_every_matrix(k3, tmp_p
             factors[f"{module}.lora_B.weight"] = np.full((shape[0], 1), float("_res_proj" not in name))
     save_file(factors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 1}')
-    model = build_model(read_config(ModelFiles.find(k3)), Target())
-    adapter = read_adapter(open_adapter(ModelFiles.find(tmp_path)), model)
+    model = build_model(read_config(find_files(k3)), Target())
+    adapter = read_adapter(open_adapter(find_files(tmp_path)), model)
     assert set(adapter.factors) == {m.name for m in matrices_of(model) if not m.name.endswith(".gate.weight")}
     assert all(a.all() and b.all() for a, b in adapter.factors.values())
 

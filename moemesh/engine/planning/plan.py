@@ -15,7 +15,7 @@ from flax import nnx
 
 from moemesh import checks
 from moemesh.convert.config_file import read_config
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.finding import find_files
 from moemesh.defaults import DTYPES, EXCHANGES, PADDED
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes
@@ -233,7 +233,7 @@ def plan(
 
 def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
     if not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113 (Path's versions raise for some names)
-        files = ModelFiles.find(model, revision=revision)
+        files = find_files(model, revision=revision)
         check_quantization_files(files.folder, files.label)
         return read_config(files)
     if revision is not None:

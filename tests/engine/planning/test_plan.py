@@ -168,7 +168,9 @@ def test_only_the_modules_that_a_config_quantises_are_counted_as_packed(tmp_path
 
 
 def test_a_revision_reaches_the_hub(monkeypatch, capsys):
-    monkeypatch.setattr(ModelFiles, "find", lambda model, revision: ModelFiles(MODELS / revision))
+    monkeypatch.setattr(
+        "moemesh.engine.planning.plan.find_files", lambda model, revision: ModelFiles(MODELS / revision)
+    )
     assert main(["plan", "owner/name", "--revision=deepseek_v3_fp8"]) == 0
     assert "in bfloat16 and fp8" in capsys.readouterr().out
 
