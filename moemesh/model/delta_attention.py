@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.delta_rule import delta_rule
-from moemesh.kernels.delta_rule_inputs import DeltaProjections, DeltaWeights, delta_inputs
+from moemesh.kernels.delta_rule import DeltaProjections, DeltaWeights, delta_inputs, delta_rule
 from moemesh.model.batch import Batch, Capacity, Site
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project

@@ -16,9 +16,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED, RAGGED
-from moemesh.kernels.combine import SumNorm, combine
-from moemesh.kernels.plan import Plan, plan_dispatch
-from moemesh.kernels.words import slots_of_peer, unpack, unpack_own
+from moemesh.kernels.exchange import Plan, SumNorm, plan_dispatch, slots_of_peer, unpack, unpack_own
+from moemesh.kernels.exchange.combine import combine
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
 from moemesh.sharding.wire import ALONE, Peers, Sizes, send, swap
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from moemesh.kernels.words import pack, unpack
+from moemesh.kernels.exchange import pack, unpack
 from moemesh.sharding.mesh import ALL_DEVICES
 
 type Unpack = Callable[[Array, Sequence[Array]], list[Array]]  # as `unpack`

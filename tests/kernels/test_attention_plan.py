@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.attention_plan import ROWS, heads_in_tile, padded_rows, plan_spans
+from moemesh.kernels.attention.spans import ROWS, heads_in_tile, padded_rows, plan_spans
 from moemesh.kernels.hopper import ALIGNMENT, CORES
 from moemesh.kernels.sequences import Sequences
 

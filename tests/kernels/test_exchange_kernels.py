@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from moemesh.kernels import usage
-from moemesh.kernels.combine import SumNorm, combine
+from moemesh.kernels.exchange import SumNorm, pack, unpack, unpack_own
+from moemesh.kernels.exchange.combine import combine
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
-from moemesh.kernels.words import pack, unpack, unpack_own
 
 VERSIONS = [XLA, MOSAIC_INTERPRETED]
 

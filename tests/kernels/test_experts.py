@@ -2,8 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels import experts, experts_gpu, matmul_gpu
 from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
+from moemesh.kernels.experts import api as experts
+from moemesh.kernels.experts import gpu as experts_gpu
+from moemesh.kernels.matmul import gpu as matmul_gpu
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from moemesh.model.feed_forward import swiglu

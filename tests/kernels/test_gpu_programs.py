@@ -11,7 +11,7 @@ from moemesh.engine.runtime.gpus import absent_gpus
 from moemesh.engine.step.inputs import Bucket
 from moemesh.engine.step.programs import Programs
 from moemesh.kernels.attention import EntryLayout
-from moemesh.kernels.plan import plan_dispatch
+from moemesh.kernels.exchange import plan_dispatch
 from moemesh.kernels.route import route
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA, select_kernels
 from moemesh.kernels.trials.attention import attention_trial

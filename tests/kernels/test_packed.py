@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from moemesh.kernels import matmul, matmul_gpu
+from moemesh.kernels.matmul import api as matmul
+from moemesh.kernels.matmul import gpu as matmul_gpu
 from moemesh.kernels.packed import STORAGE, Encoding, Packed, int8_codes, int8_scales
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter

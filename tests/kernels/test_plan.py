@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.kernels.plan import plan_dispatch
+from moemesh.kernels.exchange import plan_dispatch
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.kernels.delta_rule import DeltaInputs, all_decodes, delta_rule, solve_by_halves
-from moemesh.kernels.delta_rule_inputs import DeltaProjections, DeltaWeights, delta_inputs
+from moemesh.kernels.delta_rule import DeltaInputs, DeltaProjections, DeltaWeights, delta_inputs, delta_rule
+from moemesh.kernels.delta_rule.api import all_decodes, solve_by_halves
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.trials.delta_rule import delta_trial, inputs_trial

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.kernels import sparse_attention as kernel
-from moemesh.kernels import sparse_index_gpu
 from moemesh.kernels.attention import EntryLayout
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
+from moemesh.kernels.sparse_attention import api as kernel
+from moemesh.kernels.sparse_attention import index_gpu as sparse_index_gpu
 from moemesh.kernels.threshold_gpu import GROUPS, STEP
 from moemesh.kernels.trials.sparse_attention import sparse_trial
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE

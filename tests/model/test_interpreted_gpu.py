@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from moemesh.kernels import matmul_gpu
+from moemesh.kernels.matmul import gpu as matmul_gpu
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests import k3_oracle
 from tests.support import load_tiny, log_softmax, needs_wgmma_interpreter, random_prompts

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh import InputError, Placement
 from moemesh.engine.loading import load as loading
 from moemesh.kernels import usage
-from moemesh.kernels.combine import SumNorm
+from moemesh.kernels.exchange import SumNorm
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from moemesh.sharding.exchange import Exchange, exchange

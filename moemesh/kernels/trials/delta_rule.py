@@ -6,8 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
-from moemesh.kernels.delta_rule_inputs import DeltaProjections, DeltaWeights, delta_inputs
+from moemesh.kernels.delta_rule import DeltaInputs, DeltaProjections, DeltaWeights, delta_inputs, delta_rule
 from moemesh.kernels.trials.trial import Trial, make_sequences, noise
 
 TAPS = 4

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.combine import SumNorm, combine
-from moemesh.kernels.plan import plan_dispatch
+from moemesh.kernels.exchange import SumNorm, pack, plan_dispatch, unpack_own
+from moemesh.kernels.exchange.combine import combine
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
-from moemesh.kernels.words import pack, unpack_own
 
 SLOTS = 896
 TOP_K = 16

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import usage
-from moemesh.kernels.delta_rule import DeltaInputs
+from moemesh.kernels.delta_rule.api import DeltaInputs
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.window import recent_rows
@@ -48,7 +48,7 @@ def delta_inputs(
         floor: the lowest log decay, if the model has one.
     """
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.delta_rule_inputs_gpu import delta_inputs_on_gpu, takes
+        from moemesh.kernels.delta_rule.inputs_gpu import delta_inputs_on_gpu, takes
 
         if takes(histories):
             usage.record("delta_rule", version)

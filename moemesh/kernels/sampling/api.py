@@ -65,7 +65,7 @@ def widest_gap(gaps: Array, top_k: Array, tail: Array, *, version: str = XLA) ->
     """
     usage.record("sampler", version)
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.sampling_gpu import widest_gap_on_gpu
+        from moemesh.kernels.sampling.gpu import widest_gap_on_gpu
 
         return widest_gap_on_gpu(gaps, top_k, tail, version)
 

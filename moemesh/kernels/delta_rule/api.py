@@ -41,7 +41,7 @@ def delta_rule(
     The outputs of padding are zeros, whatever its inputs are.
     """
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.delta_rule_gpu import delta_rule_on_gpu, takes
+        from moemesh.kernels.delta_rule.gpu import delta_rule_on_gpu, takes
 
         if takes(states):
             usage.record("delta_rule", version)

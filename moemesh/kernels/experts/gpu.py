@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from moemesh.kernels import matmul_gpu, mosaic
+from moemesh.kernels import mosaic
 from moemesh.kernels.hopper import LANES
-from moemesh.kernels.matmul_gpu import Tiles
+from moemesh.kernels.matmul import gpu as matmul_gpu
+from moemesh.kernels.matmul.gpu import Tiles
+from moemesh.kernels.matmul.weights_gpu import storage_format
 from moemesh.kernels.packed import Stack
-from moemesh.kernels.weights_gpu import storage_format
 
 COUNTED_IN_KERNEL = 1024  # pairs; beyond that, every block counting them all costs more than XLA's running sum
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.delta_rule import DeltaInputs
+from moemesh.kernels.delta_rule.api import DeltaInputs
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens

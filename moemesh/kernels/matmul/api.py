@@ -69,7 +69,7 @@ _product.defvjp(lambda *inputs: (_product(*inputs), inputs[:4]), _gradient)
 def version_for(stack: Stack, version: str) -> str:
     """The version that multiplies by a stack: the one given, or XLA if that does not take its shape."""
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.matmul_gpu import takes
+        from moemesh.kernels.matmul.gpu import takes
 
         return version if takes(stack) else XLA
     return version if _native_takes(stack) else XLA
@@ -80,7 +80,7 @@ def record_use(stack: Stack, version: str) -> None:
 
 
 def _on_gpu(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    from moemesh.kernels import matmul_gpu
+    from moemesh.kernels.matmul import gpu as matmul_gpu
 
     if len(sizes) == 1:
         return matmul_gpu.dense(x, stacks, layer, sizes, version)

@@ -45,7 +45,7 @@ def unpack_own(
     the slots of others. In a row that is left with none, the other arrays may hold anything.
     """
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels import words_gpu
+        from moemesh.kernels.exchange import unpack_gpu as words_gpu
 
         if words_gpu.takes(words, packed):
             usage.record("plan", version)

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from moemesh.kernels import mosaic
+from moemesh.kernels.exchange.plan import Plan
 from moemesh.kernels.hopper import LANES
-from moemesh.kernels.plan import Plan
 
 FEW_TOKENS = 32  # these are counted one by one, which saves the launch that would spread them over the lanes
 PEERS_AT_ONCE = 32  # more counts than these do not fit in registers

@@ -25,7 +25,7 @@ def plan_dispatch(slots: Array, peers: int, slots_per_peer: int, *, version: str
     """
     usage.record("plan", version if version in MOSAIC_VERSIONS else XLA)
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.plan_gpu import plan_on_gpu
+        from moemesh.kernels.exchange.plan_gpu import plan_on_gpu
 
         return plan_on_gpu(slots, peers, slots_per_peer, version)
     peer = jnp.arange(peers)[:, None]

@@ -17,11 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from moemesh.kernels import mosaic, weights_gpu
+from moemesh.kernels import mosaic
 from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
+from moemesh.kernels.matmul import weights_gpu
+from moemesh.kernels.matmul.weights_gpu import WeightTile
 from moemesh.kernels.packed import Packed, Stack
 from moemesh.kernels.sequences import spread_work
-from moemesh.kernels.weights_gpu import WeightTile
 
 NARROWEST, WIDEST = 16, 128  # rows in a tile
 STAGE_BYTES = 108 * 1024  # for all stages, so that two blocks share a core

@@ -47,7 +47,7 @@ def add_and_normalize(
 ) -> tuple[Array, Array]:
     """`stream + scale * update`, and the same normalised. All are float32 [tokens, hidden]."""
     if _runs_on_gpu(version, fits=_fits_registers(stream)):
-        from moemesh.kernels.residual_gpu import add_and_normalize_on_gpu
+        from moemesh.kernels.residual.gpu import add_and_normalize_on_gpu
 
         return add_and_normalize_on_gpu(stream, update, norm, layer, scale, version)
     stream += scale * update
@@ -76,7 +76,7 @@ def attend_over_depth(
         The average after `norm`; and the entries, in which the latest has its place if it is finished.
     """
     if _runs_on_gpu(version, fits=_fits_registers(entries)):
-        from moemesh.kernels.residual_gpu import attend_over_depth_on_gpu
+        from moemesh.kernels.residual.gpu import attend_over_depth_on_gpu
 
         return attend_over_depth_on_gpu(entries, latest, queries, key_norm, norm, layer, find_depth, version)
     finished = find_depth(layer).finished
@@ -89,7 +89,7 @@ def attend_over_depth(
 def sinkhorn(matrices: Array, rounds: int, epsilon: float, *, version: str = XLA) -> Array:
     """Scales the columns of float32 [tokens, n, n] to sum to 1; then, in each further round, rows and columns."""
     if _runs_on_gpu(version, fits=matrices.shape[1] <= MOST_STREAMS):
-        from moemesh.kernels.residual_gpu import sinkhorn_on_gpu
+        from moemesh.kernels.residual.gpu import sinkhorn_on_gpu
 
         return sinkhorn_on_gpu(matrices, rounds, epsilon, version)
 

@@ -62,7 +62,7 @@ def route_to_slots(
     """`route` for one layer of `biases` [layers, experts], giving a slot for each expert and -1 for padding."""
     record("route", version)
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.route_gpu import route_on_gpu
+        from moemesh.kernels.route.gpu import route_on_gpu
 
         return route_on_gpu(logits, rule, biases, layer, replicas, version)
     experts, weights = _route_in_xla(logits, rule, None if biases is None else biases[layer])

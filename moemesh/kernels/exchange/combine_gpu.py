@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.combine import SumNorm
+from moemesh.kernels.exchange.combine import SumNorm
 from moemesh.kernels.hopper import LANES
 
 WIDEST = 64 * LANES  # the sum stays in registers

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
+from moemesh.kernels.exchange.words import bits_type, from_bits, plane_starts, row_size, slots_of_peer
 from moemesh.kernels.hopper import LANES
-from moemesh.kernels.words import bits_type, from_bits, plane_starts, row_size, slots_of_peer
 
 MOST_SCALARS = 32  # in a row of an array that is copied number by number
 LOAD_BYTES = 16  # the most that a lane loads at once

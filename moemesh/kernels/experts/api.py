@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moemesh.kernels.matmul import grouped_matmul, record_use, version_for
+from moemesh.kernels.matmul import grouped_matmul
+from moemesh.kernels.matmul.api import record_use, version_for
 from moemesh.kernels.packed import Stack
 from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
 
@@ -54,7 +55,7 @@ def expert_sum(
     slot_count = stacks.gate.shape[1]
     expected = rows * top_k // devices
     if version in MOSAIC_VERSIONS and run_sorted is None and not is_training:
-        from moemesh.kernels import experts_gpu
+        from moemesh.kernels.experts import gpu as experts_gpu
 
         if all(version_for(stack, version) == version for stack in stacks[:3]) and experts_gpu.takes(*stacks[:2]):
             record_use(stacks.gate, version)
@@ -71,7 +72,7 @@ def expert_sum(
 
 def _on_gpu(x: Array, choices: Choices, stacks: ExpertStacks, layer: Array | int, expected: int, version: str) -> Array:
     """Where room for every pair would be too large, as with many data rows, it takes the rows in equal parts."""
-    from moemesh.kernels.experts_gpu import run_experts
+    from moemesh.kernels.experts.gpu import run_experts
 
     rows, top_k = choices.slots.shape
     _, slot_count, inner, width = stacks.gate.shape

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import usage
-from moemesh.kernels.attention import EntryLayout, online_softmax
+from moemesh.kernels.attention import EntryLayout
+from moemesh.kernels.attention.api import online_softmax
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
@@ -50,7 +51,8 @@ def sparse_attention(
     positions = jnp.arange(tokens) + (sequences.length - sequences.queries - sequences.first_query)[sequences.owners]
     positions = jnp.where(jnp.arange(tokens) < sequences.queries.sum(), positions, -1)
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels import sparse_attention_gpu, sparse_index_gpu
+        from moemesh.kernels.sparse_attention import gpu as sparse_attention_gpu
+        from moemesh.kernels.sparse_attention import index_gpu as sparse_index_gpu
 
         pool_size = cache.shape[2] // index.keys.shape[2]
         if sparse_attention_gpu.takes(queries, cache, pool_size) and sparse_index_gpu.takes(index, budget):
@@ -73,8 +75,8 @@ def _in_kernels(
     positions: Array,
     version: str,
 ) -> Array:
-    from moemesh.kernels.sparse_attention_gpu import attend_to_pools
-    from moemesh.kernels.sparse_index_gpu import best_pools
+    from moemesh.kernels.sparse_attention.gpu import attend_to_pools
+    from moemesh.kernels.sparse_attention.index_gpu import best_pools
 
     _, layer_pages, page_size, _, width = cache.shape
     pools_per_page = index.keys.shape[2]

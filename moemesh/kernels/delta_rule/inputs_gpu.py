@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.delta_rule import DeltaInputs
-from moemesh.kernels.delta_rule_inputs import UNIT_EPSILON, DeltaProjections, DeltaWeights
+from moemesh.kernels.delta_rule.api import DeltaInputs
+from moemesh.kernels.delta_rule.inputs_xla import UNIT_EPSILON, DeltaProjections, DeltaWeights
 from moemesh.kernels.hopper import LANES
 from moemesh.kernels.sequences import Sequences
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
 from moemesh.kernels.hopper import LANES
-from moemesh.kernels.residual import FindDepth, Norm
+from moemesh.kernels.residual.api import FindDepth, Norm
 
 STAGES = 3
 

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moemesh.kernels import mosaic
 from moemesh.kernels.hopper import CORES, LANES, WGMMA_ROWS
 from moemesh.kernels.sequences import Sequences, spread_work
-from moemesh.kernels.sparse_attention import Index
+from moemesh.kernels.sparse_attention.api import Index
 from moemesh.kernels.threshold_gpu import LARGEST, STEP, Row
 
 TILE = 8  # queries that share the keys which a block reads

@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.attention import EntryLayout
-from moemesh.kernels.attention_plan import (
+from moemesh.kernels.attention.api import EntryLayout
+from moemesh.kernels.attention.spans import (
     KEYS,
     ROWS,
     SHORTEST_SPAN,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.kernels import native
-from moemesh.kernels.attention_plan import plan_spans
+from moemesh.kernels.attention.spans import plan_spans
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.usage import record
@@ -68,7 +68,7 @@ def paged_attention(
         is_seen = jnp.tri(len(queries), dtype=bool)
         return online_softmax(queries[None], 1, lambda _: (entries, is_seen[None]), layout)[0]
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels import attention_gpu
+        from moemesh.kernels.attention import gpu as attention_gpu
 
         if attention_gpu.takes(queries, cache, layout):
             record("attention", version)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.route import TINY, Replicas, RouteRule, merit_of
+from moemesh.kernels.route.api import TINY, Replicas, RouteRule, merit_of
 
 
 def route_on_gpu(

@@ -35,7 +35,7 @@ def combine(returned: Array, rows: Array, norm: SumNorm | None = None, *, versio
         [tokens, width]: float32, or after a norm the type of `returned`.
     """
     if norm is not None and version in MOSAIC_VERSIONS:
-        from moemesh.kernels import combine_gpu
+        from moemesh.kernels.exchange import combine_gpu
 
         if combine_gpu.takes(returned):
             usage.record("plan", version)

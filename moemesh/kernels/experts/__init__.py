@@ -1,0 +1,5 @@
+"""The routed experts of one device: sort the pairs of row and expert, multiply, and sum each row's results."""
+
+from moemesh.kernels.experts.api import Choices, ExpertStacks, expert_sum
+
+__all__ = ["Choices", "ExpertStacks", "expert_sum"]

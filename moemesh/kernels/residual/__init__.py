@@ -1,0 +1,13 @@
+"""The operations by which each half of a layer reads the residual stream, for each kind of stream."""
+
+from moemesh.kernels.residual.api import (
+    Depth,
+    FindDepth,
+    Norm,
+    add_and_normalize,
+    attend_over_depth,
+    rms_normalize,
+    sinkhorn,
+)
+
+__all__ = ["Depth", "FindDepth", "Norm", "add_and_normalize", "attend_over_depth", "rms_normalize", "sinkhorn"]
