@@ -1,8 +1,9 @@
 """Which version of each operation runs on a device."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Final, Literal
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -10,53 +11,75 @@ from moemesh import checks
 from moemesh.errors import InputError
 from moemesh.kernels import native
 
-XLA = "xla"
-DIFFERENTIABLE = "differentiable"  # XLA, for a batch of one whole sequence, in loops whose lengths are fixed
-MOSAIC = "mosaic_gpu"
-MOSAIC_INTERPRETED = "mosaic_gpu_interpreted"  # the GPU kernel, simulated on CPU with race detection
-MOSAIC_VERSIONS = (MOSAIC, MOSAIC_INTERPRETED)
-CHOICES = ("auto", XLA, MOSAIC_INTERPRETED, *native.INPUT_TYPES)
+type KernelVersion = Literal["xla", "differentiable", "mosaic_gpu", "mosaic_gpu_interpreted"] | native.InstructionSet
+
+XLA: Final = "xla"
+DIFFERENTIABLE: Final = "differentiable"  # XLA, for a batch of one whole sequence, in loops whose lengths are fixed
+MOSAIC: Final = "mosaic_gpu"
+MOSAIC_INTERPRETED: Final = "mosaic_gpu_interpreted"  # the GPU kernel, simulated on CPU with race detection
+MOSAIC_VERSIONS: Final = (MOSAIC, MOSAIC_INTERPRETED)
+CHOICES = ("auto", XLA, MOSAIC_INTERPRETED, *native.INPUT_TYPES)  # for the `kernels` argument of `load`
 
 
 @dataclass(frozen=True)
 class Kernels:
-    grouped_matmul: str = XLA
-    route: str = XLA
-    plan: str = XLA
-    attention: str = XLA
-    quantized_matmul: str = XLA
-    delta_rule: str = XLA
-    sparse_attention: str = XLA
-    residual: str = XLA
-    sampler: str = XLA
+    """The version chosen for each operation. An operation still runs on XLA where that version refuses a shape."""
+
+    grouped_matmul: KernelVersion = XLA
+    route: KernelVersion = XLA
+    plan: KernelVersion = XLA  # of the exchange, with its unpacking and its sum
+    attention: KernelVersion = XLA
+    quantized_matmul: KernelVersion = XLA
+    delta_rule: KernelVersion = XLA
+    sparse_attention: KernelVersion = XLA
+    residual: KernelVersion = XLA
+    sampler: KernelVersion = XLA
     static_loops: bool = False  # a GPU would wait for its host to test each condition that depends on data
 
     @property
     def versions(self) -> dict[str, str]:
-        """By operation."""
-        return {name: getattr(self, name) for name in OPERATIONS}
+        """The version of each operation, by the operation's name."""
+        return {name: value for name, value in asdict(self).items() if name in OPERATIONS}
 
     @classmethod
-    def mosaic(cls, version: str) -> "Kernels":
+    def mosaic(cls, version: KernelVersion) -> "Kernels":
+        """Every operation as a Mosaic GPU kernel, compiled or interpreted."""
         return cls(**dict.fromkeys(OPERATIONS, version), static_loops=True)
 
 
-OPERATIONS = tuple(field.name for field in fields(Kernels) if field.type is str)
+OPERATIONS = tuple(field.name for field in fields(Kernels) if field.type is KernelVersion)
 
 
-def select_kernels(device: Any, dtype: DTypeLike, wanted: str = "auto") -> Kernels:
+def select_kernels(device: jax.Device, dtype: DTypeLike, wanted: str = "auto") -> Kernels:
     """The fastest kernels for a device, or with `wanted` those that one of `CHOICES` names."""
+    checks.choice("kernels", wanted, CHOICES)
     is_gpu = device.platform == "gpu"
-    if checks.choice("kernels", wanted, CHOICES) == XLA:
+    if wanted == XLA:
         return Kernels(static_loops=is_gpu)
-    dtype = jnp.dtype(dtype)
-    is_hopper = is_gpu and str(getattr(device, "compute_capability", "")).startswith("9.")
-    if wanted == MOSAIC_INTERPRETED or (wanted == "auto" and is_hopper):
-        kernels = Kernels.mosaic(MOSAIC if wanted == "auto" else wanted)
-        in_float32 = replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA, sparse_attention=XLA)
-        return kernels if dtype == jnp.bfloat16 else in_float32
-    usable = native.instruction_sets() if device.platform == "cpu" and dtype == jnp.bfloat16 else ()
-    if wanted != "auto" and wanted not in usable:
+
+    is_bfloat16 = jnp.dtype(dtype) == jnp.bfloat16
+    if wanted == MOSAIC_INTERPRETED:
+        return _mosaic_kernels(MOSAIC_INTERPRETED, is_bfloat16)
+    if wanted == "auto" and is_gpu and _is_hopper(device):
+        return _mosaic_kernels(MOSAIC, is_bfloat16)
+
+    usable = native.instruction_sets() if device.platform == "cpu" and is_bfloat16 else ()
+    for version in usable:  # the best comes first
+        if wanted in ("auto", version):
+            return Kernels(grouped_matmul=version, quantized_matmul=version, attention=version)
+    if wanted != "auto":
         raise InputError(f"kernels={wanted!r} needs bfloat16, the native library and a CPU that runs it")
-    version = wanted if wanted != "auto" else next(iter(usable), XLA)
-    return Kernels(grouped_matmul=version, quantized_matmul=version, attention=version, static_loops=is_gpu)
+    return Kernels(static_loops=is_gpu)
+
+
+def _is_hopper(gpu: jax.Device) -> bool:
+    capability = str(getattr(gpu, "compute_capability", ""))
+    return capability.startswith("9.")
+
+
+def _mosaic_kernels(version: KernelVersion, is_bfloat16: bool) -> Kernels:
+    """The kernels that use tensor cores take only bfloat16."""
+    kernels = Kernels.mosaic(version)
+    if is_bfloat16:
+        return kernels
+    return replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA, sparse_attention=XLA)

@@ -101,7 +101,7 @@ def _native_takes(stack: Stack) -> bool:
 def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
     formats = [(s.encoding.code, *s.encoding.block) if isinstance(s, Packed) else ("bfloat16", 1, 1) for s in stacks]
     depth = x.shape[1]
-    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[native.AVX512 if version == native.AVX512 else native.AVX2])
     x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
     words = np.array([(native.CODES.index(code), *block) for code, *block in formats], np.int64).ravel()

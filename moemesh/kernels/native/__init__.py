@@ -4,32 +4,36 @@ import ctypes
 import functools
 import logging
 from pathlib import Path
+from typing import Final, Literal
 
 import jax
+
+type InstructionSet = Literal["native_avx512_bf16", "native_avx2"]
 
 LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
 GROUPED_MATMUL = "moemesh_grouped_matmul"
 PAGED_ATTENTION = "moemesh_paged_attention"
 ZEROS = "moemesh_zeros"
-AVX512 = "native_avx512_bf16"
-AVX2 = "native_avx2"
+AVX512: Final = "native_avx512_bf16"
+AVX2: Final = "native_avx2"
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
 CODES = ("bfloat16", "fp8", "mxfp4", "int4", "int8")  # Code in matmul.h
 # Each instruction set, best first, with the type in which its matmul takes activations.
-INPUT_TYPES = {AVX512: "bfloat16", AVX2: "float32"}
+INPUT_TYPES: dict[InstructionSet, str] = {AVX512: "bfloat16", AVX2: "float32"}
 
 logger = logging.getLogger(__name__)
 
 
 @functools.cache
-def instruction_sets() -> tuple[str, ...]:
+def instruction_sets() -> tuple[InstructionSet, ...]:
     """The versions that run here, best first. The first call loads the library and starts JAX."""
     # Once the backend runs, a jaxlib that refuses the library says so here and not while it starts.
     jax.devices("cpu")
     try:
         library = ctypes.CDLL(str(LIBRARY))
         for name in (GROUPED_MATMUL, PAGED_ATTENTION, ZEROS):
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+            handler = jax.ffi.pycapsule(getattr(library, name))
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         logger.warning(
             "The native CPU kernels are unavailable, so everything runs on XLA, more slowly. On x86-64, "
@@ -37,4 +41,10 @@ def instruction_sets() -> tuple[str, ...]:
             error,
         )
         return ()
-    return tuple(name for name in INPUT_TYPES if getattr(library, name.replace("native", "moemesh_has"))())
+
+    usable: list[InstructionSet] = []
+    if library.moemesh_has_avx512_bf16():
+        usable.append(AVX512)
+    if library.moemesh_has_avx2():
+        usable.append(AVX2)
+    return tuple(usable)
