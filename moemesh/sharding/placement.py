@@ -3,7 +3,6 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object, write_json
+from moemesh.type_aliases import JsonObject
 
 EMPTY = -1
 FORMAT = "moemesh.placement"
@@ -47,25 +47,15 @@ class Placement:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Placement":
-        return cls._from_json(read_json_object(Path(path).expanduser()), path)
-
-    @classmethod
-    def _from_json(cls, content: dict[str, Any], path: object) -> "Placement":
-        if content.get("format", FORMAT) != FORMAT or "physical_to_logical" not in content:
-            raise InputError(f"{path} is not a placement: that has the key 'physical_to_logical'")
-        if (version := content.get("version", VERSION)) != VERSION:
-            raise InputError(f"{path} has version {brief(version)}; this moemesh reads version {VERSION}")
-        table = content["physical_to_logical"]
-        try:
-            return cls(np.zeros((0, 0), np.int32) if table == [] else table)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        """Reads a file that `save` wrote."""
+        content = read_json_object(Path(path).expanduser())
+        return placement_from_json(content, path, cls)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(path, {"format": FORMAT, "version": VERSION, "physical_to_logical": self._table.tolist()})
 
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Placement) and np.array_equal(self._table, other._table)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Placement) and np.array_equal(self._table, other.physical_to_logical)
 
     def __hash__(self) -> int:
         return hash(self._table.tobytes())
@@ -75,6 +65,23 @@ class Placement:
         experts = self._table.max(initial=EMPTY) + 1
         replicas = np.count_nonzero(self._table[:1] != EMPTY) - experts
         return f"Placement(moe_layers={layers}, slots={slots}, experts={experts}, replicas={replicas})"
+
+
+def placement_from_json(content: JsonObject, origin: object, cls: type[Placement] = Placement) -> Placement:
+    """The placement that a file's content describes. Errors name `origin`."""
+    if content.get("format", FORMAT) != FORMAT or "physical_to_logical" not in content:
+        raise InputError(f"{origin} is not a placement: that has the key 'physical_to_logical'")
+    version = content.get("version", VERSION)
+    if version != VERSION:
+        raise InputError(f"{origin} has version {brief(version)}; this moemesh reads version {VERSION}")
+
+    table = content["physical_to_logical"]
+    if table == []:  # a model with no MoE layers
+        table = np.zeros((0, 0), np.int32)
+    try:
+        return cls(table)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
 
 
 def slots_needed(experts: int, devices: int, redundant_experts: int) -> int:

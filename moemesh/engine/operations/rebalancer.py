@@ -22,7 +22,7 @@ from moemesh.errors import InputError, MoemeshError, brief, one_line
 from moemesh.files import read_json_object
 from moemesh.model.decoder import Decoder
 from moemesh.sharding.balance import device_loads, plan_placement, utilization
-from moemesh.sharding.placement import Placement, check_placement
+from moemesh.sharding.placement import Placement, check_placement, placement_from_json
 
 type Planner = Callable[..., Placement]  # `plan_placement`, for one model on one mesh
 
@@ -55,7 +55,7 @@ def read_placement(placement: Any) -> Placement | dict[str, Any] | None:
     content = read_json_object(Path(placement).expanduser()) if isinstance(placement, str | os.PathLike) else placement
     if isinstance(content, dict):
         origin = "the dict" if content is placement else placement
-        return content if "logical_count" in content else Placement._from_json(content, origin)
+        return content if "logical_count" in content else placement_from_json(content, origin)
     if not isinstance(placement, Placement | None):
         raise InputError(f"placement must be a Placement, a load record or the path of either, not {brief(placement)}")
     return placement
