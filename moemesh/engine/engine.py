@@ -2,19 +2,26 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from moemesh import checks
 from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.updates import split_arrays
-from moemesh.engine.live.changes import Change
+from moemesh.engine.hosts.orders import (
+    ArrayType,
+    CommitChange,
+    LoadAdapter,
+    UnloadAdapter,
+    UpdateFromArrays,
+    UpdateFromFiles,
+)
+from moemesh.engine.live.changes import PendingChange
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations.rebalancer import Rebalancer, read_placement
 from moemesh.engine.requests.admission import POOLINGS, Admission
@@ -193,11 +200,11 @@ class Engine:
         """Loads a PEFT adapter from a folder, hub id or URL. Started requests on its namesake finish first."""
         if not check_text("an adapter's name", name) or not isinstance(source, str | os.PathLike):
             raise InputError(f"an adapter needs a name and a folder, hub id or URL; got {brief(name)}, {brief(source)}")
-        self._apply(Change("adapter", (name, os.fspath(source)), adapter=name))
+        self._apply(PendingChange(LoadAdapter(name, os.fspath(source))))
 
     def unload_adapter(self, name: str) -> None:
         """The requests in hand that use it finish first."""
-        self._apply(Change("adapter", (name, None), adapter=name, unloads=True))
+        self._apply(PendingChange(UnloadAdapter(name)))
 
     def warm_up(self) -> None:
         """Compiles every program now, so that no request waits for one."""
@@ -258,26 +265,27 @@ class Engine:
 
     def _update_weights(self, source: Any, *, aborts: bool = False) -> int:
         """With `aborts`, the requests in hand are ended once the update has passed its checks."""
-        on_host, on_devices = (os.fspath(source), {}) if isinstance(source, str | os.PathLike) else split_arrays(source)
+        if isinstance(source, str | os.PathLike):
+            return self._apply(PendingChange(UpdateFromFiles(os.fspath(source)), aborts=aborts))
+        on_host, on_devices = split_arrays(source)
         if on_devices:
-            assert not isinstance(on_host, str)
             self._worker.check_running()
             self._worker.weights.check_arrays(on_host, on_devices)
-        described = {name: (array.dtype.name, array.shape) for name, array in on_devices.items()}
-        return self._apply(Change("weights", (on_host, described), aborts=aborts), on_devices)
+        described = {name: ArrayType(array.dtype.name, list(array.shape)) for name, array in on_devices.items()}
+        return self._apply(PendingChange(UpdateFromArrays(on_host, described), on_devices, aborts=aborts))
 
-    def _apply(self, change: Change, on_devices: Mapping[str, jax.Array] | None = None) -> int:
+    def _apply(self, change: PendingChange) -> int:
         """Stages a change in every process, waits for its requests, and commits it. Returns the weights' version."""
         worker = self._worker
         changes = worker.changes
 
         def commit() -> int:
             changes.check(change)
-            for name, array in (on_devices or {}).items():
+            for name, array in change.on_devices.items():
                 if array.is_deleted():
                     raise InputError(f"the array for {name} was deleted while the update waited")
             try:
-                worker.weights.commit(on_devices or {})
+                worker.runner.execute(CommitChange())
             except Exception as error:  # only a failing device gets here, and the weights may now be mixed
                 worker.abort(f"a change to its weights failed: {error}", error)
                 worker.weights.cluster.fail(error)
@@ -290,7 +298,7 @@ class Engine:
                 changes.check(change)
                 holds.enter_context(worker.holding(change))
             changes.wait(change, change.has_turn)
-            if change.unloads and change.adapter not in self.adapters:
+            if isinstance(change.change, UnloadAdapter) and change.adapter not in self.adapters:
                 worker.check_running()
                 raise InputError(f"the adapter {brief(change.adapter)} is not loaded; {brief(self.adapters)} are")
             changes.stage(change)

@@ -1,49 +1,57 @@
 """What the step reads and changes can replace: the weights, the placement and the adapters.
 
-Every process has one of these. A change is first *staged*, on any thread and without touching them; only once all
-processes have staged it is it committed, between two steps.
+A change is first *staged*: read and checked on any thread, without touching what the step reads. Only once all
+processes have staged it is it *committed*, between two steps.
 """
 
 import itertools
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from typing import assert_never
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from moemesh.convert.access import Access
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
-from moemesh.convert.loader import held_experts, place_shards, read_shards, set_placement
+from moemesh.convert.loader import set_placement
 from moemesh.convert.matching import Binding
 from moemesh.convert.model_files import ADAPTER_CONFIG_FILE
-from moemesh.convert.peft import open_adapter, read_adapter
-from moemesh.convert.updates import Arrays, OrbaxTree, bind_update, check_ties, open_update
-from moemesh.engine.hosts.cluster import Cluster, everywhere
+from moemesh.convert.peft import Adapter, open_adapter, read_adapter
+from moemesh.convert.updates import Arrays, OrbaxTree, open_update
+from moemesh.engine.hosts.cluster import Cluster
+from moemesh.engine.hosts.messages import StageReply
+from moemesh.engine.hosts.orders import (
+    ArrayType,
+    BeginRebalance,
+    Change,
+    DiscardChange,
+    LoadAdapter,
+    StageChange,
+    UnloadAdapter,
+    UpdateFromArrays,
+    UpdateFromFiles,
+)
 from moemesh.engine.live.adapter_pool import AdapterPool, build_adapter_pool
-from moemesh.engine.live.array_checks import check_arrays, finite_program
-from moemesh.engine.live.update_programs import lower_move, lower_write, scratch_for
-from moemesh.engine.step.adapter_buffers import adapter_buffers
+from moemesh.engine.live.array_checks import check_arrays
+from moemesh.engine.live.expert_mover import ExpertMover
+from moemesh.engine.live.staged_update import StagedUpdate, warm_up_writes
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.programs import weights
 from moemesh.errors import CheckpointError, MoemeshError, one_line
 from moemesh.model.decoder import Decoder
-from moemesh.model.matrix import matrices_of
-from moemesh.model.weights import Buffer
-from moemesh.sharding.mesh import ALL_DEVICES, owned, put
-from moemesh.sharding.moves import plan_rounds
-from moemesh.sharding.placement import EMPTY, Placement
+from moemesh.sharding.placement import Placement
 
-type Commit = Callable[[Mapping[str, jax.Array]], None]  # takes the JAX arrays of an update, which only process 0 has
+type Commit = Callable[[], None]  # applies a staged change
+type OpenFiles = Checkpoint | OrbaxTree
 
 logger = logging.getLogger(__name__)
 
 
 class LiveWeights:
+    """Every process has one. Process 0 calls `stage` and `discard`; the rest is done by orders, in every process."""
+
     def __init__(
         self,
         model: Decoder,
@@ -55,77 +63,79 @@ class LiveWeights:
     ) -> None:
         self.model = model
         self.placement = placement
-        self.arrays = weights(model)
-        self.version = 0
+        self.arrays = weights(model)  # as the programs take them
+        self.version = 0  # the number of updates so far
         self.adapter_pool = AdapterPool({}, {}, {})
         self.cluster = cluster
         self._access = access
         self._bindings = bindings
         self._compiler = compiler
         self._programs = compiler.programs
-        self._experts = [binding.weight for binding in bindings if binding.experts is not None]
-        self._routed = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
+        self._mover = ExpertMover(model, bindings, compiler)
+        self._owned_version = -1  # the latest whose experts were copied into memory that the devices own
         self._staged: Commit | None = None
-        self._scratch: list[list[jax.Array]] = []  # during a rebalance: for the experts, and for their adapters
-        self._owned_version = -1
         self._tickets = itertools.count()
-        self._stager = ThreadPoolExecutor(1, "moemesh-staging")
+        self._follower_thread = ThreadPoolExecutor(1, "moemesh-staging")
 
     def warm_up(self) -> None:
-        if self._experts:
-            self._move_program()
-        if self._experts and self._programs.lora_rank:
-            self._adapter_move_program()
-        for binding in self._bindings:
-            origin = binding.weight.origin
-            for dtype in {origin.dtype, np.dtype(self.model.target.dtype)} if binding.is_float else [origin.dtype]:
-                self._write_program(binding, dtype)
-                finite_program(self._compiler, binding, binding.tensor_shape, dtype)
+        """Compiles every program that a change may need."""
+        self._mover.warm_up()
+        warm_up_writes(self.model, self._bindings, self._compiler)
 
     def check_arrays(self, on_host: Mapping[str, np.ndarray], on_devices: Mapping[str, jax.Array]) -> None:
         """Refuses JAX arrays whose values do not fit the model. Staging sees only their shapes and types."""
         check_arrays(self.model, self._compiler, on_host, on_devices)
 
-    def stage(self, kind: str, *arguments: Any) -> None:
+    def stage(self, change: Change, on_devices: Mapping[str, jax.Array]) -> None:
         """Has every process prepare a change, and raises if any cannot.
 
         Process 0 opens the files before the others and checks them after, so all have read the same ones.
         """
-        source = self._open(kind, arguments, None)
-        if source:
+        source = self._open(change, hub_commit=None)
+        hub_commit = None
+        if source is not None:
             source.files.warn_if_stale()
+            hub_commit = source.files.commit
+
         ticket = next(self._tickets)
-        commit = source.files.commit if source else None
-        self.cluster.send([type(self).__name__, "_stage_as_follower", ticket, commit, kind, *arguments])
-        staged = self._stage(kind, arguments, source)
-        replies = self.cluster.replies_to(ticket)
-        for process, (problem, _) in replies.items():
-            if problem:
-                raise CheckpointError(f"in process {process}, {problem}")
-        if source:
+        self.cluster.send(StageChange(ticket, change, hub_commit))
+        staged = self._stage(change, source, on_devices)
+
+        replies = self.cluster.stage_replies(ticket)
+        for process, reply in replies.items():
+            if reply.error:
+                raise CheckpointError(f"in process {process}, {reply.error}")
+        if source is not None:
             source.files.check_unchanged()
-            check_same_copies([source.samples, *(samples for _, samples in replies.values())])
+            their_samples = [reply.samples for reply in replies.values()]
+            check_same_copies([source.samples, *their_samples])
         self._staged = staged
 
-    def discard(self) -> None:
-        self.cluster.send([type(self).__name__, "_discard_as_follower"])
-        self._staged = None
-        self._scratch = []
+    def stage_as_follower(self, order: StageChange) -> None:
+        """Stages on another thread, so that this process goes on following the steps meanwhile."""
+        self._follower_thread.submit(self._stage_and_reply, order)
 
-    def commit(self, on_devices: Mapping[str, jax.Array]) -> None:
-        if self.cluster.process == 0:
-            self.cluster.send([type(self).__name__, "commit", {}])
+    def commit(self) -> None:
         assert self._staged is not None
-        self._staged(on_devices)
+        self._staged()
 
-    @everywhere
-    def move(self, layers: list[int], rows: np.ndarray) -> Any:
+    def discard(self) -> None:
+        """Has every process free what its staged change holds."""
+        self.cluster.send(DiscardChange())
+        self._forget_staged()
+        self._mover.end()
+
+    def discard_as_follower(self) -> None:
+        self._mover.end()
+        self._follower_thread.submit(self._forget_staged)  # after any staging that is still under way there
+
+    def move_experts(self, layers: list[int], rows: np.ndarray) -> jax.Array | None:
         """Gives these layers their rows of a new placement. The result is ready once the devices have done so."""
         table = self.placement.physical_to_logical.copy()
         done = None
         try:
             for layer, row in zip(layers, rows, strict=True):
-                done = self._move_layer(layer, plan_rounds(table[layer], row, self._programs.shape.devices))
+                done = self._mover.move_layer(layer, table[layer], row, self.adapter_pool.factors)
                 table[layer] = row
         except Exception as error:
             self.cluster.fail(error)
@@ -137,168 +147,101 @@ class LiveWeights:
         return done
 
     def close(self) -> None:
-        self._stager.shutdown(wait=False)
+        """Lets go of every array on the devices."""
+        self._follower_thread.shutdown(wait=False)
+        self._mover.close()
         self.arrays = []
         self.adapter_pool = AdapterPool({}, {}, {})
         self._staged = None
-        self._experts = []
         self._bindings = []
         del self.model
 
-    def _move_layer(self, layer: int, rounds: np.ndarray) -> Any:
-        factors = self.adapter_pool.factors
-        scratch = self._scratch
-        arguments = [put(x, self._programs.replicated) for x in (np.array(layer, np.int32), rounds)]
-        stacks, scratch[0], done = self._move_program()([w.get_value() for w in self._experts], scratch[0], *arguments)
-        for weight, stack in zip(self._experts, stacks, strict=True):
-            weight.set_value(stack)
-        if factors:
-            stacks = [x for name in self._routed for x in factors[name][:2]]
-            stacks, scratch[1], done = self._adapter_move_program()(stacks, scratch[1], *arguments)
-            for name, (a, b) in zip(self._routed, itertools.batched(stacks, 2), strict=True):
-                factors[name] = factors[name]._replace(a=a, b=b)
-        return done
+    def _stage_and_reply(self, order: StageChange) -> None:
+        samples = {}
+        try:
+            source = self._open(order.change, order.hub_commit)
+            self._staged = self._stage(order.change, source, on_devices={})
+            if source is not None:
+                source.files.check_unchanged()
+                samples = source.samples
+        except Exception as error:
+            logger.warning("A change failed here: %s", error, exc_info=not isinstance(error, MoemeshError))
+            self.cluster.send(StageReply(order.ticket, error=one_line(error), samples={}))
+        else:
+            self.cluster.send(StageReply(order.ticket, error=None, samples=samples))
 
-    def _stage_moves(self) -> Commit:
-        """A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move."""
-        self._move_program()  # compiled here, so that no step waits for it
-        if self.adapter_pool.factors:
-            self._adapter_move_program()
-        mesh = self._programs.mesh
-        shape = self._programs.shape
+    def _forget_staged(self) -> None:
+        self._staged = None
 
-        def blank(buffer: Buffer) -> jax.Array:
-            zeros = np.zeros(buffer.shard_shape(shape), buffer.dtype)
-            whole = buffer.abstract(shape).shape
-            return owned(jax.make_array_from_callback(whole, NamedSharding(mesh, buffer.spec), lambda _: zeros))
+    def _open(self, change: Change, hub_commit: str | None) -> OpenFiles | None:
+        """Opens the files that a change reads, if it reads any."""
+        match change:
+            case UpdateFromFiles(source):
+                files = self._access.find(source, commit=hub_commit)
+                return open_update(files, self.model)
+            case LoadAdapter(_, source):
+                files = self._access.find(source, [ADAPTER_CONFIG_FILE], hub_commit)
+                return open_adapter(files)
+            case UpdateFromArrays() | UnloadAdapter() | BeginRebalance():
+                return None
+            case _:
+                assert_never(change)
 
-        buffers = (
-            [weight.buffer for weight in self._experts],
-            self._adapter_buffers() if self.adapter_pool.factors else [],
-        )
-        scratch = [[blank(scratch_for(buffer, shape)) for buffer in own] for own in buffers]
-        stacks = [w.get_value() if self._owned_version == self.version else owned(w.get_value()) for w in self._experts]
+    def _stage(self, change: Change, source: OpenFiles | None, on_devices: Mapping[str, jax.Array]) -> Commit:
+        """Prepares a change in this process, from the files that `_open` gave for it."""
+        match change:
+            case UpdateFromFiles():
+                assert source is not None
+                tensors = source.restore() if isinstance(source, OrbaxTree) else source
+                return self._stage_update(tensors, described={}, on_devices={})
+            case UpdateFromArrays(on_host, described):
+                types = {name: (array.dtype, array.shape) for name, array in described.items()}
+                return self._stage_update(Arrays(on_host, types), described, on_devices)
+            case LoadAdapter(name):
+                assert isinstance(source, Checkpoint)
+                adapters = self._adapters_without(name)
+                adapters[name] = read_adapter(source, self.model)
+                return self._stage_adapters(adapters)
+            case UnloadAdapter(name):
+                return self._stage_adapters(self._adapters_without(name))
+            case BeginRebalance():
+                return self._stage_rebalance()
+            case _:
+                assert_never(change)
 
-        def commit(_: object) -> None:
-            for weight, stack in zip(self._experts, stacks, strict=True):
-                weight.set_value(stack)
-            self._scratch, self._owned_version, self.arrays = scratch, self.version, weights(self.model)
+    def _stage_update(
+        self, tensors: Checkpoint | Arrays, described: Mapping[str, ArrayType], on_devices: Mapping[str, jax.Array]
+    ) -> Commit:
+        update = StagedUpdate(self.model, self._compiler, self.placement, tensors, described)
 
-        return commit
-
-    def _open(self, kind: str, arguments: tuple[Any, ...], commit: str | None) -> Checkpoint | OrbaxTree | None:
-        """The files that a change reads, if any. `commit` is the one that process 0 found for a hub id."""
-        match kind, arguments:
-            case "weights", (str(source), _):
-                return open_update(self._access.find(source, commit=commit), self.model)
-            case "adapter", (_, str(source)):
-                return open_adapter(self._access.find(source, [ADAPTER_CONFIG_FILE], commit))
-        return None
-
-    def _stage(self, kind: str, arguments: tuple[Any, ...], source: Checkpoint | OrbaxTree | None) -> Commit:
-        match kind, source:
-            case "weights", None:
-                return self._stage_weights(Arrays(*arguments), described=arguments[1])
-            case "weights", OrbaxTree() as tree:
-                return self._stage_weights(tree.restore(), described={})
-            case "weights", Checkpoint() as checkpoint:
-                return self._stage_weights(checkpoint, described={})
-            case "adapter", (Checkpoint() | None) as adapter:
-                return self._stage_adapter(arguments[0], adapter)
-        assert kind == "moves"
-        return self._stage_moves()
-
-    def _stage_as_follower(self, ticket: int, commit: str | None, kind: str, *arguments: Any) -> None:
-        def stage() -> None:
-            try:
-                source = self._open(kind, arguments, commit)
-                self._staged = self._stage(kind, arguments, source)
-                if source:
-                    source.files.check_unchanged()
-            except Exception as error:
-                logger.warning("A change failed here: %s", error, exc_info=not isinstance(error, MoemeshError))
-                self.cluster.send([ticket, [one_line(error), {}]])
-            else:
-                self.cluster.send([ticket, [None, source.samples if source else {}]])
-
-        self._stager.submit(stage)
-
-    def _discard_as_follower(self) -> None:
-        self._scratch = []
-        self._stager.submit(setattr, self, "_staged", None)
-
-    def _stage_adapter(self, name: str, source: Checkpoint | None) -> Commit:
-        """With no source the adapter is left out."""
-        adapters = {key: adapter for key, adapter in self.adapter_pool.adapters.items() if key != name}
-        adapters |= {} if source is None else {name: read_adapter(source, self.model)}
-        adapter_pool = build_adapter_pool(
-            adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement
-        )
-        return lambda _: setattr(self, "adapter_pool", adapter_pool)
-
-    def _stage_weights(self, update: Checkpoint | Arrays, described: dict[str, Any]) -> Commit:
-        """`described` has the type and shape of each tensor that is on the devices already."""
-        model = self.model
-        mesh = self._programs.mesh
-        bindings = bind_update(model, update, held_experts(mesh, self.placement))
-        to_read = update.tensors.keys() - described.keys()
-        check_ties(model, update, to_read)
-        from_host = [binding for binding in bindings if not to_read.isdisjoint(binding.names())]
-        shards = list(read_shards(model, from_host, update, mesh, self.placement, only=to_read))
-        writes = [
-            (name, partial(self._write, self._write_program(binding, np.dtype(described[name][0])), binding, place))
-            for binding in (bindings if described else ())
-            for name, place in binding.places()
-            if name in described
-        ]
-
-        def commit(on_devices: Mapping[str, jax.Array]) -> None:
+        def commit() -> None:
             self.arrays = []  # so that each old weight is freed before its successor is placed
-            place_shards(model, shards, mesh)
-            for name, write in writes:
-                write(on_devices[name] if on_devices else np.zeros(described[name][1], described[name][0]))
-            self.arrays = weights(model)
+            update.write(on_devices, self.placement)
+            self.arrays = weights(self.model)
             self.version += 1
 
         return commit
 
-    def _write(self, program: Any, binding: Binding, place: tuple[int, int], tensor: Any) -> None:
-        entry, expert = place
-        mesh = self._programs.mesh
-        replicated = self._programs.replicated
-        if binding.experts is None:
-            sources = np.zeros(mesh.size, np.int32)
-        else:
-            row = self.placement.physical_to_logical[entry]
-            sources = row if binding.is_fused else np.where(row == expert, 0, EMPTY).astype(np.int32)
-        if isinstance(tensor, jax.Array):
-            tensor = _on_one_device(tensor)
-        copies = [jax.device_put(tensor, device) for device in mesh.local_devices]
-        tensor = jax.make_array_from_single_device_arrays(tensor.shape, replicated, copies)
-        where = put(np.array(entry, np.int32), replicated), put(sources, NamedSharding(mesh, P(ALL_DEVICES)))
-        # Waiting keeps the copies of one tensor alive at a time.
-        binding.weight.set_value(jax.block_until_ready(program(binding.weight.get_value(), tensor, *where)))
+    def _adapters_without(self, name: str) -> dict[str, Adapter]:
+        adapters = dict(self.adapter_pool.adapters)
+        adapters.pop(name, None)
+        return adapters
 
-    def _move_program(self) -> jax.stages.Compiled:
-        return self._compiler.get("the move of experts", lower_move, self._programs, [w.buffer for w in self._experts])
+    def _stage_adapters(self, adapters: dict[str, Adapter]) -> Commit:
+        pool = build_adapter_pool(adapters, self.model, self._programs.lora_rank, self._programs.mesh, self.placement)
 
-    def _adapter_move_program(self) -> jax.stages.Compiled:
-        return self._compiler.get("the move of adapters", lambda: lower_move(self._programs, self._adapter_buffers()))
+        def commit() -> None:
+            self.adapter_pool = pool
 
-    def _adapter_buffers(self) -> list[Buffer]:
-        buffers = adapter_buffers(self.model, self._programs.lora_rank)
-        return [buffer for name in self._routed for buffer in buffers[name][:2]]
+        return commit
 
-    def _write_program(self, binding: Binding, dtype: np.dtype) -> jax.stages.Compiled:
-        name = f"the write of {next(binding.names())} {binding.tensor_shape} {dtype}"
-        name += f", part {binding.source.part}, as {binding.weight.dtype}"
-        return self._compiler.get(name, lower_write, self._programs, binding, dtype)
+    def _stage_rebalance(self) -> Commit:
+        has_adapters = bool(self.adapter_pool.factors)
+        moves = self._mover.stage(has_adapters=has_adapters, is_owned=self._owned_version == self.version)
 
+        def commit() -> None:
+            self._mover.begin(moves)
+            self._owned_version = self.version
+            self.arrays = weights(self.model)
 
-def _on_one_device(array: jax.Array) -> jax.Array:
-    """`jax.device_put` would gather a sharded array on the host."""
-    if not array.is_fully_replicated:
-        devices = getattr(array.sharding, "mesh", None)
-        assert devices is not None
-        array = jax.jit(jax.lax.stop_gradient, out_shardings=NamedSharding(devices, P()))(array)
-    return array.addressable_data(0)
+        return commit

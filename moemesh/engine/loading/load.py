@@ -23,7 +23,8 @@ from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import are_equal, tied_pair
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
 from moemesh.engine.engine import Description, Engine
-from moemesh.engine.hosts.cluster import Cluster, Hosts, check_agreement, outlasting_sigterm
+from moemesh.engine.hosts.cluster import Cluster, check_agreement
+from moemesh.engine.hosts.job import Hosts, outlasting_sigterm
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.runner import Runner

@@ -4,12 +4,24 @@ import functools
 import itertools
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import assert_never, overload
 
 import jax
 import numpy as np
 
 from moemesh.engine.cache.buffers import DeviceState
-from moemesh.engine.hosts.cluster import everywhere
+from moemesh.engine.hosts.orders import (
+    CommitChange,
+    ComputeLogits,
+    CopyRequestSlots,
+    DiscardChange,
+    MoveExperts,
+    Order,
+    RunForward,
+    RunSampler,
+    StageChange,
+    WarmUp,
+)
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.planning.sizing import Sizes
 from moemesh.engine.results import TokenLogprob
@@ -102,11 +114,45 @@ class Runner:
 
     def follow(self) -> None:
         """Does what process 0 does, until its engine is closed."""
-        owners = {type(owner).__name__: owner for owner in (self, self.weights)}
-        while (order := self.cluster.receive()) is not None:
-            owner, name, *arguments = order
-            getattr(owners[owner], name)(*arguments)
+        for order in self.cluster.orders():
+            self.execute(order)
         self.finish()
+
+    @overload
+    def execute(self, order: RunForward) -> tuple[Trace, jax.Array | None]: ...
+    @overload
+    def execute(self, order: RunSampler) -> SamplerOutput: ...
+    @overload
+    def execute(self, order: Order) -> object: ...
+
+    def execute(self, order: Order) -> object:
+        """Carries out an order in this process. Process 0 first sends it to the others, which then call this too."""
+        if self.cluster.is_leader:
+            self.cluster.send(order)
+
+        match order:
+            case RunForward():
+                return self._forward(order.bucket_index, order.packed_input, order.gathers)
+            case RunSampler():
+                return self._sample(order.stages, order.biases, order.banned)
+            case CopyRequestSlots():
+                self._copy_request_slot(order.packed_copies)
+            case ComputeLogits():
+                return self._head(order.hidden)
+            case WarmUp():
+                self._warm_up()
+            case CommitChange():
+                self.weights.commit()
+            case MoveExperts():
+                return self.weights.move_experts(order.layers, order.physical_to_logical)
+            # Process 0 sends these two from `LiveWeights`, where a caller's thread does its own part.
+            case StageChange():
+                self.weights.stage_as_follower(order)
+            case DiscardChange():
+                self.weights.discard_as_follower()
+            case _:
+                assert_never(order)
+        return None
 
     def launch(self, step: Step) -> Launched:
         """Starts a step's forward pass. `sample` must follow."""
@@ -120,7 +166,7 @@ class Runner:
         )
         must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for work in step for c in work.chunks)
         words = pack_step(step, bucket, self._capacity.page_size)
-        trace, counts = self._forward(index, words, must_gather)
+        trace, counts = self.execute(RunForward(index, words, must_gather))
         if counts is not None:
             counts.copy_to_host_async()
         return Launched(step, bucket, self.weights.placement, trace, counts)
@@ -135,7 +181,7 @@ class Runner:
         stages = Stages.ALL
         if len(self._samplers) > 1 and biases is None and banned is None:
             stages = stages_for(request.settings for work in step for request in work.sequences)
-        launched.device_draws = self._sample(int(stages), biases, banned)
+        launched.device_draws = self.execute(RunSampler(int(stages), biases, banned))
         for part in jax.tree.leaves(launched.device_draws):
             part.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
 
@@ -145,16 +191,21 @@ class Runner:
             words = np.zeros((self._rows, 2 + self._capacity.pages_per_sequence), np.int32)
             for row, copy in zip(words, each_row, strict=True):
                 row[: 2 + len(copy.pages)] = copy.source, copy.target, *copy.pages
-            self._copy_request_slot(words)
+            self.execute(CopyRequestSlots(words))
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         """[tokens, hidden] -> [tokens, vocab]"""
         padded = np.pad(hidden, ((0, -len(hidden) % (self._rows * HEAD_ROWS)), (0, 0)))
-        logits = [np.asarray(self._head(tile)) for tile in padded.reshape(-1, self._rows, HEAD_ROWS, hidden.shape[1])]
+        logits = [
+            np.asarray(self.execute(ComputeLogits(tile)))
+            for tile in padded.reshape(-1, self._rows, HEAD_ROWS, hidden.shape[1])
+        ]
         return np.concatenate([rows for tile in logits for rows in tile])[: len(hidden)]
 
-    @everywhere
     def warm_up(self) -> None:
+        self.execute(WarmUp())
+
+    def _warm_up(self) -> None:
         for bucket in self._buckets:
             self._forward_program(bucket)
             for stages in self._samplers:
@@ -180,7 +231,6 @@ class Runner:
         self.weights.close()
         self.cluster.close()
 
-    @everywhere
     def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> tuple[Trace, jax.Array | None]:
         bucket = self._buckets[index]
         program = self._forward_program(bucket)
@@ -189,7 +239,6 @@ class Runner:
         self._memory, self._choice, trace, counts = program(self.weights.arrays, factors, memory, self._put(words))
         return self._gather_program(bucket)(trace) if must_gather else trace, counts
 
-    @everywhere
     def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> SamplerOutput:
         memory = self._memory
         choice = self._choice
@@ -206,11 +255,9 @@ class Runner:
         self._memory = memory._replace(last_tokens=last_tokens)
         return draws
 
-    @everywhere
     def _copy_request_slot(self, words: np.ndarray) -> None:
         self._memory = self._request_slot_program()(self._memory or self._blank_memory(), self._put(words))
 
-    @everywhere
     def _head(self, hidden: np.ndarray) -> jax.Array:
         return self._head_program()(self.weights.arrays, self._put(hidden))
 

@@ -14,7 +14,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from moemesh.engine.live.changes import Change, ChangeQueue
+from moemesh.engine.hosts.orders import LoadAdapter, UnloadAdapter
+from moemesh.engine.live.changes import ChangeQueue, PendingChange
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.grammar_masks import GrammarMasks
 from moemesh.engine.loop.pause import Hold, PauseState
@@ -131,14 +132,15 @@ class Worker:
                     future.exception()  # after Ctrl-C it may be under way, and the caller must keep the lock so long
 
     @contextmanager
-    def holding(self, change: Change) -> Iterator[threading.Event]:
+    def holding(self, pending: PendingChange) -> Iterator[threading.Event]:
         """Keeps the requests that a change affects from starting. The event is set once none of them runs."""
-        hold = Hold(change.affects, relents=change.kind == "adapter")
+        hold = Hold(pending.affects, relents=isinstance(pending.change, LoadAdapter | UnloadAdapter))
 
         def begin() -> None:
-            if change.aborts:
+            if pending.aborts:
                 self._cut_short(self.scheduler.sequences)
-            self.pause_state.add(hold, self.scheduler.sequences, lets_waiting_finish=change.unloads)
+            unloads = isinstance(pending.change, UnloadAdapter)
+            self.pause_state.add(hold, self.scheduler.sequences, lets_waiting_finish=unloads)
 
         try:
             self._post(begin)

@@ -15,7 +15,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from moemesh import checks
-from moemesh.engine.live.changes import Change
+from moemesh.engine.hosts.orders import BeginRebalance, CommitChange, MoveExperts
+from moemesh.engine.live.changes import PendingChange
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.results import Rebalance
 from moemesh.errors import InputError, MoemeshError, brief, one_line
@@ -81,7 +82,7 @@ class Rebalancer:
         self, load: np.ndarray, placement: Placement | None = None, max_moves: int | None = None
     ) -> Rebalance:
         changes = self._worker.changes
-        change = Change("moves")
+        change = PendingChange(BeginRebalance())
         with changes.queued(change):
             changes.wait(change, change.has_turn)
             with changes.locked(change):
@@ -95,7 +96,7 @@ class Rebalancer:
         before, after = (utilization(device_loads(load, one, self._devices)) for one in (current, new))
         return Rebalance(moved_slots=moved, utilization_before=before, utilization_after=after)
 
-    def _move(self, change: Change, old: np.ndarray, table: np.ndarray) -> int:
+    def _move(self, change: PendingChange, old: np.ndarray, table: np.ndarray) -> int:
         """From one table of [moe_layers, slots] to another. Returns the number of slots that changed."""
         if table.shape != old.shape:
             raise InputError(f"the placement has {table.shape[1]} slots, but the engine has {old.shape[1]}")
@@ -105,9 +106,10 @@ class Rebalancer:
         worker = self._worker
         try:
             worker.changes.stage(change)
-            worker.commit(partial(worker.weights.commit, {}))
+            worker.commit(partial(worker.runner.execute, CommitChange()))
             for chunk in map(list, itertools.batched(layers, self._policy.layers_per_step)):
-                jax.block_until_ready(worker.commit(partial(worker.weights.move, chunk, table[chunk])))
+                order = MoveExperts(chunk, table[chunk])
+                jax.block_until_ready(worker.commit(partial(worker.runner.execute, order)))
         except Exception as error:
             self.error = f"moving experts failed: {one_line(error)}"
             raise MoemeshError(self.error) from error

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moemesh import InputError, MoemeshError
-from moemesh.engine.live.weights import LiveWeights
+from moemesh.engine.live.expert_mover import ExpertMover
 from moemesh.sharding import device_loads, utilization
 from tests.engine.live.conftest import MESH
 from tests.support import (
@@ -68,9 +68,9 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
 
 
 def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
-    move = LiveWeights._move_layer
+    move = ExpertMover.move_layer
     steps = []
-    monkeypatch.setattr(LiveWeights, "_move_layer", lambda *own: steps.append(engine._worker.steps) or move(*own))
+    monkeypatch.setattr(ExpertMover, "move_layer", lambda *own: steps.append(engine._worker.steps) or move(*own))
     next(stream := engine.stream([5], n=50, **LONG))
     engine.rebalance(random_placement(engine, 2))
     stream.close()
@@ -82,7 +82,7 @@ def test_automatic_rebalancing_reports_a_failure_and_tries_again(monkeypatch):
     with load_tiny(**MESH, **policy) as engine:
         start = engine.placement
         with monkeypatch.context() as patch:
-            patch.setattr(LiveWeights, "_move_layer", lambda *_: 1 / 0)
+            patch.setattr(ExpertMover, "move_layer", lambda *_: 1 / 0)
             assert_matches_reference(engine, "granitemoe")
             wait_until(lambda: engine.stats().rebalance_error)
             with pytest.raises(MoemeshError, match="moving experts failed: division by zero"):

@@ -1,0 +1,135 @@
+"""What process 0 tells the other processes to do.
+
+Every process must launch the same programs in the same order. So each thing that the devices do is an order, which
+process 0 sends to the others before it does the same itself. `Runner.execute` carries them out.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# The kinds of change to a running model. `LiveWeights` stages and commits them.
+
+
+@dataclass(frozen=True)
+class UpdateFromFiles:
+    """Replaces weights with those of a checkpoint."""
+
+    source: str  # a folder, hub id or URL
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """Describes an array that only process 0 has."""
+
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class UpdateFromArrays:
+    """Replaces weights with arrays in memory, which have the names of a checkpoint's tensors."""
+
+    on_host: dict[str, np.ndarray]
+    on_devices: dict[str, ArrayType]  # JAX arrays travel between the devices, and never through a socket
+
+
+@dataclass(frozen=True)
+class LoadAdapter:
+    """Loads an adapter, in place of any that has its name."""
+
+    name: str
+    source: str  # a folder, hub id or URL
+
+
+@dataclass(frozen=True)
+class UnloadAdapter:
+    name: str
+
+
+@dataclass(frozen=True)
+class BeginRebalance:
+    """Makes room for experts to move. `MoveExperts` orders follow it."""
+
+
+type WeightUpdate = UpdateFromFiles | UpdateFromArrays
+type Change = WeightUpdate | LoadAdapter | UnloadAdapter | BeginRebalance
+
+# The orders.
+
+
+@dataclass(frozen=True)
+class RunForward:
+    """Starts a step's forward pass."""
+
+    bucket_index: int
+    packed_input: np.ndarray  # int32 [rows, words], from `pack_step`
+    gathers: bool  # whether process 0 needs the activations of all hosts
+
+
+@dataclass(frozen=True)
+class RunSampler:
+    """Samples from the logits of the latest forward pass."""
+
+    stages: int  # the value of a `Stages`
+    biases: np.ndarray | None  # from `pack_biases`
+    banned: np.ndarray | None  # from `pack_banned`
+
+
+@dataclass(frozen=True)
+class CopyRequestSlots:
+    """Makes one `RequestSlotCopy` in each data row."""
+
+    packed_copies: np.ndarray  # int32 [rows, 2 + pages of a sequence]
+
+
+@dataclass(frozen=True)
+class ComputeLogits:
+    """Runs the output head alone."""
+
+    hidden: np.ndarray  # float32 [rows, HEAD_ROWS, hidden]
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """Compiles every program."""
+
+
+@dataclass(frozen=True)
+class StageChange:
+    """Reads and checks a change, without applying it. Each follower answers with a `StageReply`."""
+
+    ticket: int  # the reply repeats it
+    change: Change
+    hub_commit: str | None  # the one that process 0 found, if the change's source is a hub id
+
+
+@dataclass(frozen=True)
+class CommitChange:
+    """Applies the staged change."""
+
+
+@dataclass(frozen=True)
+class DiscardChange:
+    """Frees what the staged change holds, whether or not it was committed."""
+
+
+@dataclass(frozen=True)
+class MoveExperts:
+    """Gives some layers their rows of a new placement."""
+
+    layers: list[int]
+    physical_to_logical: np.ndarray  # int [layers, slots]
+
+
+type Order = (
+    RunForward
+    | RunSampler
+    | CopyRequestSlots
+    | ComputeLogits
+    | WarmUp
+    | StageChange
+    | CommitChange
+    | DiscardChange
+    | MoveExperts
+)

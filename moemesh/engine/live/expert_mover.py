@@ -1,0 +1,131 @@
+"""Moves experts between slots during a rebalance, with all their arrays and their adapters' factors."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from moemesh.convert.matching import Binding
+from moemesh.engine.live.update_programs import lower_move, scratch_for
+from moemesh.engine.step.adapter_buffers import adapter_buffers
+from moemesh.engine.step.compiler import Compiler
+from moemesh.model.adapters import Factors
+from moemesh.model.decoder import Decoder
+from moemesh.model.matrix import matrices_of
+from moemesh.model.weights import Buffer
+from moemesh.sharding.mesh import owned, put
+from moemesh.sharding.moves import plan_rounds
+
+
+class StagedMoves(NamedTuple):
+    """The arrays that a rebalance needs before its first move."""
+
+    stacks: list[jax.Array]  # the experts' weights, in memory that the devices own
+    expert_scratch: list[jax.Array]
+    adapter_scratch: list[jax.Array]
+
+
+class ExpertMover:
+    """A rebalance calls `stage` on any thread, then `begin` and each `move_layer` between steps, and then `end`."""
+
+    def __init__(self, model: Decoder, bindings: list[Binding], compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._programs = compiler.programs
+        self._weights = [binding.weight for binding in bindings if binding.experts is not None]
+        self._routed_names = [matrix.name for matrix in matrices_of(model) if matrix.is_routed]
+        self._expert_scratch: list[jax.Array] = []
+        self._adapter_scratch: list[jax.Array] = []
+
+        self._adapter_buffers: list[Buffer] = []
+        all_buffers = adapter_buffers(model, self._programs.lora_rank)
+        for name in self._routed_names:
+            self._adapter_buffers += [all_buffers[name].a, all_buffers[name].b]
+
+    def warm_up(self) -> None:
+        if not self._weights:
+            return
+        self._expert_program()
+        if self._programs.lora_rank:
+            self._adapter_program()
+
+    def stage(self, *, has_adapters: bool, is_owned: bool) -> StagedMoves:
+        """Compiles and allocates what the moves need, so that no step waits for that.
+
+        A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move. So the
+        weights are copied here, unless `is_owned` says that the devices own them already.
+        """
+        self._expert_program()
+        if has_adapters:
+            self._adapter_program()
+
+        expert_scratch = [self._blank_scratch(weight.buffer) for weight in self._weights]
+        adapter_scratch = []
+        if has_adapters:
+            adapter_scratch = [self._blank_scratch(buffer) for buffer in self._adapter_buffers]
+
+        stacks = self._stacks()
+        if not is_owned:
+            stacks = [owned(stack) for stack in stacks]
+        return StagedMoves(stacks, expert_scratch, adapter_scratch)
+
+    def begin(self, staged: StagedMoves) -> None:
+        self._set_stacks(staged.stacks)
+        self._expert_scratch = staged.expert_scratch
+        self._adapter_scratch = staged.adapter_scratch
+
+    def move_layer(self, layer: int, old: np.ndarray, new: np.ndarray, factors: dict[str, Factors]) -> jax.Array:
+        """Takes one layer from its `old` row of the placement to the `new` one, and updates `factors` in place.
+
+        Returns a scalar that is ready once the devices have done so.
+        """
+        rounds = plan_rounds(old, new, self._programs.shape.devices)
+        device_layer = put(np.array(layer, np.int32), self._programs.replicated)
+        device_rounds = put(rounds, self._programs.replicated)
+
+        move = self._expert_program()
+        stacks, self._expert_scratch, done = move(self._stacks(), self._expert_scratch, device_layer, device_rounds)
+        self._set_stacks(stacks)
+        if not factors:
+            return done
+
+        stacks = []
+        for name in self._routed_names:
+            stacks += [factors[name].a, factors[name].b]
+        move = self._adapter_program()
+        stacks, self._adapter_scratch, done = move(stacks, self._adapter_scratch, device_layer, device_rounds)
+        for name, (a, b) in zip(self._routed_names, itertools.batched(stacks, 2), strict=True):
+            factors[name] = factors[name]._replace(a=a, b=b)
+        return done
+
+    def end(self) -> None:
+        """Frees the scratch."""
+        self._expert_scratch = []
+        self._adapter_scratch = []
+
+    def close(self) -> None:
+        """Lets go of the model's weights."""
+        self._weights = []
+
+    def _stacks(self) -> list[jax.Array]:
+        return [weight.get_value() for weight in self._weights]
+
+    def _set_stacks(self, stacks: list[jax.Array]) -> None:
+        for weight, stack in zip(self._weights, stacks, strict=True):
+            weight.set_value(stack)
+
+    def _blank_scratch(self, stack: Buffer) -> jax.Array:
+        mesh_shape = self._programs.shape
+        scratch = scratch_for(stack, mesh_shape)
+        sharding = NamedSharding(self._programs.mesh, scratch.spec)
+        shard = np.zeros(scratch.shard_shape(mesh_shape), scratch.dtype)
+        whole_shape = scratch.abstract(mesh_shape).shape
+        return owned(jax.make_array_from_callback(whole_shape, sharding, lambda _: shard))
+
+    def _expert_program(self) -> jax.stages.Compiled:
+        buffers = [weight.buffer for weight in self._weights]
+        return self._compiler.get("the move of experts", lower_move, self._programs, buffers)
+
+    def _adapter_program(self) -> jax.stages.Compiled:
+        return self._compiler.get("the move of adapters", lower_move, self._programs, self._adapter_buffers)

@@ -1,0 +1,65 @@
+"""The form of messages in bytes."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moemesh.engine.hosts import messages, orders
+
+ROWS = np.arange(12, dtype=np.int32).reshape(2, 6)
+CHANGES = [
+    orders.UpdateFromFiles("owner/name"),
+    orders.UpdateFromArrays(
+        {"a": np.ones((2, 3), jnp.bfloat16), "b": ROWS.T, "scalar": np.array(1.5, np.float32), "empty": ROWS[:0]},
+        {"c": orders.ArrayType("float32", [4, 5])},
+    ),
+    orders.LoadAdapter("naïve\nname", "folder"),
+    orders.UnloadAdapter("name"),
+    orders.BeginRebalance(),
+]
+MESSAGES = [
+    orders.RunForward(3, ROWS, gathers=True),
+    orders.RunSampler(3, ROWS, ROWS.astype(np.uint32) + 2**31),
+    orders.RunSampler(0, None, None),
+    orders.CopyRequestSlots(ROWS),
+    orders.ComputeLogits(np.full((1, 2, 3), 0.1, np.float32)),
+    orders.WarmUp(),
+    *(orders.StageChange(7, change, "0" * 40) for change in CHANGES),
+    orders.CommitChange(),
+    orders.DiscardChange(),
+    orders.MoveExperts([0, 5], ROWS),
+    messages.Hello(1),
+    messages.Gathered([None, 2**40, {"name": [1]}]),
+    messages.StageReply(7, None, {"part": 99}),
+    messages.Closed(),
+    messages.Lost("of a test"),
+]
+
+
+def comparable(value):
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if dataclasses.is_dataclass(value):
+        return type(value), comparable(vars(value))
+    if isinstance(value, dict):
+        return {name: comparable(item) for name, item in value.items()}
+    return value
+
+
+@pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
+def test_a_message_arrives_as_it_was_sent(message):
+    assert comparable(messages.decode(messages.encode(message))) == comparable(message)
+
+
+def test_every_message_and_every_change_is_among_those_cases():
+    assert set(map(type, MESSAGES)) == set(messages.classes_of(messages.Message))
+    assert set(map(type, CHANGES)) == set(messages.classes_of(orders.Change))
+
+
+def test_no_other_class_is_sent_or_built():
+    with pytest.raises(TypeError, match="a range cannot be sent"):
+        messages.encode(messages.Gathered([range(3)]))
+    with pytest.raises(KeyError, match="Path"):
+        messages.decode(b'{"__class__": "Path", "fields": {}}\n')
