@@ -6,8 +6,8 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief, one_line
-from moemesh.text.lark import Lark, regex
-from moemesh.text.schemas import Schema
+from moemesh.text.grammars.lark import Lark, regex
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools

@@ -7,12 +7,12 @@ from typing import Any
 from moemesh import checks
 from moemesh.errors import CheckpointError
 from moemesh.files import read_json_object, read_text
-from moemesh.text.chat_template import ChatTemplate
-from moemesh.text.declared_tokens import read_declared_tokens
-from moemesh.text.hf_tokenizer import HuggingFaceTokenizer
-from moemesh.text.kimi_k3_chat import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
-from moemesh.text.kimi_tokenizer import KimiTokenizer
+from moemesh.text.chat.chat_template import ChatTemplate
+from moemesh.text.chat.kimi_k3 import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.declared_tokens import read_declared_tokens
+from moemesh.text.tokenizers.huggingface import HuggingFaceTokenizer
+from moemesh.text.tokenizers.kimi import KimiTokenizer
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.detection import detect_format, find_doubt
 

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.lark import SPACE, Lark, either, literal, regex, with_spacing
-from moemesh.text.schemas import read_schema
-from moemesh.text.simple_schemas import simplify
+from moemesh.text.grammars.lark import SPACE, Lark, either, literal, regex, with_spacing
+from moemesh.text.grammars.schemas import read_schema
+from moemesh.text.grammars.simple_schemas import simplify
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tools import FORMATS
 

@@ -10,8 +10,8 @@ from typing import Any
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.length import check_characters, check_tokens, too_long
-from moemesh.text.markers import MarkerGuard
 from moemesh.text.reply import Piece
+from moemesh.text.tokenizers.markers import MarkerGuard
 
 logger = logging.getLogger(__name__)
 

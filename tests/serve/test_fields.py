@@ -10,7 +10,7 @@ from moemesh.engine.results import TokenLogprob
 from moemesh.serve.http.completions import _TextChoice
 from moemesh.serve.http.text_logprobs import Echo, echo_of, text_logprobs
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.stream import TextStream
 from tests.serve.conftest import ENDLESS, MESSAGES, THINK, UNTHINKING, post_and_keep_open
 from tests.support import FIXTURES, wait_until
 

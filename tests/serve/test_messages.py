@@ -1,5 +1,5 @@
 from moemesh.serve.rpc.messages import read_conversation, write_conversation
-from moemesh.text.messages import check_messages
+from moemesh.text.chat.messages import check_messages
 
 
 def test_a_conversation_crosses_grpc_whole():

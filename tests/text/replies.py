@@ -7,11 +7,11 @@ from contextlib import suppress
 import numpy as np
 
 from moemesh.text.answer import Answer
-from moemesh.text.grammar import Constraint
+from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.reply import Reply, join
-from moemesh.text.scanner import EndOfReply, Scanner
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.scanner import EndOfReply, Scanner
+from moemesh.text.streaming.stream import TextStream
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.declarations import read_tools
 from tests.schemas import tool

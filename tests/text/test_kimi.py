@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moemesh import CheckpointError, InputError
-from moemesh.text import kimi_tokenizer
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.reply import join
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.stream import TextStream
+from moemesh.text.tokenizers import kimi
 from moemesh.text.tools import KimiK3
 from tests.support import copy_model, load_tiny, published_file
 from tests.text.conversations import call, calling, result, say
@@ -50,7 +50,7 @@ def test_round_trips_as_plain_text(k3, text):
 
 def test_no_piece_is_long_enough_to_take_quadratic_time():
     text = "ab " + "x" * 60_000 + " " * 25_000 + "y" + " " * 25_001 + "z " * 200_000
-    pieces = list(kimi_tokenizer._pieces(text))
+    pieces = list(kimi._pieces(text))
     assert "".join(pieces) == text
     assert list(itertools.accumulate(map(len, pieces))) == [25_003, 50_003, 110_004, 400_000, len(text)]
 

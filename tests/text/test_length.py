@@ -5,8 +5,8 @@ import pytest
 
 from moemesh import InputError, ToolCall
 from moemesh.engine.requests.prompts import PromptEncoder
+from moemesh.text.chat.templates.jinja import Template
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.templates.jinja import Template
 from tests.text.conversations import around_template, call, calling, result, say, tool
 from tests.text.kimi_vocabulary import write_tokenizer
 

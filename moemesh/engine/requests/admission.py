@@ -12,9 +12,9 @@ from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
-from moemesh.text.grammar import Constraint
+from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.length import check_characters
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.stream import TextStream
 from moemesh.text.tokenizer import EFFORTS
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.base import ToolFormat

@@ -7,7 +7,7 @@ import numpy as np
 
 from moemesh.engine.requests.options import Options
 from moemesh.errors import InputError
-from moemesh.text.grammar import token_bits
+from moemesh.text.grammars.constraint import token_bits
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from moemesh import checks
 from moemesh.engine.requests.speculation import MAX_DRAFT
 from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.schemas import Schema, check_size, read_schema
+from moemesh.text.grammars.schemas import Schema, check_size, read_schema
 from moemesh.text.tokenizer import check_text
 
 MAX_N = 4096

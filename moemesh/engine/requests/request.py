@@ -16,9 +16,9 @@ from moemesh.engine.requests.speculation import Drafter
 from moemesh.engine.results import Completion, Delta, FinishReason, TokenLogprob
 from moemesh.engine.scheduling.sequences import Sequence
 from moemesh.errors import MoemeshError
-from moemesh.text.grammar import Constraint
+from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.reply import NOTHING, Piece, join
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.stream import TextStream
 
 type Emit = Callable[[Any], None]  # takes each result, or an exception; called on the engine's thread
 

@@ -10,7 +10,7 @@ from moemesh.errors import InputError, brief
 from moemesh.serve.http.encoding import LazyArray, array_of
 from moemesh.serve.http.wire import Json, as_object
 from moemesh.serve.service import Service
-from moemesh.text.schemas import read_schema
+from moemesh.text.grammars.schemas import read_schema
 from moemesh.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity

@@ -13,7 +13,7 @@ from moemesh.engine.requests.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.text.messages import check_messages, map_strings
+from moemesh.text.chat.messages import check_messages, map_strings
 from moemesh.text.reply import ToolCall
 from moemesh.text.tokenizer import check_text
 

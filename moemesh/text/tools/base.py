@@ -4,10 +4,10 @@ import secrets
 from abc import ABC, abstractmethod
 from functools import cached_property
 
-from moemesh.text.lark import SPACE, Lark, either
+from moemesh.text.grammars.lark import SPACE, Lark, either
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply
-from moemesh.text.scanner import Parsing, Scanner
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import Parsing, Scanner
 from moemesh.text.tools.declarations import Names, Tools, is_name
 from moemesh.text.tools.reply_parser import END_THINK, THINK, ReplyParser
 

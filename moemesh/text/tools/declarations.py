@@ -6,7 +6,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.schemas import Schema, read_schema
+from moemesh.text.grammars.schemas import Schema, read_schema
 
 MAX_TOOLS = 1024
 MAX_NAME = 256

@@ -4,10 +4,10 @@ import re
 import string
 from functools import cached_property
 
-from moemesh.text.lark import Lark, literal
+from moemesh.text.grammars.lark import Lark, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply
-from moemesh.text.scanner import Parsing, Scanner
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import Parsing, Scanner
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import is_name
 from moemesh.text.tools.json_objects import FENCES, parse_arguments, parse_objects, read_name

@@ -3,11 +3,11 @@
 import secrets
 from functools import cached_property
 
-from moemesh.text.lark import SPACE, Lark, literal
+from moemesh.text.grammars.lark import SPACE, Lark, literal
+from moemesh.text.grammars.schemas import Schema
+from moemesh.text.grammars.simple_schemas import simplify
 from moemesh.text.reply import Reply, to_json
-from moemesh.text.scanner import Parsing, Scanner
-from moemesh.text.schemas import Schema
-from moemesh.text.simple_schemas import simplify
+from moemesh.text.streaming.scanner import Parsing, Scanner
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
 from moemesh.text.tools.json_objects import (

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 
 from moemesh.text.reply import Reply, join, to_json
-from moemesh.text.scanner import Parsing, Scanner
+from moemesh.text.streaming.scanner import Parsing, Scanner
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import MAX_NAME, NAME_LETTERS
 from moemesh.text.tools.loose_json import copy_value, read_value, unquoted

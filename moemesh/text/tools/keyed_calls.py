@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from moemesh.text.lark import ANYTHING, Lark, either, literal
+from moemesh.text.grammars.lark import ANYTHING, Lark, either, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply
-from moemesh.text.scanner import EndOfReply, Parsing, Scanner, Sink
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import EndOfReply, Parsing, Scanner, Sink
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.loose_json import copy_value
 from moemesh.text.tools.parameters import FREE_KEY, Choice, Parameters, Signatures

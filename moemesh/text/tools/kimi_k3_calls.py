@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from moemesh.text.kimi_k3_chat import CLOSE, OPEN, SEPARATOR, escape_attribute
-from moemesh.text.lark import Lark, either, literal
+from moemesh.text.chat.kimi_k3 import CLOSE, OPEN, SEPARATOR, escape_attribute
+from moemesh.text.grammars.lark import Lark, either, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Prose, Reply
-from moemesh.text.scanner import STAND_INS, EndOfReply, Parsing, Scanner
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import STAND_INS, EndOfReply, Parsing, Scanner
 from moemesh.text.tools.declarations import Tools
 from moemesh.text.tools.json_objects import parse_arguments
 from moemesh.text.tools.keyed_calls import KeyedFormat

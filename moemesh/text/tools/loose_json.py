@@ -11,7 +11,7 @@ import re
 from contextlib import suppress
 
 from moemesh.text.reply import to_json
-from moemesh.text.scanner import STAND_INS, Parsing, Scanner, Sink
+from moemesh.text.streaming.scanner import STAND_INS, Parsing, Scanner, Sink
 
 _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.patterns import whole_match
-from moemesh.text.schemas import Schema, type_of
-from moemesh.text.simple_schemas import DEFINITIONS, simplify
+from moemesh.text.grammars.patterns import whole_match
+from moemesh.text.grammars.schemas import Schema, type_of
+from moemesh.text.grammars.simple_schemas import DEFINITIONS, simplify
 from moemesh.text.tools.declarations import Tools
 
 MAX_ALTERNATIVES = 4096  # and references, in one parameter

@@ -3,10 +3,10 @@
 import re
 from functools import cached_property
 
-from moemesh.text.lark import Lark, either, literal
+from moemesh.text.grammars.lark import Lark, either, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply, join
-from moemesh.text.scanner import STAND_INS, Parsing, Scanner
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import STAND_INS, Parsing, Scanner
 from moemesh.text.tools.declarations import MAX_NAME, NAME_LETTERS
 from moemesh.text.tools.loose_json import copy_value
 from moemesh.text.tools.parameters import FREE_KEY, Choice, Parameters, Signatures

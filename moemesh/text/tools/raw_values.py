@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from moemesh.errors import InputError, brief
-from moemesh.text.lark import ANYTHING, either, literal, regex
-from moemesh.text.patterns import whole_match
+from moemesh.text.grammars.lark import ANYTHING, either, literal, regex
+from moemesh.text.grammars.patterns import whole_match
 from moemesh.text.reply import Reply, to_json
 from moemesh.text.tools.loose_json import container, scalar, unquoted
 from moemesh.text.tools.parameters import Choice

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from moemesh.text.reply import Prose, Reply, ToolCall, join
-from moemesh.text.scanner import STAND_INS, EndOfReply, Parsing, Scanner
+from moemesh.text.streaming.scanner import STAND_INS, EndOfReply, Parsing, Scanner
 
 if TYPE_CHECKING:
     from moemesh.text.tools.base import ToolFormat

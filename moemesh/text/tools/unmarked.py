@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from functools import cached_property
 
-from moemesh.text.lark import ANYTHING, SPACE, Lark, either, literal
-from moemesh.text.schemas import Schema
+from moemesh.text.grammars.lark import ANYTHING, SPACE, Lark, either, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
 

@@ -3,10 +3,10 @@
 import re
 from functools import cached_property, partial
 
-from moemesh.text.lark import Lark, either, literal
+from moemesh.text.grammars.lark import Lark, either, literal
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply
-from moemesh.text.scanner import STAND_INS, Parsing, Scanner
-from moemesh.text.schemas import Schema
+from moemesh.text.streaming.scanner import STAND_INS, Parsing, Scanner
 from moemesh.text.tools.declarations import MAX_NAME, Tools
 from moemesh.text.tools.json_objects import FENCES, parse_arguments, parse_objects, read_name
 from moemesh.text.tools.keyed_calls import KeyedFormat

@@ -9,8 +9,8 @@ from moemesh import MoemeshError
 from moemesh.engine.loop.runner import Launched
 from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
-from moemesh.text.grammar import Constraint
-from moemesh.text.stream import TextStream
+from moemesh.text.grammars.constraint import Constraint
+from moemesh.text.streaming.stream import TextStream
 from tests.support import wait_until
 
 PROMPT = list(range(40))

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from moemesh import InputError, LimitError, MoemeshError
-from moemesh.text.grammar import Constraint
+from moemesh.text.grammars.constraint import Constraint
 from tests import k3_oracle
 from tests.schemas import WEATHER, bounded_schema, tool
 from tests.support import copy_model, load_tiny

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moemesh.errors import InputError
-from moemesh.text.conversation import Call
-from moemesh.text.markers import BREAK
-from moemesh.text.templates.jinja import to_json
+from moemesh.text.chat.conversation import Call
+from moemesh.text.chat.templates.jinja import to_json
+from moemesh.text.tokenizers.markers import BREAK
 
 
 def write_calls(calls: Sequence[Call], tool_format: str) -> str:

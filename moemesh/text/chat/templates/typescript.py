@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from moemesh.text.markers import BREAK
+from moemesh.text.tokenizers.markers import BREAK
 
 type Schema = dict[str, Any]
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
-from moemesh.text.conversation import Message, read_conversation, refuse_own_tools
-from moemesh.text.markers import MarkerGuard
-from moemesh.text.messages import check_messages, map_strings
-from moemesh.text.templates import rewrites
-from moemesh.text.templates.declarations import Declarations, list_tools, protect_tags, trace_names
-from moemesh.text.templates.dialect import Dialect
-from moemesh.text.templates.jinja import Json, Template, TemplateRefusalError
-from moemesh.text.templates.probing import USER, learn_dialect
-from moemesh.text.templates.rewrites import Chat, Rewrite
-from moemesh.text.templates.tracing import Kind, Piece, Tracer, remove_tags
+from moemesh.text.chat.conversation import Message, read_conversation, refuse_own_tools
+from moemesh.text.chat.messages import check_messages, map_strings
+from moemesh.text.chat.templates import rewrites
+from moemesh.text.chat.templates.declarations import Declarations, list_tools, protect_tags, trace_names
+from moemesh.text.chat.templates.dialect import Dialect
+from moemesh.text.chat.templates.jinja import Json, Template, TemplateRefusalError
+from moemesh.text.chat.templates.probing import USER, learn_dialect
+from moemesh.text.chat.templates.rewrites import Chat, Rewrite
+from moemesh.text.chat.templates.tracing import Kind, Piece, Tracer, remove_tags
 from moemesh.text.tokenizer import ChatFormat, Tokenizer
+from moemesh.text.tokenizers.markers import MarkerGuard
 
 # What to try, mildest first, when a template loses a piece that it shows in other conversations.
 _REMEDIES: dict[Kind, tuple[Rewrite, ...]] = {

@@ -8,9 +8,9 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError
-from moemesh.text.conversation import Call, Message, read_conversation, refuse_own_tools
+from moemesh.text.chat.conversation import Call, Message, read_conversation, refuse_own_tools
+from moemesh.text.chat.messages import check_messages, map_strings
 from moemesh.text.length import too_long
-from moemesh.text.messages import check_messages, map_strings
 from moemesh.text.tokenizer import ChatFormat, Tokenizer
 
 OPEN = "<|open|>"

@@ -13,9 +13,9 @@ import jinja2.visitor
 from jinja2 import nodes
 
 from moemesh.errors import CheckpointError, InputError
+from moemesh.text.chat.templates.typescript import declare_tools, sort_keys
 from moemesh.text.length import join_within
-from moemesh.text.markers import restore_breaks
-from moemesh.text.templates.typescript import declare_tools, sort_keys
+from moemesh.text.tokenizers.markers import restore_breaks
 
 type Json = dict[str, Any]
 

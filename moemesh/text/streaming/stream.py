@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from moemesh.text.reply import Piece, Reply, join
-from moemesh.text.scanner import EndOfReply, Parsing, Scanner
-from moemesh.text.stops import StopFinder
+from moemesh.text.streaming.scanner import EndOfReply, Parsing, Scanner
+from moemesh.text.streaming.stops import StopFinder
 from moemesh.text.tokenizer import Tokenizer
 
 type Parser = Callable[[Scanner, Reply], Parsing[object]]

@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any
 
 from moemesh.errors import InputError
-from moemesh.text.patterns import STRING_FORMATS, can_all_match, translate
-from moemesh.text.references import NAMED_SUBSCHEMAS, SUBSCHEMAS, References
-from moemesh.text.schemas import Schema
+from moemesh.text.grammars.patterns import STRING_FORMATS, can_all_match, translate
+from moemesh.text.grammars.references import NAMED_SUBSCHEMAS, SUBSCHEMAS, References
+from moemesh.text.grammars.schemas import Schema
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from moemesh.text.conversation import Call, Message
-from moemesh.text.templates.call_text import json_arguments, keyed_arguments
-from moemesh.text.templates.jinja import Json
-from moemesh.text.templates.rewrites import Chat, Rewrite, apply
+from moemesh.text.chat.conversation import Call, Message
+from moemesh.text.chat.templates.call_text import json_arguments, keyed_arguments
+from moemesh.text.chat.templates.jinja import Json
+from moemesh.text.chat.templates.rewrites import Chat, Rewrite, apply
 
 
 @dataclass(frozen=True)

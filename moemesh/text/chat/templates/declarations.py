@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
-from moemesh.text.conversation import Call
-from moemesh.text.markers import MarkerGuard
-from moemesh.text.templates.call_text import write_calls
-from moemesh.text.templates.jinja import Json, TemplateRefusalError, to_json
-from moemesh.text.templates.tracing import Kind, Piece, Tracer, remove_tags
+from moemesh.text.chat.conversation import Call
+from moemesh.text.chat.templates.call_text import write_calls
+from moemesh.text.chat.templates.jinja import Json, TemplateRefusalError, to_json
+from moemesh.text.chat.templates.tracing import Kind, Piece, Tracer, remove_tags
+from moemesh.text.tokenizers.markers import MarkerGuard
 
 _REMEMBERED_TOOLS = 4096
 # What shapes a schema or labels it, and says nothing more to a model once the rest is shown.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from moemesh.text.conversation import INSTRUCTION_ROLES, Call, Message, change_calls
+from moemesh.text.chat.conversation import INSTRUCTION_ROLES, Call, Message, change_calls
 
 # Digits survive any escaping or change of case, and can stand in for a number.
 _TAG = re.compile("73519[0-9]{8}46")

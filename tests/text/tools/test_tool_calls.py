@@ -8,7 +8,7 @@ import pytest
 
 from moemesh.text.loading import load_tokenizer
 from moemesh.text.reply import Reply, join
-from moemesh.text.scanner import Scanner
+from moemesh.text.streaming.scanner import Scanner
 from moemesh.text.structural_tags import tags_to_lark
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.declarations import read_tools

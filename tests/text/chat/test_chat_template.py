@@ -7,11 +7,11 @@ import re
 import pytest
 
 from moemesh import InputError
-from moemesh.text.conversation import Call
+from moemesh.text.chat.conversation import Call
+from moemesh.text.chat.templates.call_text import write_calls
+from moemesh.text.chat.templates.jinja import Template
 from moemesh.text.reply import join
-from moemesh.text.stream import TextStream
-from moemesh.text.templates.call_text import write_calls
-from moemesh.text.templates.jinja import Template
+from moemesh.text.streaming.stream import TextStream
 from moemesh.text.tools import FORMATS
 from tests.text.conversations import (
     RandomChat,

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moemesh.engine.requests.options import MAX_STOP_LENGTH
-from moemesh.text.stops import StopFinder
-from moemesh.text.stream import TextStream
+from moemesh.text.streaming.stops import StopFinder
+from moemesh.text.streaming.stream import TextStream
 
 
 def stream_pieces(tokenizer, token_ids, *stops, **settings):

@@ -10,9 +10,9 @@ import tokenizers
 
 from moemesh.errors import CheckpointError, InputError, one_line
 from moemesh.files import read_text
-from moemesh.text.declared_tokens import DeclaredTokens
-from moemesh.text.markers import BREAK, ESCAPE, LITERAL_ESCAPE
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.declared_tokens import DeclaredTokens
+from moemesh.text.tokenizers.markers import BREAK, ESCAPE, LITERAL_ESCAPE
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.

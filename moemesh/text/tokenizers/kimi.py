@@ -11,8 +11,8 @@ import tiktoken
 
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import read_text
-from moemesh.text.markers import unprotect
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.markers import unprotect
 
 RESERVED_TOKENS = 256  # the ids that follow the vocabulary
 END_TOKENS = ("[EOS]", "<|im_end|>", "<|end_of_msg|>")  # configs name one, but a turn may end with either kind

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from moemesh.text.schemas import Schema
-from moemesh.text.simple_schemas import simplify
+from moemesh.text.grammars.schemas import Schema
+from moemesh.text.grammars.simple_schemas import simplify
 
 # Between JSON elements: a space, or a line break and an indent. An endless run would let a model never finish.
 JSON_SPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,20}"

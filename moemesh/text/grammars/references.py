@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from moemesh.errors import InputError, brief
-from moemesh.text.schemas import Schema
+from moemesh.text.grammars.schemas import Schema
 
 # The keywords whose values are schemas: one or a list, and a dict of them.
 SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")

@@ -18,8 +18,8 @@ import pytest
 from pydantic import Field
 
 from moemesh import InputError
-from moemesh.text import simple_schemas
-from moemesh.text.patterns import translate, whole_match
+from moemesh.text.grammars import simple_schemas
+from moemesh.text.grammars.patterns import translate, whole_match
 from moemesh.text.reply import join
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.declarations import read_tools

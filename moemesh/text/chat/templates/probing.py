@@ -9,12 +9,12 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from moemesh.text.conversation import Call, Message
-from moemesh.text.templates import rewrites
-from moemesh.text.templates.dialect import Dialect
-from moemesh.text.templates.jinja import Json, Template, TemplateRefusalError
-from moemesh.text.templates.rewrites import Chat, Rewrite
-from moemesh.text.templates.tracing import Tracer
+from moemesh.text.chat.conversation import Call, Message
+from moemesh.text.chat.templates import rewrites
+from moemesh.text.chat.templates.dialect import Dialect
+from moemesh.text.chat.templates.jinja import Json, Template, TemplateRefusalError
+from moemesh.text.chat.templates.rewrites import Chat, Rewrite
+from moemesh.text.chat.templates.tracing import Tracer
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Text."}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "Text.", "parameters": _PARAMETERS}}

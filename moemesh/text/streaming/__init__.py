@@ -1,0 +1,5 @@
+"""Turns a reply's tokens into text, reasoning and tool calls as they arrive. This code runs for every token.
+
+`stream.py` decodes each token and passes its text to a parser, if there is one, and then through `stops.py`.
+The parsers are in `text/tools/`. They read from a `Scanner` (`scanner.py`), which pauses them until more text has come.
+"""
