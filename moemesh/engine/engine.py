@@ -33,7 +33,8 @@ from moemesh.files import write_json
 from moemesh.model.decoder import Decoder
 from moemesh.sharding.load_record import make_record, read_record
 from moemesh.sharding.placement import Placement
-from moemesh.text.tokenizer import Tokenizer, check_text
+from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.values import check_text
 
 PAUSE_MODES = ("in_place", "retract", "abort")
 SCORED_AT_ONCE = 256  # tokens of a prompt, whose logits are large

@@ -8,7 +8,7 @@ from moemesh import checks
 from moemesh.errors import InputError, brief, one_line
 from moemesh.text.grammars.lark import Lark, regex
 from moemesh.text.grammars.schemas import Schema
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
 
@@ -35,12 +35,12 @@ class Answer:
         return self.has_form or self.must_call or bool(self.strict_tools)
 
     def write_grammar(
-        self, tokenizer: Tokenizer, reply: ToolFormat | None, end_tokens: Collection[int], vocab_size: int
+        self, tokenizer: TokenizerBackend, reply: ToolFormat | None, end_tokens: Collection[int], vocab_size: int
     ) -> str | None:
         """None if anything goes. `reply` is the format of a chat's reply, which may reason first."""
         if not self.needs_grammar:
             return None
-        lark = Lark(tokenizer._tokens_among(reply.all_markers() if reply else ()), end_tokens)
+        lark = Lark(tokenizer.marker_tokens(reply.all_markers() if reply else ()), end_tokens)
         start = self._text_grammar(lark) if reply is None else self._reply_grammar(lark, reply)
         # Left to force the usual tokens for a fixed text, llguidance could insist on one that the model lacks.
         return lark.finish(start, forces_tokens=tokenizer.vocab_size <= vocab_size)

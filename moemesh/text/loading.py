@@ -1,66 +1,95 @@
-"""Finds a checkpoint's tokenizer and chat template."""
+"""Finds a checkpoint's tokenizer, chat template and tool format."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from moemesh import checks
 from moemesh.errors import CheckpointError
 from moemesh.files import read_json_object, read_text
+from moemesh.text.chat.base import ChatFormat
 from moemesh.text.chat.chat_template import ChatTemplate
-from moemesh.text.chat.kimi_k3 import CLOSE, END, OPEN, SEPARATOR, KimiK3Chat
+from moemesh.text.chat.kimi_k3 import KimiK3Chat
+from moemesh.text.processor import TextProcessor
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tokenizers.declared_tokens import read_declared_tokens
-from moemesh.text.tokenizers.huggingface import HuggingFaceTokenizer
-from moemesh.text.tokenizers.kimi import KimiTokenizer
+from moemesh.text.tokenizers.huggingface import HuggingFaceBackend
+from moemesh.text.tokenizers.kimi import KimiBackend
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.detection import detect_format, find_doubt
+from moemesh.type_aliases import Json, JsonObject
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
-def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | None:
-    """None if the checkpoint has no tokenizer."""
+def load_processor(folder: Path, tool_format: str | None = None) -> TextProcessor | None:
+    """Returns None if the checkpoint has no tokenizer. Unless `tool_format` is given, it is detected."""
     has_tiktoken = (folder / "tiktoken.model").exists()
     if not has_tiktoken and not (folder / "tokenizer.json").exists():
         return None
+
     config = read_json_object(folder / "tokenizer_config.json", optional=True)
     declared = read_declared_tokens(folder, config)
-    tokenizer: Tokenizer
+    backend: TokenizerBackend
     if has_tiktoken:
-        tokenizer = KimiTokenizer(folder / "tiktoken.model", config, declared.named)
+        backend = KimiBackend(folder / "tiktoken.model", config, declared.named)
     else:
-        tokenizer = HuggingFaceTokenizer(folder / "tokenizer.json", declared)
-    sources = _template_sources(folder, config)
+        backend = HuggingFaceBackend(folder / "tokenizer.json", declared)
+
+    templates = _read_templates(folder, config)
+    format_doubt = None
     if not tool_format:
-        template = "".join(sources.values())
-        tool_format = detect_format(template, tokenizer._added_tokens)
-        tokenizer._format_doubt = find_doubt(template, tool_format)
-    tokenizer.tool_format = checks.choice("tool_format", tool_format, FORMATS)
-    if tokenizer._added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}:
-        tokenizer._chat_format = KimiK3Chat()
-    elif "default" in sources:
-        tokenizer._chat_format = ChatTemplate(sources, declared.named)
-    return tokenizer
+        all_templates = "".join(templates.values())
+        tool_format = detect_format(all_templates, backend.added_tokens)
+        format_doubt = find_doubt(all_templates, tool_format)
+    checks.choice("tool_format", tool_format, FORMATS)
+
+    chat_format = _choose_chat_format(backend, templates, declared.named)
+    tokenizer = Tokenizer(backend, chat_format, tool_format)
+    return TextProcessor(tokenizer, backend, chat_format, format_doubt)
 
 
-def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
-    """From the first of three places that has a template. The last is where multimodal models once kept it."""
+def load_tokenizer(folder: Path, tool_format: str | None = None) -> Tokenizer | None:
+    """Only the public part of what `load_processor` returns."""
+    processor = load_processor(folder, tool_format)
+    return processor.tokenizer if processor else None
+
+
+def _choose_chat_format(
+    backend: TokenizerBackend, templates: Mapping[str, str], named_tokens: Mapping[str, str]
+) -> ChatFormat | None:
+    if KimiK3Chat.fits(backend):
+        return KimiK3Chat(backend)
+    if "default" in templates:
+        return ChatTemplate(backend, templates, named_tokens)
+    return None
+
+
+def _read_templates(folder: Path, config: JsonObject) -> dict[str, str]:
+    """The source of each template by its name, from the first of three places that has any."""
     if (folder / TEMPLATE_FILES["default"]).exists():
-        return {name: read_text(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
+        paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
+        return {name: read_text(path) for name, path in paths.items() if path.exists()}
+
     if config.get("chat_template"):
-        return _inline_sources(config["chat_template"], folder / "tokenizer_config.json")
-    path = folder / "chat_template.json"
-    return _inline_sources(read_json_object(path).get("chat_template"), path) if path.exists() else {}
+        return _inline_templates(config["chat_template"], folder / "tokenizer_config.json")
+
+    path = folder / "chat_template.json"  # where multimodal models once kept it
+    if path.exists():
+        return _inline_templates(read_json_object(path).get("chat_template"), path)
+    return {}
 
 
-def _inline_sources(inline: Any, origin: Path) -> dict[str, str]:
+def _inline_templates(inline: Json, origin: Path) -> dict[str, str]:
+    """Reads a `chat_template` field, which holds one template, or several in a dict or a list."""
     if isinstance(inline, str):
         return {"default": inline}
     try:
-        sources = inline if isinstance(inline, dict) else {entry["name"]: entry["template"] for entry in inline}
-        if not all(isinstance(source, str) for source in sources.values()):
+        templates = inline
+        if not isinstance(inline, dict):
+            templates = {entry["name"]: entry["template"] for entry in inline}
+        if not all(isinstance(source, str) for source in templates.values()):
             raise TypeError
     except (KeyError, TypeError):
         raise CheckpointError(f"{origin}: chat_template must be a string, or a list of named templates") from None
-    return sources
+    return templates

@@ -7,15 +7,15 @@ from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.grammars.lark import SPACE, Lark, either, literal, regex, with_spacing
 from moemesh.text.grammars.schemas import read_schema
 from moemesh.text.grammars.simple_schemas import simplify
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tools import FORMATS
 
 
-def tags_to_lark(description: Any, tokenizer: Tokenizer) -> str:
+def tags_to_lark(description: Any, tokenizer: TokenizerBackend, tool_format: str) -> str:
     """Tags must be obligatory: free text in which one may appear is refused, not approximated."""
-    markers = {text: token for text, token in tokenizer._added_tokens.items() if text[0] in "<["}
+    markers = {text: token for text, token in tokenizer.added_tokens.items() if text[0] in "<["}
     lark = Lark(markers, tokenizer.eos_token_ids)
-    closer = FORMATS[tokenizer.tool_format].closer  # gateways leave it to the free text that may follow their tags
+    closer = FORMATS[tool_format].closer  # gateways leave it to the free text that may follow their tags
 
     def write(part: Any) -> str:
         match part:

@@ -9,7 +9,7 @@ import requests
 from moemesh.engine.results import TokenLogprob
 from moemesh.serve.http.completions import _TextChoice
 from moemesh.serve.http.text_logprobs import Echo, echo_of, text_logprobs
-from moemesh.text.loading import load_tokenizer
+from moemesh.text.loading import load_processor
 from moemesh.text.streaming.stream import TextStream
 from tests.serve.conftest import ENDLESS, MESSAGES, THINK, UNTHINKING, post_and_keep_open
 from tests.support import FIXTURES, wait_until
@@ -41,17 +41,17 @@ def assert_offsets_point_at_their_tokens(text, logprobs, specials=()):
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece_like"])
 def tokenizer(request):
-    return load_tokenizer(FIXTURES / "tokenizers" / request.param)
+    return load_processor(FIXTURES / "tokenizers" / request.param).backend
 
 
 @pytest.mark.parametrize("prompt", ["The router", " the router", "é你好😀 a", "a <s> b"])
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_echo_offsets(tokenizer, prompt, as_ids):
-    special = min(tokenizer._special_ids)
+    special = min(tokenizer.special_ids)
     token_ids = [special, *tokenizer.encode(prompt)]
     echo = echo_of(tokenizer, token_ids if as_ids else prompt, token_ids, scores_of(token_ids[1:]))
     assert echo.text == (tokenizer.decode(token_ids) if as_ids else prompt)
-    ordinary = [token for token in echo.tokens if token.token_id not in tokenizer._special_ids]
+    ordinary = [token for token in echo.tokens if token.token_id not in tokenizer.special_ids]
     assert echo.tokens[0].offset == ordinary[0].offset == 0
     assert_offsets_point_at_their_tokens(echo.text, text_logprobs(tokenizer, ordinary))
 
@@ -60,7 +60,7 @@ def test_offsets_of_a_reply_with_a_broken_character_a_special_token_and_a_stop_s
     def encode(text):
         return tokenizer.encode(text, add_special_tokens=False)
 
-    token_ids = [*encode("你")[:-1], *encode("a你"), min(tokenizer._special_ids), *encode("b#$%")]
+    token_ids = [*encode("你")[:-1], *encode("a你"), min(tokenizer.special_ids), *encode("b#$%")]
     stream, streamed = TextStream(tokenizer, ["#$%"], continues_text=True), _TextChoice(tokenizer, Echo("ab"))
     chunks = [
         streamed.add(stream.add(step.token_id).text, [step], is_last=stream.stop is not None)
@@ -70,7 +70,7 @@ def test_offsets_of_a_reply_with_a_broken_character_a_special_token_and_a_stop_s
     whole = _TextChoice(tokenizer, Echo("ab")).add(text[2:], scores_of(token_ids), is_last=True)["logprobs"]
     assert {key: [item for chunk in chunks for item in chunk["logprobs"][key]] for key in whole} == whole
     assert "\ufffd" in text and whole["text_offset"][-3:] == [len(text)] * 3
-    special = tokenizer.token_bytes(min(tokenizer._special_ids)).decode()
+    special = tokenizer.token_bytes(min(tokenizer.special_ids)).decode()
     assert_offsets_point_at_their_tokens(text, whole, [special, *"#$%"])
 
 
@@ -83,7 +83,7 @@ def test_an_echo_is_the_same_whole_and_streamed(engine, server, max_tokens):
     assert engine.stats().generated_tokens - before == whole["usage"]["completion_tokens"] == 4 * max_tokens
     *chunks, last = events(post(server, "completions", **body, stream=True, stream_options={"include_usage": True}))
     assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
-    specials = [engine.tokenizer.token_bytes(token).decode() for token in engine.tokenizer._special_ids]
+    specials = [engine.tokenizer.token_bytes(token).decode() for token in engine.tokenizer._backend.special_ids]
     for choice in whole["choices"]:
         parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == choice["index"]]
         assert "".join(part["text"] for part in parts) == choice["text"]

@@ -28,7 +28,7 @@ def prompt_of(tokenizer, messages, tools=None, **options):
 
 
 def control_tokens(tokenizer, token_ids):
-    added = set(tokenizer._added_tokens.values())
+    added = set(tokenizer._backend.added_tokens.values())
     return [token for token in token_ids if token in added]
 
 

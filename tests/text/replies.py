@@ -75,7 +75,7 @@ def parse(name, text, tools=TOOLS, *, thinks=False, has_tokens=True, is_complete
 
 def pieces_of(tokenizer, token_ids, tools=TOOLS, thinks=False, is_enforced=False):
     kind = FORMATS[tokenizer.tool_format](tools, thinks=thinks, is_enforced=is_enforced)
-    stream = TextStream(tokenizer, (), kind.parse, kind.all_markers())
+    stream = TextStream(tokenizer._backend, (), kind.parse, kind.all_markers())
     return [*map(stream.add, token_ids), stream.finish()]
 
 
@@ -86,8 +86,8 @@ def calls_of(piece):
 def constrain(tokenizer, tools, thinks=False, **answer):
     kind = FORMATS[tokenizer.tool_format](tools, thinks=thinks)
     ends = tokenizer.eos_token_ids
-    grammar = Answer(**answer).write_grammar(tokenizer, kind, ends, tokenizer.vocab_size)
-    return Constraint(tokenizer, grammar, tokenizer.vocab_size, ends)
+    grammar = Answer(**answer).write_grammar(tokenizer._backend, kind, ends, tokenizer.vocab_size)
+    return Constraint(tokenizer._backend, grammar, tokenizer.vocab_size, ends)
 
 
 def allowed(constraint):

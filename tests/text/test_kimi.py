@@ -28,7 +28,8 @@ def k3(request, tmp_path_factory):
 
 def spelt(tokenizer, token_ids):
     """⟨tag⟩ stands for <|open|>tag<|sep|>, and ⟨/tag⟩ for <|close|>tag<|sep|>, as real markers only."""
-    signs = {tokenizer._added_tokens[m]: s for m, s in {"<|open|>": "⟨", "<|close|>": "⟨/", "<|sep|>": "⟩"}.items()}
+    added = tokenizer._backend.added_tokens
+    signs = {added["<|open|>"]: "⟨", added["<|close|>"]: "⟨/", added["<|sep|>"]: "⟩"}
     return b"".join(signs[t].encode() if t in signs else tokenizer.token_bytes(t) for t in token_ids).decode()
 
 
@@ -140,7 +141,7 @@ def test_a_reply_is_split_into_reasoning_and_text_by_token_id(k3, reasoning, tex
     text += "<|close|>response<|sep|>"
     reply = [*k3.encode(reasoning), *markers("<|close|>think<|sep|><|open|>response<|sep|>")] if thinks else []
     reply += [*k3.encode(text), *markers("<|close|>response<|sep|><|close|>message<|sep|>")]
-    stream = TextStream(k3, (), KimiK3({}, thinks=thinks).parse, KimiK3.markers)
+    stream = TextStream(k3._backend, (), KimiK3({}, thinks=thinks).parse, KimiK3.markers)
     assert join([*map(stream.add, reply), stream.finish()]) == (text, reasoning if thinks else "", ())
 
 

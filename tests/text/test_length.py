@@ -6,7 +6,7 @@ import pytest
 from moemesh import InputError, ToolCall
 from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.text.chat.templates.jinja import Template
-from moemesh.text.loading import load_tokenizer
+from moemesh.text.loading import load_processor
 from tests.text.conversations import around_template, call, calling, result, say, tool
 from tests.text.kimi_vocabulary import write_tokenizer
 
@@ -42,29 +42,31 @@ FORMS = {
 
 
 @pytest.fixture(scope="module", params=["template", "kimi_k3"])
-def chat_tokenizer(request, tmp_path_factory):
+def processor(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("length")
-    return (
-        around_template(folder, SHOWS_ALL) if request.param == "template" else load_tokenizer(write_tokenizer(folder))
-    )
+    if request.param == "template":
+        around_template(folder, SHOWS_ALL)
+    else:
+        write_tokenizer(folder)
+    return load_processor(folder)
 
 
 @pytest.fixture
-def prompts(chat_tokenizer):
-    return PromptEncoder(chat_tokenizer, chat_tokenizer.vocab_size, CONTEXT)
+def prompts(processor):
+    return PromptEncoder(processor, processor.backend.vocab_size, CONTEXT)
 
 
 @pytest.fixture
-def tokenised(chat_tokenizer, monkeypatch):
+def tokenised(processor, monkeypatch):
     """The length of each text that is tokenised."""
     lengths = []
-    encode = chat_tokenizer._encode_protected
+    encode = processor.backend._encode
 
     def counting(text, add_special_tokens):
         lengths.append(len(text))
         return encode(text, add_special_tokens)
 
-    monkeypatch.setattr(chat_tokenizer, "_encode_protected", counting)
+    monkeypatch.setattr(processor.backend, "_encode", counting)
     return lengths
 
 

@@ -53,7 +53,7 @@ from moemesh.sharding.load_record import read_record
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
 from moemesh.sharding.wire import has_ragged_collective
-from moemesh.text.loading import load_tokenizer
+from moemesh.text.loading import load_processor
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,8 @@ def load(
         free_bytes = min(cluster.gather(free_memory(mesh.local_devices)))
         on_cpu = found[0].platform == "cpu"
         choose_sizes(decoder, limits, free_bytes, on_cpu=on_cpu)
-        tokenizer = load_tokenizer(files.folder, tool_format)
+        processor = load_processor(files.folder, tool_format)
+        tokenizer = processor.tokenizer if processor else None
         generation = GenerationConfig.read(files, config, tokenizer)
 
         decoder = _with_checked_kernels(config, decoder, mesh.local_devices[0], cluster)
@@ -177,7 +178,7 @@ def load(
     )
     worker = Worker(runner, scheduler, ExpertLoad(placed, decoder.moe_shape[1], shape.devices))
     cluster.on_loss = worker.abort
-    prompts = PromptEncoder(tokenizer, decoder.vocab_size, capacity.context)
+    prompts = PromptEncoder(processor, decoder.vocab_size, capacity.context)
     admission = Admission(
         prompts,
         generation.options | drafts,

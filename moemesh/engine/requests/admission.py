@@ -12,10 +12,10 @@ from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
+from moemesh.text.chat.base import EFFORTS, require_chat_format
 from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.length import check_characters
 from moemesh.text.streaming.stream import TextStream
-from moemesh.text.tokenizer import EFFORTS
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools, read_tools, strict_names
@@ -67,8 +67,8 @@ class Admission:
         """`n` generations for each conversation."""
         chat = ChatOptions(*map(given.get, CHAT_OPTION_NAMES))
         options = self._options(given, {})
-        tokenizer = self.prompts.need_tokenizer("chat")
-        chat_format = tokenizer._need_chat_format()
+        processor = self.prompts.need_processor("chat")
+        chat_format = require_chat_format(processor.chat_format)
         if chat.tool_choice != "none":  # before their schemas are read
             check_characters(chat.tools, self.prompts.max_context)
         choice, tools = choose_tools(read_tools(chat.tools), chat.tool_choice)
@@ -81,7 +81,7 @@ class Admission:
             strict_tools=strict_names(chat.tools).intersection(tools),
         )
         if tools:
-            tokenizer._report_guessed_format()
+            processor.report_guessed_format()
         if not isinstance(chat.template_options, Mapping | None):
             raise InputError(f"template_options must be a dict, not {brief(chat.template_options)}")
         if chat.reasoning_effort is not None:
@@ -152,14 +152,14 @@ class Admission:
         return kind(tools, thinks=kind.opens_reasoning(end), is_enforced=answer.needs_grammar)
 
     def _constraint(self, answer: Answer, reply: ToolFormat | None, end_tokens: frozenset[int]) -> Constraint | None:
-        tokenizer = self.prompts.tokenizer
+        tokenizer = self.prompts.tokenizer_backend
         vocab_size = self.prompts.vocab_size
         if tokenizer is None or (grammar := answer.write_grammar(tokenizer, reply, end_tokens, vocab_size)) is None:
             return None
         return Constraint(tokenizer, grammar, self.sampled_vocab_size, end_tokens)
 
     def _text_stream(self, options: Options, reply: ToolFormat | None) -> TextStream | None:
-        if (tokenizer := self.prompts.tokenizer) is None:
+        if (tokenizer := self.prompts.tokenizer_backend) is None:
             return None
         if reply is None:
             return TextStream(tokenizer, options.stop, continues_text=True)

@@ -8,7 +8,7 @@ from moemesh import checks
 from moemesh.engine.requests.speculation import MAX_DRAFT
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.grammars.schemas import Schema, check_size, read_schema
-from moemesh.text.tokenizer import check_text
+from moemesh.text.values import check_text
 
 MAX_N = 4096
 MAX_LOGPROBS = 20

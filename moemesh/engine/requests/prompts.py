@@ -9,7 +9,9 @@ import numpy as np
 from moemesh import checks
 from moemesh.errors import InputError, brief
 from moemesh.text.length import too_long
+from moemesh.text.processor import TextProcessor
 from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 type Prompt = str | Sequence[int] | np.ndarray
 type Messages = Sequence[Mapping[str, Any]]
@@ -31,9 +33,17 @@ def is_conversation(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class PromptEncoder:
-    tokenizer: Tokenizer | None
+    processor: TextProcessor | None  # None for a checkpoint without a tokenizer
     vocab_size: int
     max_context: int
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.processor.tokenizer if self.processor else None
+
+    @property
+    def tokenizer_backend(self) -> TokenizerBackend | None:
+        return self.processor.backend if self.processor else None
 
     def encode(self, prompt: Any, *, new_tokens: int = 1) -> list[int]:
         """A string or token ids, which must leave room for `new_tokens` more."""
@@ -59,6 +69,9 @@ class PromptEncoder:
         return self.encode(tokenizer.encode_chat(messages, tools, self.max_context, **template_options))
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
+        return self.need_processor(purpose).tokenizer
+
+    def need_processor(self, purpose: str) -> TextProcessor:
+        if self.processor is None:
             raise InputError(f"{purpose} needs a tokenizer, and this checkpoint has none; use token ids")
-        return self.tokenizer
+        return self.processor

@@ -9,7 +9,7 @@ from moemesh.engine.engine import Engine
 from moemesh.errors import InputError
 from moemesh.serve.http.wire import Json, error_body, read_body, required, send_json
 from moemesh.serve.service import Service
-from moemesh.text.tokenizer import check_text
+from moemesh.text.values import check_text
 
 
 def _update_weights(engine: Engine, body: Json) -> Json:

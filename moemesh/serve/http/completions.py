@@ -23,7 +23,7 @@ from moemesh.serve.http.text_logprobs import Echo, PlacedToken, TokenPlacer, ech
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
 from moemesh.serve.jobs import Job
 from moemesh.serve.service import Service
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
 _CHAT = (*_COMMON, *CHAT_OPTION_NAMES, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
@@ -135,7 +135,7 @@ class _Answer(ABC):
 
     def __init__(self, service: Service, body: Json) -> None:
         self.service = service
-        self.tokenizer = service.engine.tokenizer
+        self.tokenizer = service.engine._prompts.tokenizer_backend
         self.is_streamed = checks.flag("stream", body.get("stream", False))
         given = as_object("stream_options", body.get("stream_options", {}))
         self._ends_with_usage = checks.loose_flag("include_usage", given.get("include_usage") or False)
@@ -285,7 +285,7 @@ class _TextAnswer(_Answer):
 class _TextChoice:
     """Its offsets count from the start of its whole text, however that is cut into chunks."""
 
-    def __init__(self, tokenizer: Tokenizer | None, echo: Echo) -> None:
+    def __init__(self, tokenizer: TokenizerBackend | None, echo: Echo) -> None:
         self._tokenizer = tokenizer
         self._unsent_echo = echo
         self._length = len(echo.text)

@@ -17,7 +17,7 @@ from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_o
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
 from moemesh.serve.jobs import Job
 from moemesh.serve.service import Service
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 # What a response repeats of its request, with the values that it shows for those left out.
 _ECHOED: Json = {
@@ -44,7 +44,7 @@ async def respond(service: Service, request: web.Request) -> web.StreamResponse:
     is_streamed = checks.flag("stream", body.get("stream", False))
     options = await service.run(_options, service, body)
     messages = await service.run(_messages, body)
-    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine.tokenizer)
+    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine._prompts.tokenizer_backend)
     # Always token by token, which keeps the items in the order in which the model wrote them.
     async with service.generate([messages], options, is_chat=True, is_streamed=True) as job:
         if is_streamed:
@@ -119,7 +119,7 @@ def _as_list(name: str, value: Any) -> list[Any]:
 class _ResponseWriter:
     """Builds `response` from deltas, and describes each change as an event."""
 
-    def __init__(self, body: Json, model: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, body: Json, model: str, tokenizer: TokenizerBackend | None) -> None:
         self.response: Json = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",

@@ -11,7 +11,7 @@ from moemesh.serve.http.encoding import LazyArray, array_of
 from moemesh.serve.http.wire import Json, as_object
 from moemesh.serve.service import Service
 from moemesh.text.grammars.schemas import read_schema
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora_path")
@@ -58,7 +58,7 @@ def _format_options(wanted: Any) -> Json:
     return {"json_schema": schema}
 
 
-def token_text(tokenizer: Tokenizer | None, token_id: int, *, first: bool = False) -> str:
+def token_text(tokenizer: TokenizerBackend | None, token_id: int, *, first: bool = False) -> str:
     """Part of a character is spelt out, as OpenAI does."""
     raw = tokenizer.token_bytes(token_id, first=first) if tokenizer else f"token_id:{token_id}".encode()
     try:
@@ -67,7 +67,7 @@ def token_text(tokenizer: Tokenizer | None, token_id: int, *, first: bool = Fals
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def chat_logprobs(tokenizer: Tokenizer | None, steps: Sequence[TokenLogprob]) -> list[Json] | LazyArray:
+def chat_logprobs(tokenizer: TokenizerBackend | None, steps: Sequence[TokenLogprob]) -> list[Json] | LazyArray:
     def entry(token_id: int, logprob: float) -> Json:
         raw = list(tokenizer.token_bytes(token_id)) if tokenizer else None
         return {"token": token_text(tokenizer, token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": raw}

@@ -9,7 +9,7 @@ from moemesh.engine.results import TokenLogprob
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import LEAST_LOGPROB, token_text
 from moemesh.serve.http.wire import Json
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 
 class PlacedToken(NamedTuple):
@@ -22,14 +22,14 @@ class PlacedToken(NamedTuple):
 class TokenPlacer:
     """Decodes tokens as a reply's text is decoded. A special token has no text, and lies where the next begins."""
 
-    def __init__(self, tokenizer: Tokenizer | None, start: int = 0, *, opens_text: bool = False) -> None:
+    def __init__(self, tokenizer: TokenizerBackend | None, start: int = 0, *, opens_text: bool = False) -> None:
         self._tokenizer = tokenizer
         self._length = start
         self._opens_text = opens_text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def place(self, token_id: int, score: TokenLogprob | None) -> PlacedToken:
-        if self._tokenizer is None or token_id in self._tokenizer._special_ids:
+        if self._tokenizer is None or token_id in self._tokenizer.special_ids:
             return PlacedToken(token_id, score, self._length, False)
         opens_text = self._opens_text
         self._opens_text = False
@@ -49,7 +49,7 @@ class Echo:
 
 
 def echo_of(
-    tokenizer: Tokenizer | None, prompt: object, token_ids: list[int], scores: list[TokenLogprob] | None
+    tokenizer: TokenizerBackend | None, prompt: object, token_ids: list[int], scores: list[TokenLogprob] | None
 ) -> Echo:
     """With scores, the text is what the tokens spell. That is the prompt, unless the tokenizer normalised it."""
     if scores is None and isinstance(prompt, str):
@@ -63,7 +63,7 @@ def echo_of(
     return Echo(f" {text}" if keeps_space else text, tokens)
 
 
-def text_logprobs(tokenizer: Tokenizer | None, *parts: Sequence[PlacedToken]) -> Json:
+def text_logprobs(tokenizer: TokenizerBackend | None, *parts: Sequence[PlacedToken]) -> Json:
     def spelt(token: PlacedToken) -> str:
         return token_text(tokenizer, token.token_id, first=token.opens_text)
 
@@ -87,8 +87,8 @@ def text_logprobs(tokenizer: Tokenizer | None, *parts: Sequence[PlacedToken]) ->
     }
 
 
-def _starts_with_a_dropped_space(tokenizer: Tokenizer | None, token_ids: list[int]) -> bool:
+def _starts_with_a_dropped_space(tokenizer: TokenizerBackend | None, token_ids: list[int]) -> bool:
     if tokenizer is None:
         return False
-    ordinary = [token_id for token_id in token_ids if token_id not in tokenizer._special_ids][:1]
+    ordinary = [token_id for token_id in token_ids if token_id not in tokenizer.special_ids][:1]
     return any(tokenizer.token_bytes(one) == b" " + tokenizer.token_bytes(one, first=True) for one in ordinary)

@@ -21,9 +21,8 @@ from moemesh.files import read_json_object, write_json
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages as wire
 from moemesh.text.answer import choose_tools
-from moemesh.text.chat.messages import map_strings
-from moemesh.text.tokenizer import check_text
 from moemesh.text.tools.declarations import read_tools
+from moemesh.text.values import check_text, map_strings
 
 PART_BYTES = 2**22
 _SERVICE = proto.DESCRIPTOR.services_by_name["Moemesh"]

@@ -13,9 +13,9 @@ from moemesh.engine.requests.prompts import as_list
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.text.chat.messages import check_messages, map_strings
+from moemesh.text.chat.messages import check_messages
 from moemesh.text.reply import ToolCall
-from moemesh.text.tokenizer import check_text
+from moemesh.text.values import check_text, map_strings
 
 _MESSAGE_TEXTS = ("role", "name", "reasoning_content", "tool_call_id")
 _LISTS_WITH_DEFAULTS = ("stop", "suppress_tokens")

@@ -167,7 +167,7 @@ class SglangService:
         if request.lora_id:
             options["adapter"] = self._names_by_id().get(request.lora_id, request.lora_id)
         if request.sampling_params.HasField("structural_tag"):
-            tokenizer = self._engine._prompts.need_tokenizer("structured output")
+            processor = self._engine._prompts.need_processor("structured output")
             tags = checks.json_value("structural_tag", request.sampling_params.structural_tag)
-            options["grammar"] = tags_to_lark(tags, tokenizer)
+            options["grammar"] = tags_to_lark(tags, processor.backend, processor.tokenizer.tool_format)
         return options

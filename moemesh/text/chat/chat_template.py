@@ -7,8 +7,9 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, brief
+from moemesh.text.chat.base import ChatFormat, ChatRequest
 from moemesh.text.chat.conversation import Message, read_conversation, refuse_own_tools
-from moemesh.text.chat.messages import check_messages, map_strings
+from moemesh.text.chat.messages import check_messages
 from moemesh.text.chat.templates import rewrites
 from moemesh.text.chat.templates.declarations import Declarations, list_tools, protect_tags, trace_names
 from moemesh.text.chat.templates.dialect import Dialect
@@ -16,8 +17,9 @@ from moemesh.text.chat.templates.jinja import Json, Template, TemplateRefusalErr
 from moemesh.text.chat.templates.probing import USER, learn_dialect
 from moemesh.text.chat.templates.rewrites import Chat, Rewrite
 from moemesh.text.chat.templates.tracing import Kind, Piece, Tracer, remove_tags
-from moemesh.text.tokenizer import ChatFormat, Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tokenizers.markers import MarkerGuard
+from moemesh.text.values import map_strings
 
 # What to try, mildest first, when a template loses a piece that it shows in other conversations.
 _REMEDIES: dict[Kind, tuple[Rewrite, ...]] = {
@@ -44,22 +46,26 @@ _CUT = "\ufdd0\ufdd3"  # where a prompt that continues its last message ends; pr
 
 
 class ChatTemplate(ChatFormat):
-    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, backend: TokenizerBackend, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         """`sources` has the template "default", and perhaps "tool_use" for conversations with tools."""
+        self._backend = backend
         self._sources = sources
         self._named_tokens = named_tokens
         self._writers: dict[tuple[str, str], _PromptWriter] = {}  # made when first needed
 
-    def encode(
-        self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
-    ) -> list[int]:
-        writer = self._writer("tool_use" if tools and "tool_use" in self._sources else "default", tokenizer.tool_format)
+    def encode(self, request: ChatRequest) -> list[int]:
+        messages = request.messages
+        tools = request.tools
+        options = request.options
+        token_limit = request.token_limit
+        backend = self._backend
+        writer = self._writer("tool_use" if tools and "tool_use" in self._sources else "default", request.tool_format)
         # A protected key sorts elsewhere and is not found in `required`, so keys are protected only where they must be.
-        tag_guard = tokenizer._guard if writer.template.builds_tags else None
-        conversation = read_conversation([_protect(tokenizer, given, tag_guard) for given in check_messages(messages)])
-        tools = protect_tags(_check_tools(map_strings(tools, tokenizer._guard.protect)), tag_guard)
-        request = _Request(conversation, tools, map_strings(options, tokenizer._guard.protect), token_limit)
-        return tokenizer._encode_within(writer.write(request), False, token_limit)
+        tag_guard = backend.guard if writer.template.builds_tags else None
+        conversation = read_conversation([_protect(backend, given, tag_guard) for given in check_messages(messages)])
+        tools = protect_tags(_check_tools(map_strings(tools, backend.guard.protect)), tag_guard)
+        protected = _Request(conversation, tools, map_strings(options, backend.guard.protect), token_limit)
+        return backend.encode_protected(writer.write(protected), add_special_tokens=False, token_limit=token_limit)
 
     def _writer(self, name: str, tool_format: str) -> "_PromptWriter":
         key = name, tool_format
@@ -165,9 +171,9 @@ def _first_useful(remedies: tuple[Rewrite, ...], chat: Chat, dialect: Dialect) -
     return next((remedy for remedy in remedies if rewrites.apply(chat, {*dialect.rewrites, remedy}) != present), None)
 
 
-def _protect(tokenizer: Tokenizer, message: dict[str, Any], tag_guard: MarkerGuard | None) -> dict[str, Any]:
-    guard = tokenizer._reply_guard if message["role"] == "assistant" else tokenizer._guard
-    protected = map_strings(message | {"content": None}, tokenizer._guard.protect)
+def _protect(backend: TokenizerBackend, message: dict[str, Any], tag_guard: MarkerGuard | None) -> dict[str, Any]:
+    guard = backend.reply_guard if message["role"] == "assistant" else backend.guard
+    protected = map_strings(message | {"content": None}, backend.guard.protect)
     for call in protected.get("tool_calls", ()):
         call["function"]["arguments"] = protect_tags(call["function"]["arguments"], tag_guard)
     return protected | {"content": [guard.protect(part) for part in message["content"]]}

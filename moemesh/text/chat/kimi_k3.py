@@ -1,17 +1,19 @@
 """Kimi-K3's chat format, which has no template: nested elements, each piece of which is tokenised apart."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError
+from moemesh.text.chat.base import ChatFormat, ChatRequest
 from moemesh.text.chat.conversation import Call, Message, read_conversation, refuse_own_tools
-from moemesh.text.chat.messages import check_messages, map_strings
+from moemesh.text.chat.messages import check_messages
 from moemesh.text.length import too_long
-from moemesh.text.tokenizer import ChatFormat, Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
+from moemesh.text.values import map_strings
 
 OPEN = "<|open|>"
 CLOSE = "<|close|>"
@@ -40,16 +42,26 @@ JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", di
 
 
 class KimiK3Chat(ChatFormat):
-    def encode(
-        self, tokenizer: Tokenizer, messages: Any, tools: Any, options: Mapping[str, Any], token_limit: int | None
-    ) -> list[int]:
+    def __init__(self, backend: TokenizerBackend) -> None:
+        self._backend = backend
+
+    @staticmethod
+    def fits(backend: TokenizerBackend) -> bool:
+        return backend.added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}
+
+    def encode(self, request: ChatRequest) -> list[int]:
+        messages = request.messages
+        tools = request.tools
+        options = request.options
+        token_limit = request.token_limit
+        backend = self._backend
         checks.known_names("template option", options, OPTIONS)
         conversation = read_conversation(map_strings(check_messages(messages), str))
         refuse_own_tools(conversation)
         tools = map_strings(tools, str)
         options = map_strings(options, str)
         thinks = checks.flag("thinking", options.get("thinking", options.get("enable_thinking", True)))
-        out = _Writer(tokenizer, token_limit)
+        out = _Writer(backend, token_limit)
         if tools:
             out.notice("tool-declare", TOOLS.format(_compact(tools)))
         if thinks:
@@ -80,18 +92,18 @@ def escape_attribute(value: str) -> str:
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, token_limit: int | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, backend: TokenizerBackend, token_limit: int | None) -> None:
+        self._backend = backend
         self._token_limit = token_limit
         self.token_ids: list[int] = []
 
     def text(self, *pieces: str) -> None:
         for piece in pieces:
-            self.token_ids += self._tokenizer.encode(piece, add_special_tokens=False, token_limit=self._token_limit)
+            self.token_ids += self._backend.encode(piece, add_special_tokens=False, token_limit=self._token_limit)
             self._check_length()
 
     def marker(self, marker: str) -> None:
-        self.token_ids.append(self._tokenizer._added_tokens[marker])
+        self.token_ids.append(self._backend.added_tokens[marker])
         self._check_length()
 
     def tag(self, marker: str, tag: str, /, **attributes: Any) -> None:

@@ -1,18 +1,17 @@
 """Checks a conversation and reduces it to plain JSON values, which are all that a chat format sees."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from moemesh import checks
-from moemesh.errors import InputError, LimitError, brief
+from moemesh.errors import InputError, brief
 from moemesh.text.reply import ToolCall
-from moemesh.text.tokenizer import check_text
+from moemesh.text.values import check_text, map_strings
 
 # Templates build markers from the role, as in "<|" + role + "|>", so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-MAX_DEPTH = 64
 # Where each type of part keeps its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_KEYS = ("audio", "images")  # OpenAI's and Ollama's
@@ -23,21 +22,6 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, not {brief(messages)}")
     return [_check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy of a JSON value with every string, keys too, passed through `change`."""
-    if depth > MAX_DEPTH:
-        raise LimitError(f"messages, tools, schemas and template options may be nested {MAX_DEPTH} deep at most")
-    if isinstance(value, str):
-        return change(check_text("a string in the conversation", str.__str__(value)))
-    if isinstance(value, Mapping):
-        return {map_strings(k, change, depth + 1): map_strings(v, change, depth + 1) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_strings(item, change, depth + 1) for item in value]
-    if value is None or type(value) in (bool, int, float):
-        return value
-    raise InputError(f"messages, tools, schemas and template options hold only JSON values, not {brief(value)}")
 
 
 def _check_message(given: Any, where: str) -> dict[str, Any]:

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from moemesh.errors import InputError, MoemeshError, one_line
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 
 class Constraint:
     """One completion's place in its grammar. `banned` has a bit for each token, lowest first."""
 
-    def __init__(self, tokenizer: Tokenizer, grammar: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: TokenizerBackend, grammar: str, vocab_size: int, end_tokens: Collection[int]) -> None:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher: Any = llguidance.LLMatcher(tokenizer._for_grammars, grammar, log_level=0, limits=limits)
+        self._matcher: Any = llguidance.LLMatcher(tokenizer.grammar_tokenizer, grammar, log_level=0, limits=limits)
         self._end_tokens = token_bits([token for token in end_tokens if token < vocab_size], vocab_size)
-        own_ends = [token for token in tokenizer._for_grammars.eos_tokens if token < vocab_size]
+        own_ends = [token for token in tokenizer.grammar_tokenizer.eos_tokens if token < vocab_size]
         self._others = token_bits(slice(vocab_size), vocab_size) & ~self._end_tokens & ~token_bits(own_ends, vocab_size)
         if self._matcher.is_error():
             raise InputError(f"the schema or grammar cannot be used: {one_line(self._matcher.get_error())}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.chat.messages import map_strings
+from moemesh.text.values import map_strings
 
 MAX_GRAMMAR_BYTES = 2**20  # of a schema, a regex or a Lark grammar
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}

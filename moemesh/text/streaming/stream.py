@@ -7,7 +7,7 @@ from contextlib import suppress
 from moemesh.text.reply import Piece, Reply, join
 from moemesh.text.streaming.scanner import EndOfReply, Parsing, Scanner
 from moemesh.text.streaming.stops import StopFinder
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 
 type Parser = Callable[[Scanner, Reply], Parsing[object]]
 
@@ -21,7 +21,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: TokenizerBackend,
         stops: Sequence[str] = (),
         parser: Parser | None = None,
         markers: Collection[str] = (),
@@ -29,12 +29,12 @@ class TextStream:
         continues_text: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._plain_pieces = tokenizer._plain_pieces
+        self._plain_pieces = tokenizer.plain_pieces
         self._stops = StopFinder(stops)
         self._stop_letters = self._stops.first_letters
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._reply = Reply()
-        self._scanner = Scanner(tokenizer._tokens_among(markers))
+        self._scanner = Scanner(tokenizer.marker_tokens(markers))
         self._parsing = parser(self._scanner, self._reply) if parser else None  # None once it has returned
         self._is_first = not continues_text
         self._is_mid_character = False
@@ -56,7 +56,7 @@ class TextStream:
             piece = self._parse(piece.text)
         else:
             piece = self._parse(self._decode(token_id))
-            if self._stops.stops and token_id in self._tokenizer._special_ids:
+            if self._stops.stops and token_id in self._tokenizer.special_ids:
                 piece = join([piece, Piece(self._pass_special(token_id))])
         self._is_settled = not (self._parsing or self._is_mid_character or self._is_first or self._stops.is_busy)
         return piece
@@ -85,7 +85,7 @@ class TextStream:
         if self._parsing and token_id in self._scanner.stand_ins:
             self._is_mid_character = False
             return self._utf8.decode(b"", final=True) + self._scanner.stand_ins[token_id]
-        if token_id in self._tokenizer._special_ids:
+        if token_id in self._tokenizer.special_ids:
             return ""
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id, first=self._is_first))
         self._is_first = False
@@ -105,7 +105,7 @@ class TextStream:
         self._parsing = None
         rest = self._scanner.take_rest()
         for token_id, stand_in in self._scanner.stand_ins.items():
-            if token_id in self._tokenizer._special_ids:
+            if token_id in self._tokenizer.special_ids:
                 rest = rest.replace(stand_in, "")
         self._reply.text(self._scanner.spelt(rest))
 

@@ -4,15 +4,20 @@ import base64
 import binascii
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import tiktoken
 
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import read_text
-from moemesh.text.tokenizer import Tokenizer
+from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tokenizers.markers import unprotect
+from moemesh.type_aliases import JsonObject
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 RESERVED_TOKENS = 256  # the ids that follow the vocabulary
 END_TOKENS = ("[EOS]", "<|im_end|>", "<|end_of_msg|>")  # configs name one, but a turn may end with either kind
@@ -39,75 +44,109 @@ SPLIT_PATTERN = "|".join(
 )
 
 
-class KimiTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+class _AddedToken(NamedTuple):
+    text: str
+    is_special: bool
+
+
+class KimiBackend(TokenizerBackend):
+    """Encodes with tiktoken. `config` is the content of `tokenizer_config.json`."""
+
+    def __init__(self, path: Path, config: JsonObject, named_tokens: Mapping[str, str]) -> None:
         ranks = _read_ranks(path)
-        declared = _declared_tokens(settings, len(ranks), path.with_name("tokenizer_config.json"))
+        added = _read_added_tokens(config, len(ranks), path.with_name("tokenizer_config.json"))
+
         self.vocab_size = len(ranks) + RESERVED_TOKENS
-        added = {n: declared.get(n, (f"<|reserved_token_{n}|>", True)) for n in range(len(ranks), self.vocab_size)}
-        self._added_tokens = {text: token_id for token_id, (text, _) in added.items()}
-        self._special_ids = frozenset(token_id for token_id, (_, is_special) in added.items() if is_special)
-        self._bytes = [*sorted(ranks, key=ranks.__getitem__), *(text.encode() for text, _ in added.values())]
-        self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self._added_tokens, key=len, reverse=True)))})")
-        self._encoding = tiktoken.Encoding(
-            "kimi", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self._added_tokens
-        )
+        self.added_tokens = {token.text: token_id for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.is_special)
         ends = {*END_TOKENS, named_tokens.get("eos_token")}
-        self.eos_token_ids = tuple(token_id for text, token_id in self._added_tokens.items() if text in ends)
+        self.eos_token_ids = tuple(token_id for text, token_id in self.added_tokens.items() if text in ends)
+
+        self._bytes = sorted(ranks, key=ranks.__getitem__)  # by token id
+        self._bytes += [token.text.encode() for token in added.values()]
+        longest_first = sorted(self.added_tokens, key=len, reverse=True)
+        any_marker = "|".join(map(re.escape, longest_first))
+        self._marker = re.compile(f"({any_marker})")
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self.added_tokens
+        )
 
     def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
         return self._bytes[token_id] if token_id < self.vocab_size else b""
 
-    def _encode_protected(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, protected: str, add_special_tokens: bool) -> list[int]:
         token_ids = []
-        for index, part in enumerate(self._marker.split(text)):
-            if index % 2:
-                token_ids.append(self._added_tokens[part])
-            else:
-                for piece in _pieces(unprotect(part)):
-                    token_ids += self._encoding.encode_ordinary(piece)
+        for index, part in enumerate(self._marker.split(protected)):
+            is_marker = index % 2 == 1
+            if is_marker:
+                token_ids.append(self.added_tokens[part])
+                continue
+            for piece in _pieces(unprotect(part)):
+                token_ids += self._encoding.encode_ordinary(piece)
         return token_ids
 
-    def _make_grammar_tokenizer(self) -> Any:
+    def _make_grammar_tokenizer(self) -> "LLTokenizer":
         from llguidance.tiktoken import lltokenizer_from_encoding
 
-        ends = [*self.eos_token_ids] or [self.vocab_size - 1]
-        return lltokenizer_from_encoding(self._encoding, n_vocab=self.vocab_size, eos_token=ends)
+        end_tokens = list(self.eos_token_ids) if self.eos_token_ids else [self.vocab_size - 1]
+        return lltokenizer_from_encoding(self._encoding, n_vocab=self.vocab_size, eos_token=end_tokens)
 
 
 def _pieces(text: str) -> Iterator[str]:
+    """Cuts a text where Moonshot does: after each `MAX_PIECE` characters, and inside each run over `MAX_RUN`."""
     for start in range(0, len(text), MAX_PIECE):
         piece = text[start : start + MAX_PIECE]
-        cuts = [cut for run in _LONG_RUN.finditer(piece) for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN)]
-        yield from (piece[first:stop] for first, stop in zip([0, *cuts], [*cuts, len(piece)], strict=True))
+        cuts = [0]
+        for run in _LONG_RUN.finditer(piece):
+            cuts += range(run.start() + MAX_RUN, run.end(), MAX_RUN)
+        cuts.append(len(piece))
+        for begin, end in pairwise(cuts):
+            yield piece[begin:end]
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
-    """Checked here, because tiktoken panics on a vocabulary that is not whole."""
+    """Reads each token's id. The file is checked here, because tiktoken panics on a vocabulary that is not whole."""
     ranks = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if line.strip():
-            try:
-                token, rank = line.split()
-                ranks[base64.b64decode(token, validate=True)] = int(rank)
-            except (ValueError, binascii.Error):
-                raise CheckpointError(f"{path}, line {number}: {brief(line)} is not base64 and a rank") from None
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
+        if not line.strip():
+            continue
+        try:
+            token, rank = line.split()
+            ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except (ValueError, binascii.Error):
+            raise CheckpointError(f"{path}, line {number}: {brief(line)} is not base64 and a rank") from None
+
+    has_every_rank = sorted(ranks.values()) == list(range(len(ranks)))
+    has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
+    if not (has_every_rank and has_every_byte):
         raise CheckpointError(f"{path} is damaged: it must rank distinct tokens from 0 on, every byte among them")
     return ranks
 
 
-def _declared_tokens(settings: Mapping[str, Any], first: int, origin: Path) -> dict[int, tuple[str, bool]]:
-    """The text of each added token, and whether it is special."""
+def _read_added_tokens(config: JsonObject, first_id: int, origin: Path) -> dict[int, _AddedToken]:
+    """The token for each reserved id. One that the config does not name gets a placeholder."""
     try:
-        entries = {int(key): entry for key, entry in settings["added_tokens_decoder"].items()}
-        declared = {key: (entry["content"], bool(entry.get("special", True))) for key, entry in entries.items()}
-        if not all(isinstance(text, str) and text for text, _ in declared.values()):
-            raise ValueError
+        declared = _read_declared_tokens(config)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise CheckpointError(f"{origin} needs an added_tokens_decoder that names the special tokens") from None
-    if outside := [key for key in declared if not first <= key < first + RESERVED_TOKENS]:
-        raise CheckpointError(
-            f"{origin} names token {outside[0]}, but tiktoken.model ends at {first - 1}; it may be truncated"
-        )
+
+    reserved_ids = range(first_id, first_id + RESERVED_TOKENS)
+    for token_id in declared:
+        if token_id not in reserved_ids:
+            raise CheckpointError(
+                f"{origin} names token {token_id}, but tiktoken.model ends at {first_id - 1}; it may be truncated"
+            )
+
+    placeholders = {token_id: _AddedToken(f"<|reserved_token_{token_id}|>", True) for token_id in reserved_ids}
+    return placeholders | declared
+
+
+def _read_declared_tokens(config: JsonObject) -> dict[int, _AddedToken]:
+    entries = {int(key): entry for key, entry in config["added_tokens_decoder"].items()}
+    declared = {}
+    for token_id, entry in entries.items():
+        text = entry["content"]
+        if not isinstance(text, str) or not text:
+            raise ValueError
+        declared[token_id] = _AddedToken(text, bool(entry.get("special", True)))
     return declared

@@ -318,7 +318,7 @@ def test_calls_are_written_as_their_format_is_read(tmp_path, tool_format):
     arguments = {"text": 'say "é"\nnow', "list": [1, None, {"on": True}]}
     text = write_calls([Call(0, 0, None, "f", arguments), Call(1, 1, None, "g", {})], tool_format)
     declared = {"f": {"properties": {"text": {"type": "string"}, "list": {"type": "array"}}}, "g": {}}
-    stream = TextStream(tokenizer, (), kind(declared).parse, kind.all_markers())
+    stream = TextStream(tokenizer._backend, (), kind(declared).parse, kind.all_markers())
     reply = join([*map(stream.add, tokenizer.encode(text, markers=True)), stream.finish()])
     assert [(each.name, json.loads(each.arguments)) for each in reply.tool_calls] == [("f", arguments), ("g", {})]
 

@@ -8,7 +8,7 @@ from moemesh.text.streaming.stream import TextStream
 
 
 def stream_pieces(tokenizer, token_ids, *stops, **settings):
-    stream = TextStream(tokenizer, stops, **settings)
+    stream = TextStream(tokenizer._backend, stops, **settings)
     return [*(stream.add(token).text for token in token_ids), stream.finish().text]
 
 
@@ -58,7 +58,7 @@ def test_a_stop_may_spell_a_special_token(tokenizer):
         ("nt", "o", True),  # across the token, which has no text
         (spelling[2], "ontop", False),
     ]:
-        stream = TextStream(tokenizer, [stop])
+        stream = TextStream(tokenizer._backend, [stop])
         assert "".join(stream.add(token).text for token in tokens) + stream.finish().text == text
         assert stream.stop == (stop if is_found else None)
 
@@ -72,7 +72,7 @@ def test_each_character_arrives_whole_as_soon_as_its_bytes_have(tokenizer, text)
 @given(st.lists(st.integers(0, 320)))
 def test_any_tokens_stream_to_what_they_decode_to(tokenizer, token_ids):
     assert "".join(stream_pieces(tokenizer, token_ids)) == tokenizer.decode(token_ids)
-    stream = TextStream(tokenizer)
+    stream = TextStream(tokenizer._backend)
     first = stream.add(ordinary := tokenizer.encode("a")[-1])
     assert stream.is_plain
     rest = stream.add_plain(token_ids).text + stream.finish().text

@@ -51,7 +51,7 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(name, tokenizer):
     assert (whole.reasoning, whole.text, calls_of(whole)) == ("Hmm.", lead, CALLS)
 
     kind = FORMATS[name](TOOLS, thinks=True)
-    markers = tokenizer._tokens_among(FORMATS[name].all_markers())
+    markers = tokenizer._backend.marker_tokens(FORMATS[name].all_markers())
     text = Scanner(markers)._as_read(thought + lead + REPLIES[name])
     random = np.random.default_rng(0)
     for cuts in [[], range(len(text)), *np.sort(random.integers(len(text), size=(10, 30))).tolist()]:
@@ -120,6 +120,7 @@ def test_a_gateways_structural_tag(tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path, {0: "[EOS]", 1: "<tool_call>", 2: "</tool_call>"}), "qwen")
     content = {"type": "json_schema", "json_schema": bounded_schema(1)}
     tag = {"begin": '<tool_call>{"name": "note", "arguments": ', "content": content, "end": "}</tool_call>"}
-    grammar = tags_to_lark({"format": {"type": "triggered_tags", "tags": [tag], "at_least_one": True}}, tokenizer)
+    tags = {"format": {"type": "triggered_tags", "tags": [tag], "at_least_one": True}}
+    grammar = tags_to_lark(tags, tokenizer._backend, "qwen")
     calls = calls_of(join(pieces_of(tokenizer, wander(tokenizer, constrain(tokenizer, {}, grammar=grammar), 0))))
     jsonschema.validate(calls[0][1], bounded_schema(1))
