@@ -9,6 +9,8 @@ from typing import Any
 
 from moemesh.errors import InputError, LimitError, brief, one_line
 
+MAX_INT32 = 2**31 - 1
+
 # The parser's C code never lets go of the interpreter's lock, but Python code that it calls does.
 _PYTHON_HOOKS: dict[str, Any] = {
     "parse_int": lambda text: int(text),
@@ -17,7 +19,7 @@ _PYTHON_HOOKS: dict[str, Any] = {
 }
 
 
-def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+def integer(name: str, value: object, low: int, high: int = MAX_INT32) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be an integer from {low} to {high}, not {brief(value)}")
     return int(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.defaults import DEFAULT_MODEL
+from moemesh.engine.arguments import LOAD_DEFAULTS
 from moemesh.engine.engine import Engine
 from moemesh.engine.loading.load import load
 from moemesh.engine.requests.options import OPTION_NAMES
@@ -16,7 +17,7 @@ _kept: list[tuple[object, Engine]] = []  # at most one, with the arguments that 
 
 def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Any:
     """`load(model).generate(prompts, **options)`. The arguments of `load` can be among the options."""
-    load_defaults = load.__kwdefaults__ or {}
+    load_defaults = LOAD_DEFAULTS
     checks.known_names("option", options, [*OPTION_NAMES, *load_defaults])
     # A name that both take goes to the request, so that a new value for it loads nothing.
     arguments = {name: options.pop(name) for name in load_defaults if name in options and name not in OPTION_NAMES}

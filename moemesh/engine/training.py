@@ -15,13 +15,14 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh import checks
 from moemesh.convert.peft import Pair, write_adapter
+from moemesh.defaults import MAX_RANK
 from moemesh.engine.engine import Engine
 from moemesh.engine.live.adapter_pool import as_stored
 from moemesh.engine.requests.prompts import as_list, is_conversation
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import InputError, brief
 from moemesh.kernels.sequences import Sequences
-from moemesh.model.adapters import MAX_RANK, Adapters, Factors
+from moemesh.model.adapters import Adapters, Factors
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity
 from moemesh.model.matrix import Matrix, matrices_of
 from moemesh.model.weights import Source

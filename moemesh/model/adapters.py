@@ -12,8 +12,6 @@ from jax import Array
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.precision import einsum
 
-MAX_RANK = 4096
-
 
 class Factors(NamedTuple):
     a: Array  # [layers, rank, in], or [layers, slots, rank, in]

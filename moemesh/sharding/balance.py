@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moemesh import checks
+from moemesh.defaults import MAX_SLOTS
 from moemesh.errors import InputError, brief
 from moemesh.sharding.load_record import check_load
-from moemesh.sharding.placement import EMPTY, MAX_SLOTS, Placement, check_placement, slots_needed
+from moemesh.sharding.placement import EMPTY, Placement, check_placement, slots_needed
 
 GOOD_ENOUGH = 0.995  # a layer this even is left alone
 SHARPNESS = 20  # the search lowers the sum of exp(SHARPNESS * load / mean load), a smooth stand-in for the maximum

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moemesh import checks
+from moemesh.defaults import MAX_SLOTS
 from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object, write_json
 from moemesh.type_aliases import JsonObject
@@ -15,7 +16,6 @@ from moemesh.type_aliases import JsonObject
 EMPTY = -1
 FORMAT = "moemesh.placement"
 VERSION = 1
-MAX_SLOTS = 65536
 
 
 class Placement:

@@ -21,7 +21,7 @@ from moemesh.convert.matching import Binding, bind_weights, check_tensors
 from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import are_equal, tied_pair
-from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, PADDED
+from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, MAX_SLOTS, PADDED
 from moemesh.engine.engine import Description, Engine
 from moemesh.engine.hosts.cluster import Cluster, check_agreement
 from moemesh.engine.hosts.job import Hosts, outlasting_sigterm
@@ -51,7 +51,7 @@ from moemesh.model.quantization import check_quantization_files
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.load_record import read_record
 from moemesh.sharding.mesh import MeshShape
-from moemesh.sharding.placement import MAX_SLOTS, Placement, check_placement, checkpoint_order
+from moemesh.sharding.placement import Placement, check_placement, checkpoint_order
 from moemesh.sharding.wire import has_ragged_collective
 from moemesh.text.loading import load_processor
 

@@ -16,12 +16,11 @@ from flax import nnx
 from moemesh import checks
 from moemesh.convert.config_file import read_config
 from moemesh.convert.finding import find_files
-from moemesh.defaults import DTYPES, EXCHANGES, PADDED
+from moemesh.defaults import DTYPES, EXCHANGES, MAX_DEVICES, MAX_SLOTS, PADDED
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, weight_bytes
 from moemesh.engine.planning.step_counts import Counts, count_program
 from moemesh.engine.planning.xla_dump import compile_and_dump
-from moemesh.engine.runtime.devices import MAX_DEVICES
 from moemesh.engine.runtime.gpus import GPUS, GPUS_PER_HOST, Gpu, absent_gpus
 from moemesh.engine.step.inputs import SMALLEST_GPU_BUCKET, make_buckets
 from moemesh.engine.step.programs import Programs
@@ -37,7 +36,6 @@ from moemesh.model.moe import SparseMoE
 from moemesh.model.quantization import check_quantization_files
 from moemesh.model.weights import Target, weight_buffers
 from moemesh.sharding.mesh import MeshShape
-from moemesh.sharding.placement import MAX_SLOTS
 
 MOST_DEVICES_TRIED = 1024
 SPEEDS = ("memory_bound_tokens_per_second", "compute_bound_tokens_per_second")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import jax
 
 from moemesh import checks
+from moemesh.defaults import MAX_RANK
 from moemesh.engine.cache.buffers import memory_buffers
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
-from moemesh.model.adapters import MAX_RANK
 from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import weight_buffers

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from moemesh import checks
-from moemesh.engine.requests.speculation import MAX_DRAFT
+from moemesh.engine.arguments import check_speculate
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.grammars.schemas import Schema, check_size, read_schema
 from moemesh.text.values import check_text
@@ -15,7 +15,6 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
-DRAFT_TOKENS = 15  # for speculate=True
 NO_SPECULATION = "speculate needs a model with attention alone; this one has recurrent layers"
 _FORMS = ("json_schema", "json_mode", "regex", "grammar")
 MAX_TOKEN_ID = 2**31 - 1
@@ -117,7 +116,7 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
         case "logprobs":
             return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)
         case "speculate":
-            return DRAFT_TOKENS * value if isinstance(value, bool) else checks.integer(name, value, 0, MAX_DRAFT)
+            return check_speculate(name, value)
         case "logit_bias":
             return _check_logit_bias(value, vocab_size)
         case "repetition_penalty":

@@ -6,7 +6,6 @@ it is the very token that was sampled before it, so guessing changes no output.
 
 NGRAM = 3
 LEAST_MATCH = 4  # tokens; in an MoE model a wrong guess is not free, since it brings in experts of its own
-MAX_DRAFT = 63
 
 
 class Drafter:

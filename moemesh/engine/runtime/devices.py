@@ -9,10 +9,10 @@ from pathlib import Path
 import jax
 
 from moemesh import checks
+from moemesh.defaults import MAX_DEVICES
 from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION
 from moemesh.errors import InputError
 
-MAX_DEVICES = 4096
 MAX_VIRTUAL_DEVICES = 256
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 FIRST_CUDA_13_DRIVER = 580

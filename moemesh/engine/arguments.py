@@ -1,0 +1,222 @@
+"""The arguments of `moemesh.load`, with every check of them that needs neither devices nor files.
+
+After a change to a declaration, run `python scripts/generate_options.py`.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from moemesh import checks
+from moemesh.declarations import Flag, Integer, Number, OneOf, check_keywords, declarations_of, declare, defaults_of
+from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, MAX_DEVICES, MAX_RANK, MAX_SLOTS, PADDED
+from moemesh.errors import InputError, brief
+from moemesh.type_aliases import JsonObject
+
+if TYPE_CHECKING:  # it would import JAX, which the command line's help does without
+    from moemesh.sharding import Placement
+
+MAX_PROCESSES = 4096
+DEFAULT_DRAFT_TOKENS = 15  # for speculate=True
+MAX_DRAFT_TOKENS = 63
+
+
+def check_speculate(name: str, value: object) -> int:
+    """Returns the most tokens to guess at once."""
+    if isinstance(value, bool):
+        return DEFAULT_DRAFT_TOKENS if value else 0
+    return checks.integer(name, value, 0, MAX_DRAFT_TOKENS)
+
+
+def _check_default_speculate(name: str, value: object) -> int:
+    """To `load`, None and any other false value mean off."""
+    return check_speculate(name, value) if value else 0
+
+
+class _OneOfDtypes(OneOf):
+    """Also takes a type in place of its name, such as `jnp.float32`."""
+
+    def __call__(self, name: str, value: object) -> str:
+        if hasattr(value, "__name__"):
+            value = value.__name__
+        elif hasattr(value, "name"):
+            value = value.name
+        return super().__call__(name, value)
+
+
+def _check_coordinator(name: str, value: object) -> object:
+    host, _, port = str(value).rpartition(":")
+    is_port = port.isdecimal() and len(port) < 6 and 0 < int(port) < 2**16
+    if not host or not is_port:
+        raise InputError(f"{name} must be HOST:PORT, of process 0, not {brief(value)}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs:
+    """What the caller asked of `load`. `from_keywords` makes one from unchecked values."""
+
+    # The model and the mesh
+    model: str | os.PathLike[str] = declare(DEFAULT_MODEL, "a [hub id, folder or URL](checkpoints.md)", flag=Flag())
+    revision: str | None = declare(None, "a branch, tag or commit of a hub id", default_help="`main`", flag=Flag())
+    devices: int | None = declare(
+        None,
+        "use the first N devices. On CPU they are virtual, and made if JAX has not started",
+        default_help="all",
+        check=Integer(1, MAX_DEVICES),
+        flag=Flag(),
+    )
+    tp: int = declare(
+        1,
+        "devices that split attention, dense layers and the vocabulary. The rest are data rows",
+        check=Integer(1),
+        flag=Flag(),
+    )
+    dtype: str = declare(
+        "bfloat16",
+        'the type of the weights and the cache. `"float32"` is true float32 throughout',
+        check=_OneOfDtypes(DTYPES),
+        accepts="DTypeLike",
+        flag=Flag(),
+    )
+    quantize: str | None = declare(
+        None,
+        '`"int8"` [quantises the experts](models.md#quantised-formats) as they load',
+        check=OneOf(("int8",)),
+        flag=Flag(),
+    )
+    speculate: int = declare(
+        False,
+        f"tokens to guess at once from earlier text, for requests that do not say. `True` is {DEFAULT_DRAFT_TOKENS}",
+        default_help="off",
+        check=_check_default_speculate,
+        accepts="bool | int | None",
+        flag=Flag(may_be_bare=True),
+    )
+    redundant_experts: int = declare(
+        0,
+        "spare slots in each layer, for replicas",
+        check=Integer(0, MAX_SLOTS // 2),
+        flag=Flag(alias="--ep-num-redundant-experts"),  # SGLang's
+    )
+    placement: "Placement | JsonObject | str | os.PathLike[str] | None" = declare(
+        None,
+        "a `Placement`, a [load record](live.md#expert-load) to plan from, or the path of either",
+        default_help="checkpoint order",
+        flag=Flag("FILE"),
+    )
+
+    # Sizes. None leaves the choice to the memory plan.
+    max_context: int | None = declare(
+        None,
+        "most tokens in a prompt and its reply together",
+        default_help="the model's, if the cache holds it",
+        check=Integer(1),
+        flag=Flag(),
+    )
+    cache_tokens: int | None = declare(
+        None,
+        "size of the paged KV cache, over all data rows. "
+        "With the native CPU kernels on Linux, it takes memory only as it fills",
+        default_help="free GPU memory; 16,384 on CPU",
+        check=Integer(1),
+        flag=Flag(),
+    )
+    max_batch_tokens: int | None = declare(
+        None,
+        "most tokens in one step of one data row",
+        default_help="2,048; 512 on CPU",
+        check=Integer(1, 2**16),
+        flag=Flag(),
+    )
+    max_sequences: int | None = declare(
+        None,
+        "most sequences running in one data row",
+        default_help="256; 64 on CPU; fewer if recurrent states would not fit",
+        check=Integer(1, 2**16),
+        flag=Flag(),
+    )
+    lora_rank: int | None = declare(
+        None,
+        "room for [adapters](live.md#adapters): the sum of their ranks",
+        default_help="up to 64",
+        check=Integer(0, MAX_RANK),
+        flag=Flag(),
+    )
+
+    # Automatic rebalancing, under SGLang's names
+    enable_eplb: bool = declare(
+        False, "[rebalance experts automatically](live.md#rebalancing)", check=checks.flag, flag=Flag()
+    )
+    eplb_rebalance_num_iterations: int = declare(1000, "steps between rebalances", check=Integer(1), flag=Flag())
+    eplb_rebalance_layers_per_chunk: int = declare(
+        1, "layers that move between two steps", check=Integer(1), flag=Flag()
+    )
+    eplb_min_rebalancing_utilization_threshold: float = declare(
+        1.0, "an automatic rebalance is skipped above this utilisation", check=Number(0, 1), flag=Flag()
+    )
+
+    # Requests
+    prefix_cache: bool = declare(True, "requests share the pages of a common prefix", check=checks.flag, flag=Flag())
+    tool_format: str | None = declare(
+        None,
+        "[how the model writes tool calls](structured.md#tool-calls)",
+        default_help="from the chat template",
+        flag=Flag("NAME"),
+    )
+
+    # Reading the weights
+    random_weights: bool = declare(False, "build from `config.json` alone", check=checks.flag, flag=Flag())
+    drop_page_cache: bool = declare(False, "drop the files from the page cache after loading", flag=Flag())
+    storage_options: Mapping[str, object] | None = declare(
+        None, "passed to fsspec, for a URL, and for [later reads](checkpoints.md)"
+    )
+
+    # The compiled step
+    kernels: str = declare(
+        "auto", "`auto`, `xla`, `native_avx2`, `native_avx512_bf16` or `mosaic_gpu_interpreted`", flag=Flag()
+    )
+    exchange: str = declare(
+        PADDED,
+        '`"ragged"` sends only the rows in use within a host, and needs GPUs',
+        check=OneOf(EXCHANGES),
+        flag=Flag(),
+    )
+
+    # Many hosts
+    coordinator: str | None = declare(
+        None,
+        "on [many hosts](gpus.md#many-hosts), the address of process 0",
+        check=_check_coordinator,
+        flag=Flag("HOST:PORT"),
+    )
+    num_processes: int | None = declare(
+        None, "on many hosts, the number of processes", check=Integer(1, MAX_PROCESSES), flag=Flag()
+    )
+    process_id: int | None = declare(None, "on many hosts, this process's number, from 0", flag=Flag())
+    detect_cluster: bool = declare(
+        False, "take those three from Slurm, Open MPI or Kubernetes", check=checks.flag, flag=Flag()
+    )
+
+    progress: bool | None = declare(None, "progress bars", default_help="on terminals and in notebooks")
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], given: Mapping[str, object]) -> Self:
+        """Checks the keyword arguments of `load`. `dtype` becomes a name, and `speculate` a number of tokens."""
+        return cls(model=model, **check_keywords("argument", given, LOAD_KEYWORDS))
+
+    def __post_init__(self) -> None:
+        """Checks the arguments that depend on each other."""
+        is_given = [value is not None for value in (self.coordinator, self.num_processes, self.process_id)]
+        if any(is_given) and not all(is_given) and not self.detect_cluster:
+            raise InputError("coordinator, num_processes and process_id go together, unless detect_cluster is set")
+
+        if self.process_id is not None:
+            processes = MAX_PROCESSES if self.num_processes is None else self.num_processes
+            checks.integer("process_id", self.process_id, 0, processes - 1)
+
+
+ENGINE_ARGS = declarations_of(EngineArgs)
+LOAD_KEYWORDS = {name: declaration for name, declaration in ENGINE_ARGS.items() if name != "model"}
+LOAD_DEFAULTS = defaults_of(LOAD_KEYWORDS)
