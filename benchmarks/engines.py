@@ -30,16 +30,17 @@ def mark_first_token() -> None:
 
 def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
+    from moemesh.engine.engine import core_of
 
     engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, **settings})
     _moemesh_engines.append(engine)
+    core = core_of(engine)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        requests = engine._admission.continuations(
-            prompts, {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        )
+        group = core.admit_prompts(prompts, {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True})
+        requests = group.requests
         requests[-1].is_streamed = True
-        for delta in engine._results(requests):
+        for delta in core.run(group):
             if delta.index == len(prompts) - 1:
                 mark_first_token()
         return [request.tokens[-new_tokens:] for request in requests]

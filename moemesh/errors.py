@@ -28,6 +28,10 @@ class CapacityError(MoemeshError):
     """The model and its cache do not fit the devices' memory."""
 
 
+class WeightsChanged(MoemeshError):
+    """Hidden states are of weights that have since been replaced. Whoever catches it runs the prompt again."""
+
+
 class _Brief(reprlib.Repr):
     """Secrets go before the cut, which could leave the end of a URL without its start."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from moemesh import checks
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.engine.arguments import LOAD_DEFAULTS
-from moemesh.engine.engine import Engine
+from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.loading.load import load
 from moemesh.engine.requests.options import OPTION_NAMES
 
@@ -24,7 +24,7 @@ def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **opti
     source = os.fspath(model) if isinstance(model, os.PathLike) else model
     wanted = source, load_defaults | arguments | {"progress": None}
     with _lock:
-        if not _kept or _kept[0][0] != wanted or _kept[0][1]._worker.has_stopped:
+        if not _kept or _kept[0][0] != wanted or core_of(_kept[0][1]).has_stopped:
             _kept.clear()  # first, since there may not be room for two
             _kept.append((wanted, load(model, **arguments)))
         engine = _kept[0][1]

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from moemesh import checks
 from moemesh.convert.peft import Pair, write_adapter
 from moemesh.defaults import MAX_RANK
-from moemesh.engine.engine import Engine
+from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.live.adapter_pool import as_stored
 from moemesh.engine.requests.prompts import as_list, is_conversation
 from moemesh.engine.step.adapter_buffers import adapter_buffers
@@ -46,8 +46,8 @@ class Lora:
     def __init__(
         self, engine: Engine, *, rank: int = 8, alpha: float | None = None, targets: Sequence[str] = ("experts",)
     ) -> None:
-        self._engine = engine
-        self._programs = engine._worker.runner.compiler.programs
+        self._core = core_of(engine)
+        self._programs = self._core.programs
         self.sharding = self._programs.replicated  # of every array in `params`
         self.rank = checks.integer("rank", rank, 1, MAX_RANK)
         self.alpha = checks.number("alpha", 2 * rank if alpha is None else alpha, 0, 1e6, above=True)
@@ -68,7 +68,7 @@ class Lora:
         random = np.random.default_rng(checks.integer("seed", seed, 0, 2**64 - 1))
         params = {}
         for name, (first, *others) in self._groups.items():
-            leading = len(first.weight.origin.layers), *[self._engine.model.moe_shape[1]] * first.is_routed
+            leading = len(first.weight.origin.layers), *[self._core.model.moe_shape[1]] * first.is_routed
             out, in_ = (axis.size for axis in first.axes[-2:])
             a = random.uniform(-1, 1, (*leading, self.rank, in_)) / math.sqrt(in_)
             params[name] = {"a": a, "b": np.zeros((*leading, out * (1 + len(others)), self.rank))}
@@ -85,7 +85,6 @@ class Lora:
             raise InputError(f"examples must be a list of pairs of a prompt and its completion, not {brief(examples)}")
         encoded = list(map(self._encode, examples))
         rows = self._programs.shape.rows
-        worker = self._engine._worker
         length = max(SHORTEST, 2 ** math.ceil(math.log2(max(len(tokens) - 1 for tokens, _ in encoded))))
         tokens = np.zeros((len(encoded) + -len(encoded) % rows, length + 1), np.int32)
         shares = np.zeros((len(tokens), length), np.float32)  # of the loss, for the token that follows each
@@ -97,14 +96,16 @@ class Lora:
         total = jax.device_put((np.float32(0), jax.tree.map(jnp.zeros_like, params)), self.sharding)
 
         def arguments(first: int) -> tuple[Any, ...]:
-            table = worker.weights.placement.physical_to_logical
+            table = self._core.placement.physical_to_logical
             own = slice(first, first + rows)
-            return total, params, worker.weights.arrays, table, tokens[own], shares[own]
+            return total, params, weights, table, tokens[own], shares[own]
 
-        with worker.changing:
+        with self._core.unchanging_weights() as weights:
             self._accumulate.lower(*arguments(0)).compile()  # here, so that serving does not wait for it
             for first in range(0, len(tokens), rows):
-                total = jax.block_until_ready(worker.call(partial(self._accumulate, *arguments(first))))
+                total = jax.block_until_ready(
+                    self._core.call_between_steps(partial(self._accumulate, *arguments(first)))
+                )
         return total
 
     def export(self, params: Params, folder: str | os.PathLike[str]) -> Path:
@@ -118,13 +119,13 @@ class Lora:
                     module = _module_name(first, layer).replace("self_attn.f_", "self_attn.forget_gate.f_")
                     yield module, (a[entry], b[entry])
 
-        return write_adapter(folder, dict(pairs()), self.alpha, self._engine._description.files.name)
+        return write_adapter(folder, dict(pairs()), self.alpha, self._core.facts.name)
 
     def _encode(self, example: Any) -> tuple[list[int], int]:
         if not isinstance(example, list | tuple) or len(example) != 2:
             raise InputError(f"an example is a pair of a prompt and its completion, not {brief(example)}")
         prompt, completion = map(as_list, example)
-        prompts = self._engine._prompts
+        prompts = self._core.prompts
         tokens = prompts.encode_chat(prompt, None, {}) if is_conversation(prompt) else prompts.encode(prompt)
         if isinstance(completion, str):
             tokenizer = prompts.need_tokenizer("a text completion")
@@ -137,7 +138,7 @@ class Lora:
 
     def _loss(self, params: Params, weights: list[Array], table: Array, tokens: Array, shares: Array) -> Array:
         programs = self._programs
-        buffers = adapter_buffers(self._engine.model, self.rank)
+        buffers = adapter_buffers(self._core.model, self.rank)
         factors = {}
         specs = {}
         for name, group in self._groups.items():

@@ -7,122 +7,180 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import contextmanager
 from typing import Any
 
-from moemesh.engine.loop.worker import Worker
-from moemesh.engine.requests.request import Generation, is_last
-from moemesh.engine.results import Completion
+from moemesh.engine.request_group import RequestGroup
+from moemesh.engine.results import Completion, Delta
+from moemesh.engine.views import Listener, Output, RequestView, is_last
 from moemesh.errors import LimitError
 from moemesh.serve.metrics import Metrics
 from moemesh.serve.refusals import QueueFull
 
 STALL_SECONDS = 3.0  # a client that takes nothing for this long has stopped reading
-WATCH_SECONDS = 0.5
-# What such clients may leave in memory. Each alternative among the log-probabilities counts as one more token.
+WATCH_SECONDS = 0.5  # how often such clients are looked for
+# What they may leave in memory. Each alternative among the log-probabilities counts as one more token.
 MAX_UNREAD_TOKENS = 2**19  # each of them
 MAX_STALLED_TOKENS = 2**23  # all together, with their prompts
-EVENTS_PER_TURN = 16  # after which a job with a backlog lets the event loop serve others
+OUTPUTS_PER_TURN = 16  # after which a job with a backlog lets the event loop serve others
 
 
-class Job:
-    """One client's requests. Iterating over it gives their events."""
+class Job[T: Output]:
+    """The requests of one call by a client. Iterating over it gives their outputs, and raises if one of them fails.
 
-    def __init__(self, request_id: str, size: int, places: int) -> None:
+    It takes its places in the queue before its requests are built, so that a full server does no work for it.
+    """
+
+    def __init__(self, request_id: str, size: int, *, places: int) -> None:
         self.request_id = request_id
-        self.size = size
-        self.places = places  # in the queue: one for each sequence that has not ended
-        self.requests: Sequence[Any] = ()
-        self.events: asyncio.Queue[Any] = asyncio.Queue()
+        self.size = size  # the number of its requests
+        self.places = places  # in the queue: one for each request that has not ended
+        self.requests: Sequence[RequestView] = ()  # empty before `attach`, and after `release`
+        self.outputs: asyncio.Queue[T | Exception] = asyncio.Queue()  # that its client has yet to get
         self.task = asyncio.current_task()  # which writes to the client
         self.arrival = time.monotonic()
-        self.untimed = set(range(size))  # sequences whose first token the metrics have yet to hear of
+        self.untimed = set(range(size))  # the requests whose first token the metrics have yet to hear of
         self.scored_tokens = 0  # of its prompts, whose log-probabilities wait with its output
-        self.on_cut_off: Callable[[], None] = lambda: None  # frees those
-        self.is_aborted = False
+        self.on_release: Callable[[], None] = lambda: None  # frees those log-probabilities
         self.has_failed = False
+        self._is_aborted = False
+        self._group: RequestGroup[T] | None = None
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def __aiter__(self) -> AsyncIterator[T]:
         unfinished = self.size
         while unfinished:
-            if self.events.qsize() % EVENTS_PER_TURN == EVENTS_PER_TURN - 1:
+            if self.outputs.qsize() % OUTPUTS_PER_TURN == OUTPUTS_PER_TURN - 1:
                 await asyncio.sleep(0)
-            event = await self.events.get()
-            if isinstance(event, Exception):
-                raise event
-            unfinished -= is_last(event)
-            yield event
+            output = await self.outputs.get()
+            if isinstance(output, Exception):
+                raise output
+            if is_last(output):
+                unfinished -= 1
+            yield output
 
-    async def completions(self) -> list[Completion]:
-        whole = {delta.index: delta.completion async for delta in self}
-        return [whole[index] for index in range(len(whole))]
+    async def last_outputs(self) -> list[T]:
+        """Waits for all the requests to end, and returns the last output of each, in their order."""
+        by_index = {output.index: output async for output in self}
+        return [by_index[index] for index in range(self.size)]
+
+    def attach(self, group: RequestGroup[T]) -> None:
+        self._group = group
+        self.requests = group.requests
+
+    def submit(self, listener: Listener[T]) -> None:
+        """Hands its requests to the engine. It may have failed, or been aborted, while they were being built."""
+        if self.has_failed or self._group is None:
+            return
+        self._group.submit(listener)
+        if self._is_aborted:
+            self._group.abort()
+
+    def abort(self) -> None:
+        """Ends its requests with what they have so far."""
+        self._is_aborted = True
+        if self._group is not None:
+            self._group.abort()
+
+    def cancel(self) -> None:
+        """Takes its requests out of the engine."""
+        if self._group is not None:
+            self._group.cancel()
+
+    def release(self) -> None:
+        """Frees the memory of its requests, after they have been cancelled."""
+        self._group = None
+        self.requests = ()
+        self.on_release()
 
     @property
     def unread_tokens(self) -> int:
-        return self.events.qsize() * self._token_cost
+        """The size of the output that waits for its client."""
+        return self.outputs.qsize() * self._token_cost
 
     @property
     def held_tokens(self) -> int:
+        """The size of all that it keeps in memory."""
         prompts = sum(request.prompt_length for request in self.requests)
         generated = sum(len(request.tokens) for request in self.requests) - prompts
         return prompts + (generated + self.scored_tokens) * self._token_cost
 
     @property
     def _token_cost(self) -> int:
-        return 1 + (self.requests[0].options.logprobs or 0) if self.requests else 0
+        if not self.requests:
+            return 0
+        alternatives = self.requests[0].options.logprobs or 0
+        return 1 + alternatives
+
+
+type AnyJob = Job[Any]  # of either kind of output
+
+
+async def completions_of(job: Job[Delta]) -> list[Completion]:
+    """Waits for all of a job's completions, and returns them in the order of its requests."""
+    return [delta.completion for delta in await job.last_outputs() if delta.completion is not None]
 
 
 class Jobs:
-    """A sequence gives up its place as it ends, whether or not its client has read it.
+    """The server's queue. A request gives up its place as it ends, whether or not its client has read it.
 
     The output of a client that has stopped reading waits for it, until it grows too large or others need the places.
     """
 
-    def __init__(self, max_queue: int, metrics: Metrics, worker: Worker) -> None:
+    def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue = max_queue
         self._metrics = metrics
-        self._worker = worker
-        self._by_id: dict[str, set[Job]] = defaultdict(set)
-        self._places = 0
-        self._writing_since: dict[asyncio.Task[Any] | None, float] = {}
+        self._by_id: dict[str, set[AnyJob]] = defaultdict(set)
+        self._places_taken = 0
+        self._writing_since: dict[asyncio.Task[object] | None, float] = {}  # of the tasks that wait for a client
         self._watch = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._bound_unread_output)
 
-    def all(self) -> list[Job]:
-        return [job for jobs in self._by_id.values() for job in jobs]
+    def all(self) -> list[AnyJob]:
+        jobs: list[AnyJob] = []
+        for namesakes in self._by_id.values():
+            jobs += namesakes
+        return jobs
 
-    def named(self, request_id: str) -> set[Job]:
-        return self._by_id.get(request_id, set()) if request_id else set()
+    def named(self, request_id: str) -> set[AnyJob]:
+        """The jobs that have this id. Those that were given none cannot be named."""
+        if not request_id:
+            return set()
+        return self._by_id.get(request_id, set())
+
+    def check_size(self, size: int) -> None:
+        """Refuses a call with so many sequences that even an empty queue could not take it."""
+        limit = self._max_queue
+        if size > limit:
+            raise LimitError(f"the request has {size} sequences, and the queue holds {limit}; send fewer at once")
 
     @contextmanager
-    def open(self, request_id: str, size: int, *, takes_places: bool = True) -> Iterator[Job]:
-        """However the block ends, the job's requests leave the engine."""
-        places = size if takes_places else 0
-        self._make_room(places)
-        job = Job(request_id, size, places)
-        self._places += places
-        self._by_id[request_id].add(job)
+    def track(self, job: AnyJob) -> Iterator[None]:
+        """Gives a job its places, or raises. However the block ends, the job's requests leave the engine."""
+        self._make_room(job.places)
+        self._places_taken += job.places
+        self._by_id[job.request_id].add(job)
         try:
-            yield job
+            yield
         finally:
             self._withdraw(job)
-            self._by_id[request_id].remove(job)
-            if not self._by_id[request_id]:
-                del self._by_id[request_id]
+            self._by_id[job.request_id].remove(job)
+            if not self._by_id[job.request_id]:
+                del self._by_id[job.request_id]
 
-    def deliver(self, job: Job, event: Any) -> None:
+    def deliver[T: Output](self, job: Job[T], output: T | Exception) -> None:
+        """Queues an output for the job's client. An exception fails the whole job."""
         if job.has_failed:
             return
-        job.events.put_nowait(event)
-        if isinstance(event, Exception):
+        job.outputs.put_nowait(output)
+        if isinstance(output, Exception):
             job.has_failed = True
             self._withdraw(job)
             return
-        if event.index in job.untimed:
-            self._time_first_token(job, event.index)
-        if is_last(event):
+
+        if output.index in job.untimed:
+            self._time_first_token(job, output.index)
+        if is_last(output):
             self._free(job, min(job.places, 1))
-            if isinstance(job.requests[event.index], Generation):
-                self._metrics.observe_end(job.requests[event.index])
+            self._metrics.observe_end(job.requests[output.index])
 
     async def wait_for_client(self, write: Awaitable[None]) -> None:
-        """Every write of a stream goes through this, in the task that opened its job."""
+        """Awaits a write, and notes how long it takes. Every write of a stream goes through this, in its job's task."""
         task = asyncio.current_task()
         self._writing_since[task] = time.monotonic()
         try:
@@ -133,57 +191,58 @@ class Jobs:
     def close(self) -> None:
         self._watch.cancel()
 
-    def check_size(self, size: int) -> None:
+    def _make_room(self, places: int) -> None:
+        """If the queue is full, it cuts off stalled jobs, largest first; but none unless that makes enough room."""
+        self.check_size(places)
         limit = self._max_queue
-        if size > limit:
-            raise LimitError(f"the request has {size} sequences, and the queue holds {limit}; send fewer at once")
-
-    def _make_room(self, size: int) -> None:
-        self.check_size(size)
-        limit = self._max_queue
-        if self._places + size <= limit:
+        if self._places_taken + places <= limit:
             return
+
         stalled = sorted(self._stalled(), key=lambda job: job.places)
-        if self._places - sum(job.places for job in stalled) + size > limit:
-            raise QueueFull(f"the queue is full, with {self._places} of {limit} sequences; try again later")
-        while self._places + size > limit:
+        stalled_places = sum(job.places for job in stalled)
+        if self._places_taken - stalled_places + places > limit:
+            raise QueueFull(f"the queue is full, with {self._places_taken} of {limit} sequences; try again later")
+        while self._places_taken + places > limit:
             self._cut_off(stalled.pop(), "others needed its place in the queue")
 
     def _bound_unread_output(self) -> None:
+        """Cuts off the stalled jobs that hold too much memory. The smallest are the first to be spared."""
         self._watch = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._bound_unread_output)
         room = MAX_STALLED_TOKENS
         held = {job: job.held_tokens for job in self._stalled()}
-        for job in sorted(held, key=held.__getitem__):
+        for job in sorted(held, key=lambda job: held[job]):
             if job.unread_tokens > MAX_UNREAD_TOKENS or held[job] > room:
                 self._cut_off(job, "too much of its output was waiting")
             else:
                 room -= held[job]
 
-    def _stalled(self) -> list[Job]:
-        limit = time.monotonic() - STALL_SECONDS
-        tasks = {task for task, since in self._writing_since.items() if since < limit}
-        return [job for job in self.all() if job.task in tasks and job.requests] if tasks else []
+    def _stalled(self) -> list[AnyJob]:
+        """The jobs whose clients have stopped reading, and that have not been cut off yet."""
+        long_ago = time.monotonic() - STALL_SECONDS
+        stalled_tasks = {task for task, since in self._writing_since.items() if since < long_ago}
+        if not stalled_tasks:
+            return []
+        return [job for job in self.all() if job.task in stalled_tasks and job.requests]
 
-    def _cut_off(self, job: Job, reason: str) -> None:
-        """Frees all that it holds. If its client reads on, the stream ends with the reason."""
-        while not job.events.empty():
-            job.events.get_nowait()
-        job.has_failed = False
+    def _cut_off(self, job: AnyJob, reason: str) -> None:
+        """Frees all that a job holds. If its client reads on, the stream ends with the reason."""
+        while not job.outputs.empty():
+            job.outputs.get_nowait()
+        job.has_failed = False  # any earlier error has just been dropped, so this one must get through
         self.deliver(job, LimitError(f"the stream was cut off, because the client had stopped reading and {reason}"))
-        job.requests = ()
-        job.on_cut_off()
+        job.release()
 
-    def _withdraw(self, job: Job) -> None:
-        self._worker.cancel(job.requests)
+    def _withdraw(self, job: AnyJob) -> None:
+        job.cancel()
         self._free(job, job.places)
         for index in list(job.untimed):
             self._time_first_token(job, index)
 
-    def _free(self, job: Job, places: int) -> None:
+    def _free(self, job: AnyJob, places: int) -> None:
         job.places -= places
-        self._places -= places
+        self._places_taken -= places
 
-    def _time_first_token(self, job: Job, index: int) -> None:
+    def _time_first_token(self, job: AnyJob, index: int) -> None:
         job.untimed.remove(index)
-        if index < len(job.requests) and isinstance(job.requests[index], Generation):
+        if index < len(job.requests):
             self._metrics.observe_start(job.requests[index], job.arrival)

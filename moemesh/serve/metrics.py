@@ -1,76 +1,91 @@
 """What `/metrics` reports, for Prometheus."""
 
+import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from moemesh.engine.engine import Engine
-from moemesh.engine.requests.request import Generation
+from moemesh.engine.core import EngineCore
+from moemesh.engine.results import Stats
+from moemesh.engine.views import RequestView
 from moemesh.errors import MoemeshError
 
-_SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]
-# Each is a field of `Stats`.
-_GAUGES = {
-    "running": "Sequences that are running",
-    "waiting": "Sequences in the queue",
-    "total_pages": "Pages of the cache",
-    "free_pages": "Pages that no request uses",
-    "cached_pages": "Free pages that still hold a prefix",
-    "is_paused": "Whether generation is paused",
-    "weight_version": "Updates that the weights have had",
-}
-_COUNTERS = {
-    "prompt_tokens": "Tokens in the prompts of the sequences that have started",
-    "cached_tokens": "Of those, the ones that the prefix cache had",
-    "generated_tokens": "Tokens generated",
-    "preemptions": "Times that a sequence gave up its pages",
-    "steps": "Steps run",
-    "compilations": "Programs compiled",
-    "rebalances": "Rebalances that moved experts",
-    "moved_slots": "Slots that rebalances changed",
-    "busy_seconds": "Time spent running steps",
-}
+# From a millisecond to 750 seconds, with five in each power of ten.
+_BUCKETS = [round(digit * 10.0**power, 4) for power, digit in itertools.product(range(-3, 3), (1, 2, 3, 5, 7.5))]
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """The server's own counts and latencies. It also collects the engine's stats, each time that it is rendered."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
         self._registry = CollectorRegistry()
-        common: dict[str, Any] = {"namespace": "moemesh", "registry": self._registry}
-        self.requests = Counter("requests", "Calls answered", ["route", "status"], **common)
-        self._first = Histogram("time_to_first_token_seconds", "From a request's arrival", buckets=_SECONDS, **common)
-        self._each = Histogram("time_per_token_seconds", "A completion's mean", buckets=_SECONDS, **common)
+        self.requests = Counter("moemesh_requests", "Calls answered", ["route", "status"], registry=self._registry)
+        self._time_to_first_token = self._histogram("moemesh_time_to_first_token_seconds", "From a request's arrival")
+        self._time_per_token = self._histogram("moemesh_time_per_token_seconds", "A completion's mean")
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def observe_start(self, request: Generation, arrival: float) -> None:
+    def observe_start(self, request: RequestView, arrival: float) -> None:
+        """Records the time to a request's first token, if it has sampled one."""
         if request.first_token_time is not None:
-            self._first.observe(request.first_token_time - arrival)
+            self._time_to_first_token.observe(request.first_token_time - arrival)
 
-    def observe_end(self, request: Generation) -> None:
+    def observe_end(self, request: RequestView) -> None:
+        """Records the mean time of the tokens after the first, for a request that has just ended."""
         later_tokens = len(request.tokens) - request.prompt_length - 1
         if request.first_token_time is not None and later_tokens > 0:
-            self._each.observe((time.monotonic() - request.first_token_time) / later_tokens)
+            seconds = time.monotonic() - request.first_token_time
+            self._time_per_token.observe(seconds / later_tokens)
 
     def render(self) -> bytes:
-        """Waits for the step in hand."""
+        """All the metrics, as Prometheus's text. It waits for the step in hand."""
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[Metric]:
+        """The registry calls this for the engine's metrics."""
         try:
-            stats = self._engine.stats()
+            stats = self._core.stats()
         except MoemeshError:  # it has stopped
             return
-        for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, meaning in fields.items():
-                yield family(f"moemesh_{name}", meaning, value=getattr(stats, name))
-        yield GaugeMetricFamily("moemesh_rebalance_failed", "Whether the latest did", value=bool(stats.rebalance_error))
-        utilization = GaugeMetricFamily("moemesh_expert_utilization", "Mean over largest device load", labels=["steps"])
-        for steps, value in stats.utilization.items():
-            utilization.add_metric([str(steps)], value)
-        yield utilization
-        in_use = 1 - stats.free_pages / stats.total_pages
-        yield GaugeMetricFamily("moemesh_cache_usage_ratio", "The share of the pages in use", value=in_use)
+        yield from _engine_metrics(stats)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(name, meaning, buckets=_BUCKETS, registry=self._registry)
+
+
+def _engine_metrics(stats: Stats) -> Iterator[Metric]:
+    yield _gauge("running", "Sequences that are running", stats.running)
+    yield _gauge("waiting", "Sequences in the queue", stats.waiting)
+    yield _gauge("total_pages", "Pages of the cache", stats.total_pages)
+    yield _gauge("free_pages", "Pages that no request uses", stats.free_pages)
+    yield _gauge("cached_pages", "Free pages that still hold a prefix", stats.cached_pages)
+    yield _gauge("is_paused", "Whether generation is paused", stats.is_paused)
+    yield _gauge("weight_version", "Updates that the weights have had", stats.weight_version)
+
+    yield _counter("prompt_tokens", "Tokens in the prompts of the sequences that have started", stats.prompt_tokens)
+    yield _counter("cached_tokens", "Of those, the ones that the prefix cache had", stats.cached_tokens)
+    yield _counter("generated_tokens", "Tokens generated", stats.generated_tokens)
+    yield _counter("preemptions", "Times that a sequence gave up its pages", stats.preemptions)
+    yield _counter("steps", "Steps run", stats.steps)
+    yield _counter("compilations", "Programs compiled", stats.compilations)
+    yield _counter("rebalances", "Rebalances that moved experts", stats.rebalances)
+    yield _counter("moved_slots", "Slots that rebalances changed", stats.moved_slots)
+    yield _counter("busy_seconds", "Time spent running steps", stats.busy_seconds)
+
+    yield _gauge("rebalance_failed", "Whether the latest did", bool(stats.rebalance_error))
+    utilization = GaugeMetricFamily("moemesh_expert_utilization", "Mean over largest device load", labels=["steps"])
+    for steps, value in stats.utilization.items():
+        utilization.add_metric([str(steps)], value)
+    yield utilization
+    yield _gauge("cache_usage_ratio", "The share of the pages in use", 1 - stats.free_pages / stats.total_pages)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"moemesh_{name}", meaning, value=value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"moemesh_{name}", meaning, value=value)

@@ -1,235 +1,204 @@
-"""The one request path under both protocols. All of it runs on the server's event loop."""
+"""The one request path, under every protocol. All of it runs on the server's event loop.
+
+A route only translates. It reads its protocol's request into a `GenerateInput`, and writes the job's `Delta`s back:
+
+    async with service.generate(GenerateInput(prompts, options, is_streamed=True)) as job:
+        async for delta in job:
+            ...
+
+The queue, the checks, aborts, metrics and clients that leave are all handled beneath that. For an error, a route
+raises, and refusals.py gives the status.
+"""
 
 import asyncio
 import logging
-import threading
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from moemesh import checks
-from moemesh.engine.engine import Engine, WeightsChanged
-from moemesh.engine.live.changes import caller_has_left
-from moemesh.engine.requests.admission import POOLINGS
-from moemesh.engine.requests.request import Generation, Request
-from moemesh.engine.results import TokenLogprob
-from moemesh.errors import InputError, LimitError, brief
-from moemesh.serve.jobs import Job, Jobs
+from moemesh.engine.engine import Engine, core_of
+from moemesh.engine.request_group import RequestGroup
+from moemesh.engine.results import Delta, TokenLogprob
+from moemesh.engine.views import POOLINGS, Output, PoolingOutput
+from moemesh.errors import InputError, LimitError, WeightsChanged, brief
+from moemesh.serve.jobs import Job, Jobs, completions_of
+from moemesh.serve.mailbox import Mailbox
 from moemesh.serve.metrics import Metrics
-from moemesh.serve.refusals import Forbidden, NotFound, QueueFull, Unauthenticated, Unavailable
-from moemesh.serve.settings import MAX_N, Settings, bears_key
+from moemesh.serve.refusals import NotFound, Unavailable
+from moemesh.serve.settings import MAX_N, Settings
+from moemesh.serve.threads import Threads
 
-THREADS = 64  # that tokenise and compile grammars; enough that a few slow requests hold up nobody
-CONTROL_THREADS = 4
-MAX_CHANGES = 256  # in hand at once
+DRAIN_POLL_SECONDS = 0.02
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class GenerateInput:
+    """A request for completions, in no protocol's shape. The values are the client's own; the engine checks them."""
+
+    inputs: Sequence[object]  # prompts, or conversations if `is_chat`
+    options: Mapping[str, object]  # those of `Engine.generate`, or of `Engine.chat`
+    _: KW_ONLY
+    is_chat: bool = False
+    is_streamed: bool = False  # whether the job gives a `Delta` for every token, or only the last of each sequence
+    may_think: bool = False  # the prompts are chats that the client has encoded, so a reply may start with reasoning
+    request_id: str = ""  # by which the client can abort it
+
+    def count_sequences(self) -> int:
+        """How many places it needs in the queue, which is `n` for each input."""
+        n = self.options.get("n")
+        if n is None:
+            return len(self.inputs)
+        if type(n) is int and n > MAX_N:
+            raise LimitError(f"n may be {MAX_N} at most, not {brief(n)}")
+        return len(self.inputs) * checks.integer("n", n, 1, MAX_N)
+
+
+class ScoredPrompt(NamedTuple):
+    logprobs: list[TokenLogprob]  # of each token but the first
+    weight_version: int
+
+
 class Service:
+    """What the routes of one server share: the engine's core, the queue of jobs, the threads and the metrics."""
+
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine = engine
+        self.core = core_of(engine)
         self.settings = settings
         self.started = int(time.time())
-        self.name = settings.served_model_name or engine._description.files.name
-        self.metrics = Metrics(engine)
-        self.jobs = Jobs(settings.max_queue, self.metrics, engine._worker)
-        self.is_draining = False
-        self._loop = asyncio.get_running_loop()
-        self._pool = ThreadPoolExecutor(THREADS, "moemesh-request")
-        self._controls = ThreadPoolExecutor(CONTROL_THREADS, "moemesh-control")
-        self._changes = 0
+        self.name = settings.served_model_name or self.core.facts.name
+        self.metrics = Metrics(self.core)
+        self.jobs = Jobs(settings.max_queue, self.metrics)
+        self.threads = Threads(self.core)
+        self._mailbox = Mailbox(self.jobs)
+        self._is_draining = False
         self._ignored_fields: set[str] = set()
-        self._mail: deque[tuple[Job, Any]] = deque()
-        self._is_mail_announced = False
 
     @property
     def problem(self) -> str | None:
-        """Why the server is not healthy."""
-        return "the server is shutting down" if self.is_draining else self.engine._worker.problem
+        """Why the server is not healthy, or None."""
+        if self._is_draining:
+            return "the server is shutting down"
+        return self.core.problem
 
-    def authenticate(self, authorization: str | None, *, is_admin: bool = False, is_from_page: bool = False) -> None:
-        """Admin calls read the server's files. A web page can reach loopback too, so it counts as a stranger."""
-        settings = self.settings
-        if bears_key(authorization, settings.admin_key):
-            return
-        if settings.api_key and not bears_key(authorization, settings.api_key):
-            raise Unauthenticated("this server needs its API key, as 'Authorization: Bearer KEY'")
-        if is_admin and settings.admin_key:
-            raise Forbidden("this call needs the admin key, as 'Authorization: Bearer KEY'")
-        if is_admin and (is_from_page or not settings.is_loopback):
-            raise Forbidden("this call is off, except to programs on loopback, unless the server has an --admin-key")
-
-    def adapter_for(self, model: Any) -> str | None:
-        """A model's name is the served one, an adapter's, or both as "model:adapter"."""
+    def adapter_for(self, model: object) -> str | None:
+        """The adapter that a request's `model` names, as "adapter" or "model:adapter"; None for the model itself."""
         if model in (None, "", "default", self.name):
             return None
-        if not isinstance(model, str) or (adapter := model.removeprefix(f"{self.name}:")) not in self.engine.adapters:
-            raise NotFound(f"the model {brief(model)} is not served here; {self.name!r} is")
-        return adapter
+        if isinstance(model, str):
+            adapter = model.removeprefix(f"{self.name}:")
+            if adapter in self.core.adapters:
+                return adapter
+        raise NotFound(f"the model {brief(model)} is not served here; {self.name!r} is")
 
     def note_ignored(self, field: str, value: object) -> None:
-        """For a value that changes no answer. The log gets the first of each field."""
+        """Logs that a value was given which changes no answer. Each field is logged only once."""
         if field not in self._ignored_fields:
             self._ignored_fields.add(field)
             logger.warning("A request's %s has %s, which has no effect here.", field, brief(value))
 
-    async def administer[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        """For a change to the model, which may wait long, so each has a thread. It is dropped if its client leaves."""
-        if self._changes >= MAX_CHANGES:
-            raise QueueFull(f"{MAX_CHANGES} changes to the model are waiting already; try again later")
-        has_left = threading.Event()
-        outcome: Future[T] = Future()
-
-        def change() -> None:
-            caller_has_left.set(has_left)
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(function(*arguments))
-                except BaseException as error:
-                    outcome.set_exception(error)
-
-        self._changes += 1
-        try:
-            threading.Thread(target=change, name="moemesh-change", daemon=True).start()
-            return await asyncio.wrap_future(outcome)
-        finally:
-            has_left.set()
-            self._changes -= 1
-
-    def control[T](self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        """For what waits only for the step in hand, such as a pause. No request or change can delay it."""
-        return self._loop.run_in_executor(self._controls, function, *arguments)
-
-    def run[T](self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        """For a request's work that may take long."""
-        return self._loop.run_in_executor(self._pool, function, *arguments)
-
     @asynccontextmanager
-    async def generate(self, inputs: Sequence[Any], options: Mapping[str, Any], **how: Any) -> AsyncIterator[Job]:
-        """A started job whose events are `Delta`s. The arguments are those of `admit_generations`."""
-        async with self.admit_generations(inputs, options, **how) as job:
+    async def generate(self, asked: GenerateInput) -> AsyncIterator[Job[Delta]]:
+        """Admits and starts a job. However the block ends, its requests leave the engine."""
+        async with self.admit_generations(asked) as job:
             self.start(job)
             yield job
 
-    def admit_generations(
-        self,
-        inputs: Sequence[Any],
-        options: Mapping[str, Any],
-        *,
-        is_chat: bool = False,
-        is_streamed: bool = False,
-        may_think: bool = False,
-        request_id: str = "",
-    ) -> AbstractAsyncContextManager[Job]:
-        """`inputs` are prompts or conversations."""
-        admission = self.engine._admission
+    def admit_generations(self, asked: GenerateInput) -> AbstractAsyncContextManager[Job[Delta]]:
+        """As `generate`, for a route that has work to do before it calls `start`."""
 
-        def build() -> list[Generation]:
-            if is_chat:
-                return admission.replies(inputs, options, is_streamed=is_streamed)
-            return admission.continuations(inputs, options, is_streamed=is_streamed, may_think=may_think)
+        def build() -> RequestGroup[Delta]:
+            if asked.is_chat:
+                return self.core.admit_chats(asked.inputs, asked.options, is_streamed=asked.is_streamed)
+            return self.core.admit_prompts(
+                asked.inputs, asked.options, is_streamed=asked.is_streamed, may_think=asked.may_think
+            )
 
-        return self.admit(build, self.count_sequences(inputs, options), request_id)
+        return self.admit(build, asked.count_sequences(), asked.request_id)
 
     @asynccontextmanager
-    async def admit(
-        self, build: Callable[[], Sequence[Request]], size: int, request_id: str = ""
-    ) -> AsyncIterator[Job]:
-        """A job that has its places in the queue and its checked requests, and has yet to `start`."""
-        if self.is_draining or self.engine._worker.has_stopped:
+    async def admit[T: Output](
+        self, build: Callable[[], RequestGroup[T]], size: int, request_id: str = ""
+    ) -> AsyncIterator[Job[T]]:
+        """Takes `size` places in the queue, and then builds the job's requests off the loop. It starts nothing."""
+        if self._is_draining or self.core.has_stopped:
             raise Unavailable(self.problem)
         if not size:
             raise InputError("the request has no prompt")
-        with self.jobs.open(request_id, size) as job:
-            job.requests = await self.run(build)
+
+        job = Job[T](request_id, size, places=size)
+        with self.jobs.track(job):
+            job.attach(await self.threads.run(build))
             yield job
 
-    def start(self, job: Job) -> None:
-        if job.has_failed:
-            return
-        self.engine._worker.submit(job.requests, partial(self._post, job))
-        if job.is_aborted:
-            self.engine._worker.cut_short(job.requests)
+    def start[T: Output](self, job: Job[T]) -> None:
+        """Hands an admitted job's requests to the engine."""
+        job.submit(partial(self._mailbox.post, job))
 
-    def count_sequences(self, inputs: Sequence[Any], options: Mapping[str, Any]) -> int:
-        n = 1 if options.get("n") is None else options["n"]
-        if type(n) is int and n > MAX_N:
-            raise LimitError(f"n may be {MAX_N} at most, not {brief(n)}")
-        return len(inputs) * checks.integer("n", n, 1, MAX_N)
-
-    async def read(
-        self, prompts: Sequence[Any], pooling: Any = None, adapter: Any = None, request_id: str = ""
-    ) -> Sequence[Any]:
-        """A finished `PoolingRequest` of each prompt."""
-        pooling = None if pooling is None else checks.choice("pooling", pooling, POOLINGS)
-        build = partial(self.engine._admission.readings, prompts, pooling, adapter)
+    async def embed(
+        self, prompts: Sequence[object], pooling: object, adapter: object = None, request_id: str = ""
+    ) -> list[PoolingOutput]:
+        """Runs the prompts, and returns their pooled hidden states in the same order."""
+        checked_pooling = checks.choice("pooling", pooling, POOLINGS)
+        build = partial(self.core.admit_pooling, prompts, pooling=checked_pooling, adapter=adapter)
         async with self.admit(build, len(prompts), request_id) as job:
-            await self._finish(job)
-            return job.requests
+            self.start(job)
+            return await job.last_outputs()
 
-    async def score(
-        self, prompts: Sequence[list[int]], top: int, adapter: str | None
-    ) -> list[tuple[list[TokenLogprob], int]]:
-        """For an admitted job: the scores of each prompt's tokens but the first, and the weights' version."""
-        scored: list[tuple[list[TokenLogprob], int]] = []
-        while rest := prompts[len(scored) :]:
-            with self.jobs.open("", len(rest), takes_places=False) as job, suppress(WeightsChanged):
-                job.requests = await self.run(self.engine._admission.readings, rest, None, adapter)
-                await self._finish(job)
-                for reading in job.requests:
-                    scored.append((await self.run(self.engine._score, reading, top), reading.weight_version))
+    async def score(self, prompts: Sequence[list[int]], top: int, adapter: object) -> list[ScoredPrompt]:
+        """The log-probabilities of the prompts of an admitted job, each token with `top` alternatives."""
+        scored: list[ScoredPrompt] = []
+        while len(scored) < len(prompts):
+            remaining = prompts[len(scored) :]
+            build = partial(self.core.admit_pooling, remaining, adapter=adapter)
+            async with self._side_job(build, len(remaining)) as job:
+                outputs = await job.last_outputs()
+                with suppress(WeightsChanged):  # those that remain then run again
+                    for output in outputs:
+                        logprobs = await self.threads.run(self.core.prompt_logprobs, output, top)
+                        scored.append(ScoredPrompt(logprobs, output.weight_version))
         return scored
 
-    async def route(self, prompts: Sequence[list[int]], adapter: str | None) -> list[np.ndarray]:
-        """For an admitted job: the experts of each prompt's tokens."""
+    async def routed_experts(self, prompts: Sequence[list[int]], adapter: str | None) -> list[np.ndarray | None]:
+        """The experts that the prompts of an admitted job go to, as in `Completion.experts`."""
         options = {"max_tokens": 1, "return_experts": True, "adapter": adapter}
-        with self.jobs.open("", len(prompts), takes_places=False) as job:
-            job.requests = await self.run(self.engine._admission.continuations, prompts, options)
-            self.start(job)
-            return [completion.experts for completion in await job.completions()]
+        build = partial(self.core.admit_prompts, prompts, options)
+        async with self._side_job(build, len(prompts)) as job:
+            return [completion.experts for completion in await completions_of(job)]
 
     def abort(self, request_id: str) -> bool:
+        """Ends the jobs of that id with what they have so far. Returns whether there were any."""
         jobs = self.jobs.named(request_id)
         for job in jobs:
-            job.is_aborted = True
-            self.engine._worker.cut_short(job.requests)
+            job.abort()
         return bool(jobs)
 
     async def drain(self) -> None:
         """Takes no more requests, and waits for those in hand. Any that outlast the limit get an error."""
-        self.is_draining = True
+        self._is_draining = True
         deadline = time.monotonic() + self.settings.drain_seconds
         while self.jobs.all() and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
         for job in self.jobs.all():
             self.jobs.deliver(job, Unavailable("the server shut down before the request finished"))
 
     def close(self) -> None:
         self.jobs.close()
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._controls.shutdown(wait=False, cancel_futures=True)
+        self.threads.close()
 
-    async def _finish(self, job: Job) -> None:
-        self.start(job)
-        async for _ in job:
-            pass
-
-    def _post(self, job: Job, event: Any) -> None:
-        """Called on the engine's thread. All the events of a step share one wake-up of the loop."""
-        self._mail.append((job, event))
-        if not self._is_mail_announced:
-            self._is_mail_announced = True
-            with suppress(RuntimeError):  # the server has closed
-                self._loop.call_soon_threadsafe(self._deliver_mail)
-
-    def _deliver_mail(self) -> None:
-        self._is_mail_announced = False
-        for _ in range(len(self._mail)):  # any later mail has a wake-up of its own
-            self.jobs.deliver(*self._mail.popleft())
+    @asynccontextmanager
+    async def _side_job[T: Output](self, build: Callable[[], RequestGroup[T]], size: int) -> AsyncIterator[Job[T]]:
+        """Starts a job on behalf of one that has been admitted, whose places in the queue it shares."""
+        job = Job[T]("", size, places=0)
+        with self.jobs.track(job):
+            job.attach(await self.threads.run(build))
+            self.start(job)
+            yield job

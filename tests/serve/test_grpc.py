@@ -32,7 +32,7 @@ def test_the_generated_module_matches_the_proto_file_and_has_every_option(tmp_pa
 
 def test_an_empty_list_overrules_the_models_default(engine, client, monkeypatch):
     (usual,) = engine.generate([5, 6], max_tokens=1).token_ids
-    monkeypatch.setitem(engine._admission.default_options, "suppress_tokens", frozenset([usual]))
+    monkeypatch.setitem(engine._core._admission.default_options, "suppress_tokens", frozenset([usual]))
     assert client.generate([5, 6], max_tokens=1).token_ids != [usual]
     assert client.generate([5, 6], max_tokens=1, suppress_tokens=[]).token_ids == [usual]
 

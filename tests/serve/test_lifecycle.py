@@ -132,7 +132,7 @@ def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypat
 
     def die(self):
         is_dying.set()
-        wait_until(lambda: len(engine._worker._calls) == 2)
+        wait_until(lambda: len(engine._core._worker._calls) == 2)
         raise death("of old age")
 
     is_dying = threading.Event()
@@ -142,11 +142,11 @@ def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypat
         calls = [pool.submit(engine.generate, "a"), pool.submit(client.generate, "a")]
         wait_until(lambda: engine.stats().running == 2)
         calls += [pool.submit(one.update_weights, served_model) for one in (engine, client)]
-        wait_until(lambda: engine._worker.pause_state._holds and len(engine._worker.changes._queue) == 2)
+        wait_until(lambda: engine._core._worker.pause_state._holds and len(engine._core._worker.changes._queue) == 2)
         calls.append(pool.submit(engine.embed, "a"))
         wait_until(lambda: engine.stats().waiting)
         monkeypatch.setattr(PauseState, "announce_drained", die)
-        engine._worker.cancel([])  # wakes it
+        engine._core._worker.cancel([])  # wakes it
         assert is_dying.wait(30)
         calls += [pool.submit(engine.pause), pool.submit(client.flush_cache)]
         wait(calls, 30)

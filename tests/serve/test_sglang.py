@@ -39,7 +39,7 @@ def ask(scheduler, prompt=(5, 6), sampling=(), **fields):
 
 def test_unset_numbers_are_off_whatever_the_models_defaults(engine, scheduler, monkeypatch):
     want = engine.generate([5, 6], max_tokens=9).token_ids
-    monkeypatch.setitem(engine._admission.default_options, "repetition_penalty", 0.01)
+    monkeypatch.setitem(engine._core._admission.default_options, "repetition_penalty", 0.01)
     assert engine.generate([5, 6], max_tokens=9).token_ids != want
     assert ask(scheduler, sampling={"max_new_tokens": 9})[1].output_ids == want
     negative = {"max_new_tokens": 9, "top_k": -2, "stream_interval": -1}

@@ -22,7 +22,8 @@ from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, ModelFiles
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import are_equal, tied_pair
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, MAX_SLOTS, PADDED
-from moemesh.engine.engine import Description, Engine
+from moemesh.engine.core import EngineCore
+from moemesh.engine.engine import Engine
 from moemesh.engine.hosts.cluster import Cluster, check_agreement
 from moemesh.engine.hosts.job import Hosts, outlasting_sigterm
 from moemesh.engine.live.weights import LiveWeights
@@ -190,8 +191,16 @@ def load(
         decoder.is_recurrent,
         lambda: weights.adapter_pool.adapters,
     )
-    description = Description(files, config.fields["model_type"], np.sum(bytes_read, 0).tolist())
-    return Engine(decoder, worker, admission, Rebalancer(worker, policy, plan, shape.devices), description)
+    core = EngineCore(
+        decoder,
+        worker,
+        admission,
+        Rebalancer(worker, policy, plan, shape.devices),
+        files=files,
+        model_type=config.fields["model_type"],
+        expert_bytes_read=np.sum(bytes_read, 0).tolist(),
+    )
+    return Engine(core)
 
 
 def _find_model(access: Access, cluster: Cluster) -> ModelFiles:

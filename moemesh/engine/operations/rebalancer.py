@@ -24,7 +24,9 @@ from moemesh.files import read_json_object
 from moemesh.model.decoder import Decoder
 from moemesh.sharding.balance import device_loads, plan_placement, utilization
 from moemesh.sharding.placement import Placement, check_placement, placement_from_json
+from moemesh.type_aliases import JsonObject
 
+type PlacementSource = Placement | JsonObject | str | os.PathLike[str]  # a placement or a load record, or its path
 type Planner = Callable[..., Placement]  # `plan_placement`, for one model on one mesh
 
 logger = logging.getLogger(__name__)

@@ -21,7 +21,6 @@ from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools, read_tools, strict_names
 
 CONTINUATION_TOKENS = 256  # a reply ends by itself, but a plain continuation need not
-POOLINGS = ("mean", "last")
 _PROMPT_END = 16  # tokens; enough to show whether a prompt has opened the reasoning
 
 
@@ -91,10 +90,19 @@ class Admission:
         encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]
         return self._generations(encoded, options, answer, tools, is_streamed)
 
-    def readings(self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None) -> list[PoolingRequest]:
+    def pooling_requests(
+        self, prompts: Sequence[Any], pooling: str | None = None, adapter: Any = None
+    ) -> list[PoolingRequest]:
         options = self._options({"adapter": adapter, "stop": []}, {})
         encoded = [self.prompts.encode(prompt, new_tokens=0) for prompt in prompts]
         return [PoolingRequest(tokens, len(tokens), options, index, pooling) for index, tokens in enumerate(encoded)]
+
+    def echoes(self, prompts: Sequence[object], options: Options) -> list[PoolingRequest]:
+        """Makes `n` requests for each prompt, which carry `options` and leave no room for new tokens."""
+        requests = []
+        for request in self.pooling_requests(prompts, None, options.adapter):
+            requests += [replace(request, options=options)] * options.n
+        return requests
 
     def _options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         sampling = {name: value for name, value in given.items() if name not in CHAT_OPTION_NAMES}

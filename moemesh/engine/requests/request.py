@@ -203,8 +203,3 @@ def _random_key(seed: int | None, prompt: list[int], choice: int) -> np.ndarray:
         return np.random.SeedSequence().generate_state(2)
     digest = hashlib.blake2b(array("i", prompt), digest_size=8).digest()
     return np.random.SeedSequence(seed, spawn_key=[choice, int.from_bytes(digest)]).generate_state(2)
-
-
-def is_last(event: Any) -> bool:
-    """Whether a request emits nothing after this."""
-    return not isinstance(event, Delta) or event.completion is not None

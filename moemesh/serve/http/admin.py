@@ -5,33 +5,33 @@ from collections.abc import Callable
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.engine import Engine
+from moemesh.engine.core import EngineCore
 from moemesh.errors import InputError
 from moemesh.serve.http.wire import Json, error_body, read_body, required, send_json
 from moemesh.serve.service import Service
 from moemesh.text.values import check_text
 
 
-def _update_weights(engine: Engine, body: Json) -> Json:
+def _update_weights(engine: EngineCore, body: Json) -> Json:
     source = check_text("model_path", required(body, "model_path"))
     if body.get("load_format") == "dummy":  # any other only names a reader, and the files show which they need
         raise InputError("load_format='dummy' asks for random weights, which an update cannot give")
     aborts = checks.loose_flag("abort_all_requests", body.get("abort_all_requests", False))
-    return {"weight_version": engine._update_weights(source, aborts=aborts)}
+    return {"weight_version": engine.update_weights(source, aborts=aborts)}
 
 
-def _load_adapter(engine: Engine, body: Json) -> Json:
+def _load_adapter(engine: EngineCore, body: Json) -> Json:
     engine.load_adapter(required(body, "lora_name"), required(body, "lora_path"))
     return {"loaded_adapters": engine.adapters}
 
 
-def _unload_adapter(engine: Engine, body: Json) -> Json:
+def _unload_adapter(engine: EngineCore, body: Json) -> Json:
     engine.unload_adapter(required(body, "lora_name"))
     return {"loaded_adapters": engine.adapters}
 
 
 # What each does, and its fields. Some only ask for what always happens here.
-ROUTES: dict[str, tuple[Callable[[Engine, Json], Json | None], tuple[str, ...]]] = {
+ROUTES: dict[str, tuple[Callable[[EngineCore, Json], Json | None], tuple[str, ...]]] = {
     "/update_weights_from_disk": (_update_weights, ("model_path", "abort_all_requests", "load_format", "flush_cache")),
     "/pause_generation": (lambda engine, body: engine.pause(body.get("mode", "abort")), ("mode",)),
     "/continue_generation": (lambda engine, body: engine.resume(), ()),
@@ -55,7 +55,9 @@ async def administer(service: Service, request: web.Request) -> web.StreamRespon
     try:
         in_url = {name: request.query[name] for name in fields if name in request.query}
         body = in_url | await read_body(service, request, fields)
-        result = await (service.administer if action in _CHANGES else service.control)(action, service.engine, body)
+        result = await (service.threads.change if action in _CHANGES else service.threads.control)(
+            action, service.core, body
+        )
     except web.HTTPException:
         raise
     except Exception as error:

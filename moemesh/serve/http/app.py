@@ -10,6 +10,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from moemesh.errors import LimitError, brief
+from moemesh.serve.access import authenticate
 from moemesh.serve.http import admin, completions, embeddings, responses
 from moemesh.serve.http.wire import EventStream, error_body
 from moemesh.serve.refusals import Unavailable
@@ -26,20 +27,20 @@ async def _health(service: Service, request: web.Request) -> web.Response:
 
 
 async def _metrics(service: Service, request: web.Request) -> web.Response:
-    body = await service.control(service.metrics.render)
+    body = await service.threads.control(service.metrics.render)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 async def _models(service: Service, request: web.Request) -> web.Response:
     def card(name: str) -> dict[str, Any]:
-        details = {"created": service.started, "owned_by": "moemesh", "max_model_len": service.engine.max_context}
+        details = {"created": service.started, "owned_by": "moemesh", "max_model_len": service.core.facts.max_context}
         return {"id": name, "object": "model", **details}
 
     if name := request.match_info.get("name"):
         service.adapter_for(name)
         return web.json_response(card(name))
     return web.json_response(
-        {"object": "list", "data": [card(name) for name in (service.name, *service.engine.adapters)]}
+        {"object": "list", "data": [card(name) for name in (service.name, *service.core.adapters)]}
     )
 
 
@@ -93,7 +94,7 @@ async def _answer(service: Service, request: web.Request, handler: Any) -> web.S
             headers = request.headers
             is_admin = resource is not None and resource.canonical in admin.ROUTES
             is_from_page = "Origin" in headers or "Sec-Fetch-Site" in headers
-            service.authenticate(headers.get("Authorization"), is_admin=is_admin, is_from_page=is_from_page)
+            authenticate(service.settings, headers.get("Authorization"), is_admin=is_admin, is_from_page=is_from_page)
         if (request.content_length or 0) > MAX_MESSAGE_BYTES:
             raise too_large
         return await handler(request)

@@ -5,7 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,13 @@ from moemesh import checks
 from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
 from moemesh.engine.requests.options import MAX_LOGPROBS, Options, resolve_options
 from moemesh.engine.requests.prompts import is_batch
-from moemesh.engine.requests.request import PoolingRequest
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.serve.http.encoding import array_of
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
 from moemesh.serve.http.text_logprobs import Echo, PlacedToken, TokenPlacer, echo_of, text_logprobs
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
-from moemesh.serve.jobs import Job
-from moemesh.serve.service import Service
+from moemesh.serve.jobs import Job, completions_of
+from moemesh.serve.service import GenerateInput, Service
 from moemesh.text.tokenizers.base import TokenizerBackend
 
 _COMMON = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
@@ -36,7 +36,7 @@ _STREAM_OPTIONS = {"include_usage", _RUNNING_USAGE, "include_obfuscation"}
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(service, request, _CHAT, modalities=["text"])
-    options = await service.run(sampling_options, service, body, body.get("response_format"))
+    options = await service.threads.run(sampling_options, service, body, body.get("response_format"))
     options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
     options["template_options"] = _template_options(body)
     options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
@@ -47,13 +47,15 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
         service.note_ignored("top_logprobs, beside logprobs=false,", top)
     answer = _ChatAnswer(service, body)
     messages = required(body, "messages")
-    async with service.generate([messages], options, is_chat=True, is_streamed=answer.is_streamed) as job:
+    async with service.generate(
+        GenerateInput([messages], options, is_chat=True, is_streamed=answer.is_streamed)
+    ) as job:
         return await answer.send(request, job, job.size)
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(service, request, _COMPLETION, best_of=1, suffix="")
-    options = await service.run(sampling_options, service, body, body.get("response_format"))
+    options = await service.threads.run(sampling_options, service, body, body.get("response_format"))
     options["logprobs"] = body.get("logprobs")
     prompt = required(body, "prompt")
     prompts = prompt if is_batch(prompt) else [prompt]
@@ -61,7 +63,7 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
     echoes = checks.flag("echo", body.get("echo", False))
     if echoes and type(options.get("max_tokens")) is int and options["max_tokens"] == 0:
         return await _only_echo(service, request, answer, prompts, options | {"max_tokens": None})
-    async with service.admit_generations(prompts, options, is_streamed=answer.is_streamed) as job:
+    async with service.admit_generations(GenerateInput(prompts, options, is_streamed=answer.is_streamed)) as job:
         checked = job.requests[0].options
         if echoes:
             await answer.prepare_echoes(job, prompts, checked)
@@ -73,17 +75,12 @@ async def _only_echo(
     service: Service, request: web.Request, answer: "_TextAnswer", prompts: list[Any], options: Json
 ) -> web.StreamResponse:
     """This is how evaluation harnesses score a text. Nothing is generated, so a prompt may fill the context."""
-    engine = service.engine
-    size = service.count_sequences(prompts, options)
-    checked = await service.run(resolve_options, options, {}, engine._prompts.vocab_size)
-
-    def build() -> list[PoolingRequest]:
-        readings = engine._admission.readings(prompts, None, checked.adapter)
-        return [replace(reading, options=checked) for reading in readings for _ in range(checked.n)]
-
+    size = GenerateInput(prompts, options).count_sequences()
+    checked = await service.threads.run(resolve_options, options, {}, service.core.facts.vocab_size)
+    build = partial(service.core.admit_echoes, prompts, checked)
     async with service.admit(build, size) as job:  # which never starts
         token_ids = [reading.tokens for reading in job.requests[:: checked.n]]
-        experts = await service.route(token_ids, checked.adapter) if checked.return_experts else None
+        experts = await service.routed_experts(token_ids, checked.adapter) if checked.return_experts else None
         versions = await answer.prepare_echoes(job, prompts, checked)
         for index in range(size):
             number = index // checked.n
@@ -135,7 +132,7 @@ class _Answer(ABC):
 
     def __init__(self, service: Service, body: Json) -> None:
         self.service = service
-        self.tokenizer = service.engine._prompts.tokenizer_backend
+        self.tokenizer = service.core.prompts.tokenizer_backend
         self.is_streamed = checks.flag("stream", body.get("stream", False))
         given = as_object("stream_options", body.get("stream_options", {}))
         self._ends_with_usage = checks.loose_flag("include_usage", given.get("include_usage") or False)
@@ -161,10 +158,10 @@ class _Answer(ABC):
     def piece(self, delta: Delta) -> Json | None:
         """None if there is nothing to say."""
 
-    async def send(self, request: web.Request, job: Job, n: int) -> web.StreamResponse:
+    async def send(self, request: web.Request, job: Job[Delta], n: int) -> web.StreamResponse:
         if self.is_streamed:
             return await send_events(self.service, request, self._chunks(job, n), lambda error: error)
-        completions = await job.completions()
+        completions = await completions_of(job)
         usage = _Usage()
         for index, completion in enumerate(completions):
             usage.add(completion, counts_prompt=index % n == 0)
@@ -175,7 +172,7 @@ class _Answer(ABC):
         choices = array_of(choice, range(len(completions)), at_once=1)
         return await send_json(request, self._head | {"choices": choices, "usage": usage.to_json()})
 
-    async def _chunks(self, job: Job, n: int) -> AsyncIterator[list[Json | str]]:
+    async def _chunks(self, job: Job[Delta], n: int) -> AsyncIterator[list[Json | str]]:
         head = self._head | ({"usage": None} if self._ends_with_usage else {})
         prompt_lengths = [request.prompt_length for request in job.requests]
         generated: dict[int, int] = {}  # by each choice that has begun
@@ -201,7 +198,7 @@ class _Answer(ABC):
                 piece |= _ending(delta.completion)
             if piece is not None:
                 chunks.append(chunk(index, piece))
-            if job.events.empty() or job.has_failed or len(chunks) >= _CHUNKS_PER_WRITE:
+            if job.outputs.empty() or job.has_failed or len(chunks) >= _CHUNKS_PER_WRITE:
                 yield chunks
                 chunks = []
         if self._ends_with_usage:
@@ -251,19 +248,19 @@ class _TextAnswer(_Answer):
         self._echoes: list[Echo] = []  # of each choice
         self._streams: dict[int, _TextChoice] = {}
 
-    async def prepare_echoes(self, job: Job, prompts: list[Any], options: Options) -> list[int]:
+    async def prepare_echoes(self, job: Job[Delta], prompts: list[Any], options: Options) -> list[int]:
         """Returns the version of the weights that scored each prompt."""
         service = self.service
         token_ids = [request.tokens for request in job.requests[:: options.n]]
         scored: Sequence[tuple[list[TokenLogprob] | None, int]]
         if options.logprobs is None:
-            scored = [(None, service.engine._worker.weights.version)] * len(prompts)
+            scored = [(None, service.core.weight_version)] * len(prompts)
         else:
             scored = await service.score(token_ids, options.logprobs, options.adapter)
             job.scored_tokens = sum(map(len, token_ids))
-            job.on_cut_off = self._echoes.clear
+            job.on_release = self._echoes.clear
         for prompt, tokens, (scores, _) in zip(prompts, token_ids, scored, strict=True):
-            self._echoes += [await service.run(echo_of, self.tokenizer, prompt, tokens, scores)] * options.n
+            self._echoes += [await service.threads.run(echo_of, self.tokenizer, prompt, tokens, scores)] * options.n
         return [version for _, version in scored]
 
     def whole(self, index: int, completion: Completion) -> Json:

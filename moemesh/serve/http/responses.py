@@ -16,7 +16,7 @@ from moemesh.errors import InputError, brief
 from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
 from moemesh.serve.jobs import Job
-from moemesh.serve.service import Service
+from moemesh.serve.service import GenerateInput, Service
 from moemesh.text.tokenizers.base import TokenizerBackend
 
 # What a response repeats of its request, with the values that it shows for those left out.
@@ -42,11 +42,11 @@ _KINDS = {
 async def respond(service: Service, request: web.Request) -> web.StreamResponse:
     body = await read_body(service, request, _FIELDS, n=1, return_experts=False, **_UNSUPPORTED)
     is_streamed = checks.flag("stream", body.get("stream", False))
-    options = await service.run(_options, service, body)
-    messages = await service.run(_messages, body)
-    writer = _ResponseWriter(body, body.get("model") or service.name, service.engine._prompts.tokenizer_backend)
+    options = await service.threads.run(_options, service, body)
+    messages = await service.threads.run(_messages, body)
+    writer = _ResponseWriter(body, body.get("model") or service.name, service.core.prompts.tokenizer_backend)
     # Always token by token, which keeps the items in the order in which the model wrote them.
-    async with service.generate([messages], options, is_chat=True, is_streamed=True) as job:
+    async with service.generate(GenerateInput([messages], options, is_chat=True, is_streamed=True)) as job:
         if is_streamed:
             return await send_events(service, request, writer.events(job), writer.failure)
         async for _ in writer.events(job):
@@ -139,7 +139,7 @@ class _ResponseWriter:
         self._logprobs: list[TokenLogprob] = []
         self._unsent_logprobs: list[TokenLogprob] = []
 
-    async def events(self, job: Job) -> AsyncIterator[list[Json]]:
+    async def events(self, job: Job[Delta]) -> AsyncIterator[list[Json]]:
         yield [self._event(name, response=self.response) for name in ("created", "in_progress")]
         async for delta in job:
             yield [*self._add(delta), *(self._finish(delta.completion) if delta.completion else ())]

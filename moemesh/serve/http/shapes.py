@@ -24,7 +24,7 @@ def adapter_of(service: Service, body: Json) -> Any:
     for other in others:
         if other == name:
             continue
-        if other in service.engine.adapters:
+        if other in service.core.adapters:
             raise InputError(f"model, adapter and lora_path name different adapters: {brief([name, other])}")
         service.note_ignored("second name for its adapter", other)
     return name

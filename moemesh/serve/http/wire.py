@@ -48,7 +48,7 @@ async def read_body(service: Service, request: web.Request, known: Collection[st
                 raise InputError(f"{name}={brief(body[name])} is not supported; leave it out")
         return body
 
-    return await service.run(parse) if is_large else parse()
+    return await service.threads.run(parse) if is_large else parse()
 
 
 def as_object(name: str, value: Any) -> Json:

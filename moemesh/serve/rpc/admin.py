@@ -10,7 +10,6 @@ import numpy as np
 
 from moemesh import checks
 from moemesh.convert.safetensors import DTYPES
-from moemesh.engine.planning.sizing import weight_bytes
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc.messages import read_table, write_table
@@ -32,15 +31,15 @@ def needs_admin(method: str, request: Any) -> bool:
 class AdminMethods:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._engine = service.engine
+        self._core = service.core
 
     async def GetExpertLoad(self, request: proto.ExpertLoadRequest) -> proto.Table:
-        return write_table(await self._service.control(partial(self._engine.expert_load, reset=request.reset)))
+        return write_table(await self._service.threads.control(partial(self._core.expert_load, reset=request.reset)))
 
     async def Rebalance(self, request: proto.RebalanceRequest) -> proto.RebalanceResponse:
-        target = await self._service.run(_read_target, request)
+        target = await self._service.threads.run(_read_target, request)
         max_moves = request.max_moves if request.HasField("max_moves") else None
-        result = await self._service.administer(partial(self._engine.rebalance, target, max_moves=max_moves))
+        result = await self._service.threads.change(partial(self._core.rebalance, target, max_moves=max_moves))
         return proto.RebalanceResponse(**vars(result))
 
     async def UpdateWeights(self, request: proto.UpdateWeightsRequest) -> proto.WeightVersion:
@@ -48,7 +47,7 @@ class AdminMethods:
 
     async def UpdateTensors(self, parts: AsyncIterator[proto.TensorPart]) -> proto.WeightVersion:
         tensors: dict[str, tuple[str, list[int], bytearray]] = {}
-        room = UPDATE_SIZE * weight_bytes(self._engine.model, on_cpu=True)
+        room = UPDATE_SIZE * self._core.total_weight_bytes()
         async for part in parts:
             if (room := room - part.ByteSize()) < 0:
                 raise LimitError(f"the tensors take over {UPDATE_SIZE} times the model's size")
@@ -58,39 +57,39 @@ class AdminMethods:
         raise InputError("the stream of tensors ended before a part with is_last; nothing has changed")
 
     async def LoadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._change(self._engine.load_adapter, request.name, request.source)
+        return await self._change(self._core.load_adapter, request.name, request.source)
 
     async def UnloadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._change(self._engine.unload_adapter, request.name)
+        return await self._change(self._core.unload_adapter, request.name)
 
     async def Pause(self, request: proto.PauseRequest) -> proto.Empty:
-        return await self._control(self._engine.pause, request.mode or "in_place")
+        return await self._control(self._core.pause, request.mode or "in_place")
 
     async def Resume(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._engine.resume)
+        return await self._control(self._core.resume)
 
     async def FlushCache(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._engine.flush_cache)
+        return await self._control(self._core.flush_cache)
 
     async def StartExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._engine.start_expert_record)
+        return await self._control(self._core.start_expert_record)
 
     async def StopExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._engine.stop_expert_record)
+        return await self._control(self._core.stop_expert_record)
 
     async def DumpExpertRecord(self, request: proto.Empty) -> proto.Text:
-        return proto.Text(text=json.dumps(await self._service.control(self._engine.dump_expert_record)))
+        return proto.Text(text=json.dumps(await self._service.threads.control(self._core.dump_expert_record)))
 
     async def _control(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
-        await self._service.control(function, *arguments)
+        await self._service.threads.control(function, *arguments)
         return proto.Empty()
 
     async def _change(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
-        await self._service.administer(function, *arguments)
+        await self._service.threads.change(function, *arguments)
         return proto.Empty()
 
     async def _update(self, source: Any) -> proto.WeightVersion:
-        return proto.WeightVersion(weight_version=await self._service.administer(self._engine.update_weights, source))
+        return proto.WeightVersion(weight_version=await self._service.threads.change(self._core.update_weights, source))
 
 
 def _read_target(request: proto.RebalanceRequest) -> Placement | dict[str, Any] | None:

@@ -7,13 +7,14 @@ from typing import Any
 
 import moemesh
 from moemesh import checks
-from moemesh.engine.requests.request import PoolingRequest
-from moemesh.engine.results import Completion
+from moemesh.engine.results import Completion, Delta
+from moemesh.engine.views import PoolingOutput
 from moemesh.errors import InputError, LimitError
-from moemesh.serve.jobs import Job
+from moemesh.serve.jobs import Job, completions_of
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
 from moemesh.serve.rpc.admin import AdminMethods
+from moemesh.serve.service import GenerateInput
 from moemesh.serve.settings import LARGE_MESSAGE_BYTES
 
 type Asking = proto.GenerateRequest | proto.ChatRequest
@@ -24,14 +25,14 @@ MAX_TOKENIZED = 2**21  # tokens; the tokenizer needs hundreds of bytes for each
 class OwnService(AdminMethods):
     async def Generate(self, request: Asking) -> proto.Completions:
         async with self._start(request, is_streamed=False) as job:
-            return await self._service.run(_write_completions, await job.completions())
+            return await self._service.threads.run(_write_completions, await completions_of(job))
 
     async def GenerateStream(self, request: Asking) -> AsyncIterator[proto.Delta]:
         async with self._start(request, is_streamed=True) as job:
             async for delta in job:
                 whole = delta.completion
                 if whole is not None and (whole.logprobs or whole.experts is not None):
-                    yield await self._service.run(messages.write_delta, delta)
+                    yield await self._service.threads.run(messages.write_delta, delta)
                 else:
                     yield messages.write_delta(delta)
 
@@ -40,17 +41,17 @@ class OwnService(AdminMethods):
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.Embeddings:
         self._service.jobs.check_size(len(request.prompts))
-        prompts = await self._service.run(_read_prompts, request)
-        readings = await self._service.read(
+        prompts = await self._service.threads.run(_read_prompts, request)
+        readings = await self._service.embed(
             prompts, request.pooling or "mean", request.adapter or None, request.request_id
         )
-        return await self._service.run(_write_embeddings, readings)
+        return await self._service.threads.run(_write_embeddings, readings)
 
     async def Tokenize(self, request: proto.TokenizeRequest) -> proto.Tokens:
         adds = request.add_special_tokens or not request.HasField("add_special_tokens")
         encode = partial(self._tokenizer().encode, markers=request.markers, add_special_tokens=adds)
         try:
-            token_ids = await self._service.run(partial(encode, request.text, token_limit=MAX_TOKENIZED))
+            token_ids = await self._service.threads.run(partial(encode, request.text, token_limit=MAX_TOKENIZED))
         except InputError as error:
             if str(error).startswith("the prompt is too long"):
                 raise LimitError(f"a text may have {MAX_TOKENIZED} tokens at most; send it in parts") from None
@@ -58,43 +59,45 @@ class OwnService(AdminMethods):
         return proto.Tokens(token_ids=token_ids)
 
     async def Detokenize(self, request: proto.Tokens) -> proto.Text:
-        return proto.Text(text=await self._service.run(self._tokenizer().decode, request.token_ids))
+        return proto.Text(text=await self._service.threads.run(self._tokenizer().decode, request.token_ids))
 
     async def Abort(self, request: proto.AbortRequest) -> proto.AbortResponse:
         return proto.AbortResponse(found=self._service.abort(request.request_id))
 
     async def GetModelInfo(self, request: proto.Empty) -> proto.ModelInfo:
-        engine = self._engine
-        model = self._engine.model
+        core = self._core
+        core.check_open()
+        facts = core.facts
+        tokenizer = core.prompts.tokenizer
         return proto.ModelInfo(
             name=self._service.name,
-            model_type=engine._description.model_type,
-            max_context=engine.max_context,
-            vocab_size=model.vocab_size,
-            hidden_size=model.hidden_size,
-            eos_token_ids=sorted(engine._admission.eos_token_ids),
-            tool_format=engine.tokenizer.tool_format if engine.tokenizer else "",
-            devices=model.target.mesh.devices,
-            tp=model.target.mesh.tp,
+            model_type=facts.model_type,
+            max_context=facts.max_context,
+            vocab_size=facts.vocab_size,
+            hidden_size=facts.hidden_size,
+            eos_token_ids=sorted(facts.eos_token_ids),
+            tool_format=tokenizer.tool_format if tokenizer else "",
+            devices=facts.devices,
+            tp=facts.tp,
             moemesh_version=moemesh.__version__,
-            weight_version=engine._worker.weights.version,
-            adapters=engine.adapters,
+            weight_version=core.weight_version,
+            adapters=core.adapters,
         )
 
     def _tokenizer(self) -> Any:
-        return self._engine._prompts.need_tokenizer("this call")
+        return self._core.prompts.need_tokenizer("this call")
 
     @asynccontextmanager
-    async def _start(self, request: Asking, *, is_streamed: bool) -> AsyncIterator[Job]:
+    async def _start(self, request: Asking, *, is_streamed: bool) -> AsyncIterator[Job[Delta]]:
         is_chat = isinstance(request, proto.ChatRequest)
         given = request.conversations if isinstance(request, proto.ChatRequest) else request.prompts
         self._service.jobs.check_size(len(given))
         if request.ByteSize() > LARGE_MESSAGE_BYTES:
-            inputs, options = await self._service.run(_read_request, request)
+            inputs, options = await self._service.threads.run(_read_request, request)
         else:
             inputs, options = _read_request(request)
-        how = {"is_chat": is_chat, "is_streamed": is_streamed, "request_id": request.request_id}
-        async with self._service.generate(inputs, options, **how) as job:
+        asked = GenerateInput(inputs, options, is_chat=is_chat, is_streamed=is_streamed, request_id=request.request_id)
+        async with self._service.generate(asked) as job:
             yield job
 
 
@@ -122,6 +125,6 @@ def _write_completions(completions: list[Completion]) -> proto.Completions:
     return proto.Completions(completions=map(messages.write_completion, completions))
 
 
-def _write_embeddings(readings: Sequence[PoolingRequest]) -> proto.Embeddings:
-    embeddings = (proto.Embedding(values=one.result.tolist(), prompt_tokens=one.prompt_length) for one in readings)
+def _write_embeddings(readings: Sequence[PoolingOutput]) -> proto.Embeddings:
+    embeddings = (proto.Embedding(values=one.result.tolist(), prompt_tokens=len(one.tokens)) for one in readings)
     return proto.Embeddings(embeddings=embeddings)

@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2
 
 from moemesh.errors import InputError, brief
+from moemesh.serve.access import authenticate
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.refusals import NotFound, Unauthenticated, describe
 from moemesh.serve.rpc.admin import needs_admin
@@ -125,7 +126,7 @@ def _handler(service: Service, method: Any, answer: Callable[[Any], Any]) -> Any
 
 def _authenticate(service: Service, method: Any, request: Any, authorization: str | None) -> None:
     try:
-        service.authenticate(authorization, is_admin=needs_admin(method.name, request))
+        authenticate(service.settings, authorization, is_admin=needs_admin(method.name, request))
     except Unauthenticated as error:
         if authorization is None and method.containing_service is _SGLANG:
             advice = "the SMG gateway sends none, so give the key to the gateway instead"

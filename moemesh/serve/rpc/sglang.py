@@ -19,7 +19,7 @@ from moemesh.errors import InputError, brief
 from moemesh.redaction import without_secrets
 from moemesh.serve.rpc import sglang_messages as messages
 from moemesh.serve.rpc.sglang_loads import SECTIONS, Loads
-from moemesh.serve.service import Service
+from moemesh.serve.service import GenerateInput, Service
 from moemesh.text.structural_tags import tags_to_lark
 
 ZIP_CHUNK_BYTES = 2**20
@@ -29,34 +29,40 @@ _GATEWAY_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penal
 class SglangService:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._engine = service.engine
-        self._loads = Loads(service.engine)
+        self._core = service.core
+        self._loads = Loads(service.core)
         self._adapter_requests: dict[str, Any] = {}  # that loaded each adapter, and gave it an id
 
     async def Generate(self, request: Any) -> AsyncIterator[Any]:
         messages.check_fields(request)
         prompt = messages.read_prompt(request)
-        options = await self._service.run(self._options, request)
+        options = await self._service.threads.run(self._options, request)
         responses = messages.Responses(request)
         start = messages.first_scored(request)
-        settings = {"is_streamed": request.stream, "may_think": request.require_reasoning}
-        async with self._service.admit_generations([prompt], options, **settings, request_id=request.request_id) as job:
+        asked = GenerateInput(
+            [prompt],
+            options,
+            is_streamed=request.stream,
+            may_think=request.require_reasoning,
+            request_id=request.request_id,
+        )
+        async with self._service.admit_generations(asked) as job:
             if start is not None:
                 ((scores, _),) = await self._service.score([prompt], options["logprobs"], options.get("adapter"))
                 write = messages.write_input_logprobs
-                responses.input_logprobs = await self._service.run(write, prompt[start:], scores[start:])
+                responses.input_logprobs = await self._service.threads.run(write, prompt[start:], scores[start:])
             self._service.start(job)
             async for delta in job:
                 answer = partial(responses.to, delta, job.requests[delta.index].reused or 0)
                 may_be_large = request.return_logprob and delta.completion is not None
-                for response in await self._service.run(answer) if may_be_large else answer():
+                for response in await self._service.threads.run(answer) if may_be_large else answer():
                     yield response
 
     async def Embed(self, request: Any) -> Any:
         messages.check_fields(request)
-        (reading,) = await self._service.read([messages.read_prompt(request)], "mean", None, request.request_id)
+        (reading,) = await self._service.embed([messages.read_prompt(request)], "mean", None, request.request_id)
         vector = reading.result.tolist()
-        return proto.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=reading.prompt_length)
+        return proto.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=len(reading.tokens))
 
     async def HealthCheck(self, request: Any) -> Any:
         return proto.HealthCheckResponse(healthy=not self._service.problem, message=self._service.problem)
@@ -66,20 +72,20 @@ class SglangService:
         return proto.AbortResponse(success=found, message="" if found else "there is no such request")
 
     async def FlushCache(self, request: Any) -> Any:
-        await self._service.control(self._engine.flush_cache)
+        await self._service.threads.control(self._core.flush_cache)
         return common.FlushCacheResponse(success=True)
 
     async def LoadLoRAAdapter(self, request: Any) -> Any:
         """An adapter is never evicted, so `pinned` always holds."""
         self._check_id(request.lora_id, request.lora_name)
-        await self._service.administer(self._engine.load_adapter, request.lora_name, request.lora_path)
+        await self._service.threads.change(self._core.load_adapter, request.lora_name, request.lora_path)
         self._adapter_requests[request.lora_name] = request
         return proto.LoadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
     async def UnloadLoRAAdapter(self, request: Any) -> Any:
         name = request.lora_name or self._names_by_id().get(request.lora_id, request.lora_id)
         self._check_id(request.lora_id, name)
-        await self._service.administer(self._engine.unload_adapter, name)
+        await self._service.threads.change(self._core.unload_adapter, name)
         self._adapter_requests.pop(name, None)
         return proto.UnloadLoRAAdapterResponse(success=True, loaded_lora_ids=self._names_by_id())
 
@@ -87,28 +93,26 @@ class SglangService:
         return proto.ListLoadedLoRAAdaptersResponse(loaded_adapters=self._adapters())
 
     async def GetModelInfo(self, request: Any) -> Any:
-        engine = self._engine
-        files = engine._description.files
-        defaults = {
-            name: value for name, value in engine._admission.default_options.items() if name in _GATEWAY_DEFAULTS
-        }
+        self._core.check_open()
+        facts = self._core.facts
+        defaults = {name: value for name, value in facts.default_options.items() if name in _GATEWAY_DEFAULTS}
         return proto.GetModelInfoResponse(
-            model_path=files.name,
-            tokenizer_path=str(files.folder),
+            model_path=facts.name,
+            tokenizer_path=str(facts.folder),
             served_model_name=self._service.name,
-            model_type=engine._description.model_type,
+            model_type=facts.model_type,
             is_generation=True,
-            weight_version=str(engine._worker.weights.version),
-            max_context_length=engine.max_context,
-            max_req_input_len=engine.max_context - 1,
-            vocab_size=engine.model.vocab_size,
-            eos_token_ids=sorted(engine._admission.eos_token_ids),
+            weight_version=str(self._core.weight_version),
+            max_context_length=facts.max_context,
+            max_req_input_len=facts.max_context - 1,
+            vocab_size=facts.vocab_size,
+            eos_token_ids=sorted(facts.eos_token_ids),
             default_sampling_params_json=json.dumps(defaults),
         )
 
     async def GetServerInfo(self, request: Any) -> Any:
-        engine = self._engine
-        stats = await self._service.control(self._engine.stats)
+        facts = self._core.facts
+        stats = await self._service.threads.control(self._core.stats)
         response = proto.GetServerInfoResponse(
             active_requests=stats.running + stats.waiting,
             is_paused=stats.is_paused,
@@ -119,7 +123,7 @@ class SglangService:
             max_total_num_tokens=stats.total_pages * stats.page_size,
         )
         # To the gateway this is one worker: the engine chooses the data row itself.
-        sizes = {"context_length": engine.max_context, "tp_size": engine.model.target.mesh.tp, "dp_size": 1}
+        sizes = {"context_length": facts.max_context, "tp_size": facts.tp, "dp_size": 1}
         response.server_args.update({"served_model_name": self._service.name, **sizes})
         return response
 
@@ -127,10 +131,10 @@ class SglangService:
         unknown = set(request.include).difference(SECTIONS)
         if unknown:
             self._service.note_ignored("include", min(unknown))
-        return await self._service.control(self._loads.report, request)
+        return await self._service.threads.control(self._loads.report, request)
 
     async def GetTokenizer(self, request: Any) -> AsyncIterator[Any]:
-        archive = await self._service.run(self._zip_tokenizer)
+        archive = await self._service.threads.run(self._zip_tokenizer)
         for start in range(0, len(archive), ZIP_CHUNK_BYTES):
             digest = hashlib.sha256(archive).hexdigest() if start + ZIP_CHUNK_BYTES >= len(archive) else ""
             yield common.GetTokenizerChunk(data=archive[start : start + ZIP_CHUNK_BYTES], sha256=digest)
@@ -138,7 +142,7 @@ class SglangService:
     def _adapters(self) -> list[Any]:
         """One that was loaded in another way has its name as its id."""
         adapters = []
-        for name in self._engine.adapters:
+        for name in self._core.adapters:
             given = self._adapter_requests.get(name) or proto.LoadLoRAAdapterRequest()
             path = without_secrets(given.lora_path)
             fields = {"lora_id": given.lora_id or name, "lora_path": path, "pinned": given.pinned}
@@ -154,7 +158,7 @@ class SglangService:
             raise InputError(f"lora_id {brief(lora_id)} belongs to the adapter {brief(owner)}, not to {brief(name)}")
 
     def _zip_tokenizer(self) -> bytes:
-        folder = self._engine._description.files.folder
+        folder = self._core.facts.folder
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for name in DESCRIPTION_FILES:
@@ -163,11 +167,11 @@ class SglangService:
         return content.getvalue()
 
     def _options(self, request: Any) -> dict[str, Any]:
-        options = messages.read_sampling(request, self._engine.max_context)
+        options = messages.read_sampling(request, self._core.facts.max_context)
         if request.lora_id:
             options["adapter"] = self._names_by_id().get(request.lora_id, request.lora_id)
         if request.sampling_params.HasField("structural_tag"):
-            processor = self._engine._prompts.need_processor("structured output")
+            processor = self._core.prompts.need_processor("structured output")
             tags = checks.json_value("structural_tag", request.sampling_params.structural_tag)
             options["grammar"] = tags_to_lark(tags, processor.backend, processor.tokenizer.tool_format)
         return options

@@ -12,7 +12,7 @@ import moemesh
 from moemesh import RpcError
 from moemesh.engine.loop import pause
 from moemesh.engine.requests.request import Generation
-from moemesh.serve import service
+from moemesh.serve import threads
 from moemesh.serve.proto import moemesh_pb2 as proto
 from tests.serve.conftest import LOCAL, post_and_keep_open
 from tests.support import ADAPTERS, MODELS, random_placement, read_tensors, wait_until
@@ -57,7 +57,7 @@ def start_endless(engine, pool, monkeypatch):
 
 
 def wait_for_changes(engine, count):
-    worker = engine._worker
+    worker = engine._core._worker
     wait_until(lambda: len(worker.changes._queue) == count and bool(worker.pause_state._holds) == bool(count))
 
 
@@ -144,7 +144,7 @@ def test_a_change_in_a_pause_starts_no_other_request(engine, pool, start_endless
 def test_waiting_updates_lock_out_nothing_and_are_dropped_with_their_callers(
     engine, server, pool, start_endless, monkeypatch
 ):
-    monkeypatch.setattr(service, "MAX_CHANGES", 72)  # more than any pool has threads
+    monkeypatch.setattr(threads, "MAX_CHANGES", 72)  # more than any pool has threads
     version = engine.stats().weight_version
     endless = start_endless()
     connections = [post_and_keep_open(server, {"model_path": str(FOLDER)}, UPDATE) for _ in range(71)]
@@ -200,7 +200,7 @@ def test_an_update_aborts_only_once_it_is_checked_and_even_from_behind_another(e
 
 
 def test_an_update_between_reading_a_prompt_and_scoring_it_fails_nothing(engine, server, monkeypatch):
-    score = engine._score
+    score = engine._core.prompt_logprobs
     version = engine.stats().weight_version
 
     def update_first(*arguments):
@@ -208,7 +208,7 @@ def test_an_update_between_reading_a_prompt_and_scoring_it_fails_nothing(engine,
             engine.update_weights(FOLDER)
         return score(*arguments)
 
-    monkeypatch.setattr(engine, "_score", update_first)
+    monkeypatch.setattr(engine._core, "prompt_logprobs", update_first)
     body = {"prompt": [5, 6], "echo": True, "logprobs": 0, "max_tokens": 0}
     assert (
         requests.post(f"{server.url}/v1/completions", json=body).json()["choices"][0]["weight_version"] == version + 1

@@ -34,7 +34,7 @@ events = collections.Counter()
 jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
 engine = moemesh.load(sys.argv[1], devices=2, max_batch_tokens=4)  # also makes the devices
 engine.warm_up()
-checks = sum(name.startswith("the check of") for name in engine._worker.runner.compiler.compiled)
+checks = sum(name.startswith("the check of") for name in engine._core._worker.runner.compiler.compiled)
 counts = [engine.stats().compilations, events["cache_hits"]]
 print(json.dumps([*counts, engine.generate([5], max_tokens=4).token_ids, checks]))
 """

@@ -52,12 +52,12 @@ def test_the_neighbour_finishes_and_the_cache_stays(engine, monkeypatch, owner, 
     with ThreadPoolExecutor() as pool:
         victim = pool.submit(engine.embed, [9]) if options is None else pool.submit(generate_three, engine, options)
         wait_until(lambda: engine.stats().waiting)
-        break_for(monkeypatch, engine._worker.scheduler.sequences[0], owner, method, error)
+        break_for(monkeypatch, engine._core._worker.scheduler.sequences[0], owner, method, error)
         neighbour = pool.submit(engine.generate, PROMPT, **OPTIONS)
         wait_until(lambda: engine.stats().waiting == 2)
         engine.resume()
     assert isinstance(victim.exception(), MoemeshError) and isinstance(victim.exception().__cause__, error)
-    assert neighbour.result() == want and engine._worker.problem is None
+    assert neighbour.result() == want and engine._core._worker.problem is None
     assert engine.generate(PROMPT, max_tokens=1).cached_tokens == 32
 
 
@@ -70,7 +70,7 @@ def test_a_fault_while_aborting_one_request_spares_the_others_and_the_caller(eng
     with ThreadPoolExecutor() as pool:
         victim = pool.submit(engine.generate, [9])
         wait_until(lambda: engine.stats().waiting)
-        break_for(monkeypatch, engine._worker.scheduler.sequences[0], TextStream, "finish", ValueError)
+        break_for(monkeypatch, engine._core._worker.scheduler.sequences[0], TextStream, "finish", ValueError)
         neighbour = pool.submit(engine.generate, [8])
         wait_until(lambda: engine.stats().waiting == 2)
         engine.pause("abort")
@@ -80,16 +80,16 @@ def test_a_fault_while_aborting_one_request_spares_the_others_and_the_caller(eng
 
 def test_a_listener_that_always_raises_loses_only_its_own_request(engine):
     heard = []
-    engine._worker.submit(
-        engine._admission.continuations([[9]], {"max_tokens": 1}), lambda event: heard.append(event) / 0
+    engine._core._worker.submit(
+        engine._core._admission.continuations([[9]], {"max_tokens": 1}), lambda event: heard.append(event) / 0
     )
     assert engine.generate(PROMPT, **OPTIONS).completion_tokens == 12
-    assert isinstance(heard[-1], MoemeshError) and engine._worker.problem is None
+    assert isinstance(heard[-1], MoemeshError) and engine._core._worker.problem is None
 
 
 def test_callers_who_always_have_a_message_waiting_do_not_stop_the_steps(engine):
     """As several clients that score prompts do."""
-    worker = engine._worker
+    worker = engine._core._worker
     is_done = threading.Event()
 
     def post_again():
@@ -105,7 +105,7 @@ def test_callers_who_always_have_a_message_waiting_do_not_stop_the_steps(engine)
 
 
 def test_a_step_that_fails_under_a_pause_fails_its_requests_and_not_the_pause(engine, monkeypatch):
-    worker = engine._worker
+    worker = engine._core._worker
     stream = engine.stream([9], n=500, max_tokens=250, ignore_eos=True)
     next(stream)
 

@@ -86,7 +86,7 @@ def test_the_grammar_starts_after_the_reasoning(engine, monkeypatch, thinking, f
 def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
     def answer(is_strict):
         declared = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}, "strict": is_strict}
-        (request,) = engine._admission.replies([MESSAGES], {"tools": [declared]})
+        (request,) = engine._core._admission.replies([MESSAGES], {"tools": [declared]})
         return request.constraint
 
     assert answer(False) is None
@@ -96,7 +96,7 @@ def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
 
 
 def test_a_guessed_tool_format_is_reported_once_there_are_tools(engine, monkeypatch, caplog):
-    monkeypatch.setattr(engine._prompts.processor, "format_doubt", "it is Harmony")
+    monkeypatch.setattr(engine._core.prompts.processor, "format_doubt", "it is Harmony")
     engine.chat(MESSAGES, max_tokens=1)
     assert "tool_format" not in caplog.text
     for _ in range(2):

@@ -92,7 +92,7 @@ def test_min_tokens_and_suppressed_tokens(engine, speculate):
     *new, last = completion.token_ids
     assert (len(new), last, completion.finish_reason) == (21, 7, "stop")
     logits = engine.logits(PROMPT + new)[len(PROMPT) - 1 : -1, :TOKENIZER_SIZE]
-    logits[:, [7, *favourites, *engine._admission.eos_token_ids]] = -np.inf
+    logits[:, [7, *favourites, *engine._core._admission.eos_token_ids]] = -np.inf
     assert new == logits.argmax(1).tolist()
 
 
@@ -200,7 +200,7 @@ def test_a_generation_configs_stops_and_bans():
 
 
 def test_where_a_checkpoints_stop_strings_apply(engine, monkeypatch):
-    monkeypatch.setitem(engine._admission.default_options, "stop", ("#",))
+    monkeypatch.setitem(engine._core._admission.default_options, "stop", ("#",))
     assert engine.generate(PROMPT, regex="a#b").text == "a"
     assert engine.generate(PROMPT, regex="a#b", ignore_eos=True).text == "a#b"
     assert engine.generate(PROMPT, json_schema={"const": "a#b"}).text == '"a#b"'

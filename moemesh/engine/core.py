@@ -1,0 +1,255 @@
+"""The one door into a running engine. The public `Engine`, the servers and training all go through it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+
+from moemesh import checks
+from moemesh.convert.model_files import ModelFiles
+from moemesh.engine.live.changes import caller_has_left
+from moemesh.engine.loop.worker import CLOSED, Worker
+from moemesh.engine.operations import changes, scoring
+from moemesh.engine.operations.changes import WeightSource
+from moemesh.engine.operations.expert_record import ExpertRecorder
+from moemesh.engine.operations.rebalancer import PlacementSource, Rebalancer, read_placement
+from moemesh.engine.operations.stats import StatsReader
+from moemesh.engine.planning.sizing import weight_bytes
+from moemesh.engine.request_group import RequestGroup, run_blocking
+from moemesh.engine.requests.admission import Admission
+from moemesh.engine.requests.options import Options
+from moemesh.engine.results import Delta, Rebalance, Stats, TokenLogprob
+from moemesh.engine.step.programs import Programs
+from moemesh.engine.views import LoadSnapshot, MemoryUse, ModelFacts, Output, PoolingOutput
+from moemesh.errors import InputError, MoemeshError
+from moemesh.model.decoder import Decoder
+from moemesh.sharding.load_record import make_record, read_record
+from moemesh.sharding.placement import Placement
+from moemesh.type_aliases import JsonObject
+
+PAUSE_MODES = ("in_place", "retract", "abort")
+
+
+class EngineCore:
+    """Everything that can be asked of a loaded model. Any thread may call it, and it checks what users supplied.
+
+    A request takes two calls. An `admit_` method checks and tokenises it on the caller's thread, and returns a
+    `RequestGroup`. That group's `submit`, or `run` here, then hands it to the engine's thread.
+
+    A method without a docstring does what its namesake in `Engine` does.
+    """
+
+    def __init__(
+        self,
+        model: Decoder,
+        worker: Worker,
+        admission: Admission,
+        rebalancer: Rebalancer,
+        *,
+        files: ModelFiles,
+        model_type: str,
+        expert_bytes_read: list[int],
+    ) -> None:
+        self.prompts = admission.prompts
+        self.facts = ModelFacts(
+            name=files.name,
+            folder=files.folder,
+            model_type=model_type,
+            max_context=admission.prompts.max_context,
+            vocab_size=model.vocab_size,
+            hidden_size=model.hidden_size,
+            eos_token_ids=admission.eos_token_ids,
+            default_options=admission.default_options,
+            dtype=np.dtype(model.target.dtype),
+            devices=model.target.mesh.devices,
+            tp=model.target.mesh.tp,
+        )
+        self._model: Decoder | None = model  # None once closed, so that its memory is freed
+        self._worker = worker
+        self._admission = admission
+        self._rebalancer = rebalancer
+        self._expert_recorder = ExpertRecorder(worker)
+        self._stats_reader = StatsReader(worker, rebalancer, expert_bytes_read)
+        # The thread also stops when nobody holds the core any more, so no part above may refer back to it.
+        self._stop_worker = weakref.finalize(self, worker.close)
+
+    # Health
+
+    @property
+    def problem(self) -> str | None:
+        """Why the engine has stopped, or why its latest step failed. It is None while all is well."""
+        return self._worker.problem
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has been closed, or has failed for good."""
+        return self._worker.has_stopped
+
+    @property
+    def is_closed(self) -> bool:
+        return self._model is None
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise MoemeshError(CLOSED)
+
+    def close(self) -> None:
+        self._stop_worker()
+        self._model = None
+
+    # Requests
+
+    def admit_prompts(
+        self,
+        prompts: Sequence[object],
+        options: Mapping[str, object],
+        *,
+        is_streamed: bool = False,
+        may_think: bool = False,
+    ) -> RequestGroup[Delta]:
+        """Makes `n` requests to continue each prompt.
+
+        Args:
+            is_streamed: each request gives a `Delta` for every token, and not only its last.
+            may_think: the prompts are chats that are already encoded, so a reply may start with reasoning.
+        """
+        requests = self._admission.continuations(prompts, options, is_streamed=is_streamed, may_think=may_think)
+        return RequestGroup(self._worker, requests)
+
+    def admit_chats(
+        self, conversations: Sequence[object], options: Mapping[str, object], *, is_streamed: bool = False
+    ) -> RequestGroup[Delta]:
+        """Makes `n` requests to answer each conversation."""
+        return RequestGroup(self._worker, self._admission.replies(conversations, options, is_streamed=is_streamed))
+
+    def admit_pooling(
+        self, prompts: Sequence[object], *, pooling: str | None = None, adapter: object = None
+    ) -> RequestGroup[PoolingOutput]:
+        """Makes a request for the final hidden states of each prompt. Without `pooling`, it keeps every token's."""
+        return RequestGroup(self._worker, self._admission.pooling_requests(prompts, pooling, adapter))
+
+    def admit_echoes(self, prompts: Sequence[object], options: Options) -> RequestGroup[Delta]:
+        """Checks prompts that are only to be repeated, `n` times each. The caller answers them, and submits nothing."""
+        return RequestGroup(self._worker, self._admission.echoes(prompts, options))
+
+    def run[T: Output](self, group: RequestGroup[T]) -> Iterator[T]:
+        """Submits a group and yields its outputs. Closing or dropping the iterator cancels the requests."""
+        yield from run_blocking(group)  # as a generator, this keeps the engine alive for as long as it is read
+
+    def logits(self, output: PoolingOutput) -> np.ndarray:
+        """float32 [tokens, vocab], from states that were not pooled. Raises `WeightsChanged` if they are stale."""
+        return scoring.compute_logits(self._worker, output.result, output.weight_version)
+
+    def prompt_logprobs(self, output: PoolingOutput, top: int) -> list[TokenLogprob]:
+        """As `logits`, but gives the log-probability of each token after the first, with `top` alternatives."""
+        return scoring.prompt_logprobs(self._worker, output, top)
+
+    # The state of the engine
+
+    @property
+    def model(self) -> Decoder:
+        if self._model is None:
+            raise MoemeshError(CLOSED)
+        return self._model
+
+    @property
+    def weight_version(self) -> int:
+        return self._worker.weights.version
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._worker.weights.adapter_pool.adapters)
+
+    @property
+    def placement(self) -> Placement:
+        return self._worker.weights.placement
+
+    def stats(self) -> Stats:
+        return self._stats_reader.stats()
+
+    def load_snapshot(self) -> LoadSnapshot:
+        """The stats, and the state of the queue in more detail. It waits for the step in hand."""
+        return self._stats_reader.load_snapshot()
+
+    def memory_use(self) -> MemoryUse:
+        """What the weights and the cache take on each device."""
+        return self._stats_reader.memory_use()
+
+    def total_weight_bytes(self) -> int:
+        """The size of the whole model, with each shard counted once."""
+        return weight_bytes(self.model, on_cpu=True)
+
+    # Controls, which wait only for the step in hand
+
+    def pause(self, mode: object) -> None:
+        self._worker.pause(checks.choice("mode", mode, PAUSE_MODES))
+
+    def resume(self) -> None:
+        self._worker.pause(None)
+
+    def flush_cache(self) -> None:
+        self._worker.call(self._worker.scheduler.flush_prefixes)
+
+    def warm_up(self) -> None:
+        self._worker.call(self._worker.runner.warm_up)
+
+    def expert_load(self, *, reset: bool = False) -> np.ndarray:
+        return self._expert_recorder.since_reset(reset=reset)
+
+    def start_expert_record(self) -> None:
+        self._expert_recorder.start_record()
+
+    def stop_expert_record(self) -> None:
+        self._expert_recorder.stop_record()
+
+    def dump_expert_record(self) -> JsonObject:
+        counts = self._expert_recorder.recorded()
+        return make_record(counts, self.model.moe_layers, self.model.depth)
+
+    # Changes to the model, which may wait long for requests and for each other
+
+    def update_weights(self, source: WeightSource, *, aborts: bool = False) -> int:
+        """With `aborts`, the requests in hand are ended once the update has passed its checks, and not waited for."""
+        return changes.update_weights(self._worker, source, aborts=aborts)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        changes.load_adapter(self._worker, name, source)
+
+    def unload_adapter(self, name: str) -> None:
+        changes.unload_adapter(self._worker, name)
+
+    def rebalance(self, placement: PlacementSource | None = None, *, max_moves: int | None = None) -> Rebalance:
+        model = self.model
+        given = read_placement(placement)
+        if not model.moe:
+            raise InputError("this model has no experts to rebalance")
+
+        if isinstance(given, dict):
+            recorded_load = read_record(given, model.moe_layers, model.depth, model.moe_shape[1])
+            return self._rebalancer.rebalance(recorded_load, None, max_moves)
+        return self._rebalancer.rebalance(self.expert_load(), given, max_moves)
+
+    def drop_changes_when(self, has_left: threading.Event) -> None:
+        """Makes the changes that this thread asks for give up once the event is set, as Ctrl-C would."""
+        caller_has_left.set(has_left)
+
+    # For training, which runs programs of its own on the engine's mesh
+
+    @property
+    def programs(self) -> Programs:
+        """The mesh and the layout of the weights, as the step is compiled for them."""
+        return self._worker.runner.compiler.programs
+
+    @contextmanager
+    def unchanging_weights(self) -> Iterator[list[jax.Array]]:
+        """Gives the weights' arrays. No change to them, or to `placement`, is applied until the block ends."""
+        with self._worker.changing:
+            yield self._worker.weights.arrays
+
+    def call_between_steps[T](self, function: Callable[[], T]) -> T:
+        """Runs a function on the engine's thread, which alone may launch work on the devices, and waits for it."""
+        return self._worker.call(function)

@@ -1,0 +1,99 @@
+"""Takes a change to the weights or the adapters through its stages, from the call to the commit."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+import jax
+import numpy as np
+
+from moemesh.convert.updates import split_arrays
+from moemesh.engine.hosts.orders import (
+    ArrayType,
+    CommitChange,
+    LoadAdapter,
+    UnloadAdapter,
+    UpdateFromArrays,
+    UpdateFromFiles,
+)
+from moemesh.engine.live.changes import PendingChange
+from moemesh.engine.loop.worker import Worker
+from moemesh.errors import InputError, MoemeshError, brief
+from moemesh.text.values import check_text
+
+type NamedArrays = Mapping[str, np.ndarray | jax.Array] | Iterable[tuple[str, np.ndarray | jax.Array]]
+type WeightSource = str | os.PathLike[str] | NamedArrays  # a checkpoint, or arrays under the names that one gives them
+
+
+def update_weights(worker: Worker, source: WeightSource, *, aborts: bool) -> int:
+    """Replaces some or all weights, and returns their new version."""
+    if isinstance(source, str | os.PathLike):
+        return _apply(worker, PendingChange(UpdateFromFiles(os.fspath(source)), aborts=aborts))
+
+    on_host, on_devices = split_arrays(source)
+    if on_devices:
+        worker.check_running()
+        worker.weights.check_arrays(on_host, on_devices)
+    described = {name: ArrayType(array.dtype.name, list(array.shape)) for name, array in on_devices.items()}
+    return _apply(worker, PendingChange(UpdateFromArrays(on_host, described), on_devices, aborts=aborts))
+
+
+def load_adapter(worker: Worker, name: str, source: str | os.PathLike[str]) -> None:
+    if not check_text("an adapter's name", name) or not isinstance(source, str | os.PathLike):
+        raise InputError(f"an adapter needs a name and a folder, hub id or URL; got {brief(name)}, {brief(source)}")
+    _apply(worker, PendingChange(LoadAdapter(name, os.fspath(source))))
+
+
+def unload_adapter(worker: Worker, name: str) -> None:
+    _apply(worker, PendingChange(UnloadAdapter(name)))
+
+
+def _apply(worker: Worker, change: PendingChange) -> int:
+    """Stages a change in every process, waits for the requests that it affects, and commits it.
+
+    Returns the version of the weights after it.
+    """
+    queue = worker.changes
+    with queue.queued(change), ExitStack() as holds:
+        # The changes ahead of it may be waiting for the very requests that it aborts.
+        if change.aborts and not change.has_turn.is_set():
+            queue.stage(change)
+            queue.check(change)
+            holds.enter_context(worker.holding(change))
+
+        queue.wait(change, change.has_turn)
+        if isinstance(change.change, UnloadAdapter):
+            _check_is_loaded(worker, change.adapter)
+        queue.stage(change)
+        queue.check(change)
+
+        is_drained = holds.enter_context(worker.holding(change))
+        queue.wait(change, is_drained)
+
+        with queue.locked(change):
+            queue.stage(change)  # again, if another change has overtaken it
+            return worker.commit(partial(_commit, worker, change))
+
+
+def _check_is_loaded(worker: Worker, adapter: str | None) -> None:
+    loaded = list(worker.weights.adapter_pool.adapters)
+    if adapter not in loaded:
+        worker.check_running()
+        raise InputError(f"the adapter {brief(adapter)} is not loaded; {brief(loaded)} are")
+
+
+def _commit(worker: Worker, change: PendingChange) -> int:
+    """Runs on the engine's thread, between two steps."""
+    worker.changes.check(change)
+    for name, array in change.on_devices.items():
+        if array.is_deleted():
+            raise InputError(f"the array for {name} was deleted while the update waited")
+
+    try:
+        worker.runner.execute(CommitChange())
+    except Exception as error:  # only a failing device gets here, and the weights may now be mixed
+        worker.abort(f"a change to its weights failed: {error}", error)
+        worker.weights.cluster.fail(error)
+        raise MoemeshError(worker.failure) from error
+    return worker.weights.version

@@ -1,0 +1,84 @@
+"""Reads the engine's counters, queue and cache."""
+
+from moemesh.engine.loop.worker import Worker
+from moemesh.engine.operations.rebalancer import Rebalancer
+from moemesh.engine.results import Stats
+from moemesh.engine.runtime.memory import bytes_per_device
+from moemesh.engine.views import LoadSnapshot, MemoryUse
+
+MOST_TOKENS_LOOKED_UP = 2**17  # in the prefix cache, for one snapshot; steps wait meanwhile
+
+
+class StatsReader:
+    """Each reading is taken between two steps, on the engine's thread, so that its figures agree with each other."""
+
+    def __init__(self, worker: Worker, rebalancer: Rebalancer, expert_bytes_read: list[int]) -> None:
+        self._worker = worker
+        self._rebalancer = rebalancer
+        self._expert_bytes_read = expert_bytes_read
+
+    def stats(self) -> Stats:
+        return self._worker.call(self._read_stats)
+
+    def load_snapshot(self) -> LoadSnapshot:
+        return self._worker.call(self._read_load)
+
+    def memory_use(self) -> MemoryUse:
+        """This follows from shapes alone, so it does not wait for the engine's thread."""
+        programs = self._worker.runner.compiler.programs
+        return MemoryUse(weights=bytes_per_device(programs.weights), cache=bytes_per_device(programs.memory.cache))
+
+    def _read_stats(self) -> Stats:
+        worker = self._worker
+        scheduler = worker.scheduler
+        compiler = worker.runner.compiler
+        return Stats(
+            compilations=len(compiler.compiled),
+            kernels=compiler.kernels_run(),
+            expert_bytes_read=list(self._expert_bytes_read),
+            page_size=scheduler.page_size,
+            total_pages=sum(row.pages.count for row in scheduler.rows),
+            free_pages=sum(row.pages.available for row in scheduler.rows),
+            cached_pages=sum(len(row.pages.idle) for row in scheduler.rows),
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            preemptions=scheduler.preemptions,
+            steps=worker.steps,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.reused_tokens,
+            generated_tokens=worker.generated_tokens,
+            drafted_tokens=worker.drafted_tokens,
+            accepted_tokens=worker.accepted_tokens,
+            busy_seconds=worker.busy_seconds,
+            is_paused=worker.pause_state.is_paused,
+            weight_version=worker.weights.version,
+            utilization=worker.expert_load.utilization(),
+            rebalances=self._rebalancer.rebalances,
+            moved_slots=self._rebalancer.moved_slots,
+            rebalance_error=self._rebalancer.error,
+        )
+
+    def _read_load(self) -> LoadSnapshot:
+        worker = self._worker
+        scheduler = worker.scheduler
+        adapters = worker.weights.adapter_pool.adapters
+        return LoadSnapshot(
+            stats=self._read_stats(),
+            request_slots=scheduler.request_slots * len(scheduler.rows),
+            waiting_uncached_tokens=self._waiting_uncached_tokens(),
+            preempted=sum(request.reused is not None for request in scheduler.waiting),
+            waiting_for_grammar=sum(request.is_held for request in scheduler.sequences),
+            lora_rank=worker.runner.compiler.programs.lora_rank,
+            lora_rank_used=sum(adapter.rank for adapter in adapters.values()),
+        )
+
+    def _waiting_uncached_tokens(self) -> int:
+        scheduler = self._worker.scheduler
+        total = 0
+        cached = 0
+        for request in scheduler.waiting:
+            total += len(request.tokens)
+            if cached < MOST_TOKENS_LOOKED_UP:
+                prefixes = [row.pages.find(request.cache_space, request.tokens) for row in scheduler.rows]
+                cached += max(map(len, prefixes)) * scheduler.page_size
+        return total - cached

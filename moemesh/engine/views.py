@@ -1,0 +1,100 @@
+"""The read-only values that `EngineCore` hands to a server. Unlike those of results.py, they are not public."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from moemesh.engine.requests.options import Options
+from moemesh.engine.results import Delta, Stats
+
+POOLINGS = ("mean", "last")  # the ways to make one vector of a prompt's hidden states
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What stays true of a model for as long as it is loaded."""
+
+    name: str  # the folder, hub id or URL that it came from
+    folder: Path  # where its config and tokenizer are on this machine
+    model_type: str
+    max_context: int
+    vocab_size: int
+    hidden_size: int
+    eos_token_ids: frozenset[int]
+    default_options: Mapping[str, object]  # for the options that a request leaves out
+    dtype: np.dtype
+    devices: int
+    tp: int
+
+
+class RequestView(Protocol):
+    """What may be read of an admitted request. The engine's thread updates it as the request runs."""
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt, then the tokens generated so far."""
+
+    @property
+    def prompt_length(self) -> int: ...
+
+    @property
+    def reused(self) -> int | None:
+        """How many tokens of the prompt the prefix cache had. It is None until the request has started."""
+
+    @property
+    def first_token_time(self) -> float | None:
+        """When its first token was sampled, by `time.monotonic`; None if it has sampled none."""
+
+
+class PoolingOutput(Protocol):
+    """The only output of a request that samples nothing: the final hidden states of its prompt."""
+
+    @property
+    def index(self) -> int:
+        """The place of its prompt among those that were admitted together."""
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def weight_version(self) -> int: ...
+
+    @property
+    def result(self) -> np.ndarray:
+        """float32 [tokens, hidden], or [hidden] of unit length if the request named a pooling."""
+
+
+type Output = Delta | PoolingOutput
+type Listener[T: Output] = Callable[[T | Exception], None]
+
+
+def is_last(output: Output) -> bool:
+    """Whether its request gives nothing after this output."""
+    return not isinstance(output, Delta) or output.completion is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSnapshot:
+    """How busy the engine was between two steps, in the detail that a load balancer wants."""
+
+    stats: Stats
+    request_slots: int  # the most requests that can run at once
+    waiting_uncached_tokens: int  # tokens of the waiting requests that the prefix cache does not have
+    preempted: int  # waiting requests that had started before
+    waiting_for_grammar: int  # requests that sit out steps until their grammar's mask is ready
+    lora_rank: int  # the room that all adapters share
+    lora_rank_used: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse:
+    """Bytes on one device."""
+
+    weights: int
+    cache: int
