@@ -11,7 +11,8 @@ import moemesh.sharding
 from moemesh import cli
 from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
 from moemesh.engine.requests.options import OPTION_NAMES
-from moemesh.serve.http import admin, app, completions, embeddings, responses
+from moemesh.serve.http import admin, app
+from moemesh.serve.http.openai import completions, embeddings, responses
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.rpc.sglang import SglangService
 from moemesh.serve.settings import Settings

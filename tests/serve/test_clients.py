@@ -13,7 +13,8 @@ import requests
 import moemesh
 from moemesh import checks
 from moemesh.serve import jobs
-from moemesh.serve.http import completions, encoding, wire
+from moemesh.serve.http import encoding, wire
+from moemesh.serve.http.openai import completions
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import own
 from moemesh.serve.rpc.client import _generate_request

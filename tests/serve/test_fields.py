@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from moemesh.engine.results import TokenLogprob
-from moemesh.serve.http.completions import _TextChoice
-from moemesh.serve.http.text_logprobs import Echo, echo_of, text_logprobs
+from moemesh.serve.http.openai.completions import _TextChoice
+from moemesh.serve.http.openai.text_logprobs import Echo, echo_of, text_logprobs
 from moemesh.text.loading import load_processor
 from moemesh.text.streaming.stream import TextStream
 from tests.serve.conftest import ENDLESS, MESSAGES, THINK, UNTHINKING, post_and_keep_open

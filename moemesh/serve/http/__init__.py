@@ -1,1 +1,1 @@
-"""OpenAI's API, and the other HTTP routes."""
+"""The HTTP server. routes.py lists what it answers, and each API has a folder."""

@@ -11,7 +11,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from moemesh.errors import LimitError, brief
 from moemesh.serve.access import authenticate
-from moemesh.serve.http import admin, completions, embeddings, responses
+from moemesh.serve.http import admin
+from moemesh.serve.http.openai import completions, embeddings, responses
 from moemesh.serve.http.wire import EventStream, error_body
 from moemesh.serve.refusals import Unavailable
 from moemesh.serve.service import Service

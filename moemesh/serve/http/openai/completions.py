@@ -18,8 +18,8 @@ from moemesh.engine.requests.options import MAX_LOGPROBS, Options, resolve_optio
 from moemesh.engine.requests.prompts import is_batch
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.serve.http.encoding import array_of
-from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
-from moemesh.serve.http.text_logprobs import Echo, PlacedToken, TokenPlacer, echo_of, text_logprobs
+from moemesh.serve.http.openai.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
+from moemesh.serve.http.openai.text_logprobs import Echo, PlacedToken, TokenPlacer, echo_of, text_logprobs
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
 from moemesh.serve.jobs import Job, completions_of
 from moemesh.serve.service import GenerateInput, Service

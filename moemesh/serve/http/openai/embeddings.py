@@ -10,7 +10,7 @@ from moemesh import checks
 from moemesh.engine.requests.prompts import is_batch
 from moemesh.engine.views import PoolingOutput
 from moemesh.serve.http.encoding import array_of
-from moemesh.serve.http.shapes import adapter_of
+from moemesh.serve.http.openai.shapes import adapter_of
 from moemesh.serve.http.wire import Json, read_body, required, send_json
 from moemesh.serve.service import Service
 

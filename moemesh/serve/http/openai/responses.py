@@ -13,7 +13,7 @@ from moemesh import checks
 from moemesh.engine.requests.options import MAX_LOGPROBS
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.errors import InputError, brief
-from moemesh.serve.http.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
+from moemesh.serve.http.openai.shapes import SAMPLING_FIELDS, chat_logprobs, sampling_options
 from moemesh.serve.http.wire import Json, as_object, read_body, required, send_events, send_json
 from moemesh.serve.jobs import Job
 from moemesh.serve.service import GenerateInput, Service

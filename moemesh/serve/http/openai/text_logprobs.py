@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moemesh.engine.results import TokenLogprob
 from moemesh.serve.http.encoding import array_of
-from moemesh.serve.http.shapes import LEAST_LOGPROB, token_text
+from moemesh.serve.http.openai.shapes import LEAST_LOGPROB, token_text
 from moemesh.serve.http.wire import Json
 from moemesh.text.tokenizers.base import TokenizerBackend
 

@@ -1,0 +1,1 @@
+"""OpenAI's API. Each route translates onto the request path in service.py."""
