@@ -139,7 +139,7 @@ def bandwidth_limit(model: str) -> Generate:
     """No model: for each step, all threads only read as many bytes as the step must, from memory beyond any cache."""
     from moemesh.convert.config_file import read_config
     from moemesh.convert.finding import find_files
-    from moemesh.engine.planning.plan import Traffic, decode_bytes
+    from moemesh.engine.planning.roofline import Traffic, decode_bytes
     from moemesh.model.families import build_model
     from moemesh.model.weights import Target
 

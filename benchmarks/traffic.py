@@ -15,7 +15,9 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from moemesh.engine.planning.plan import Plan, Traffic, decode_bytes
+from moemesh.engine.planning.compiled_steps import compile_steps
+from moemesh.engine.planning.fit import Plan
+from moemesh.engine.planning.roofline import Traffic, decode_bytes
 from moemesh.engine.planning.sizing import cache_bytes
 from moemesh.engine.planning.xla_dump import Instruction, parse_program
 from moemesh.engine.runtime.gpus import GPUS
@@ -110,11 +112,11 @@ def main() -> None:
     }
     config = Config(fields | {"text_config": None, "model_type": "kimi_k3"})
     traffic = Traffic()
-    forecast = Plan.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
-    _, step = next(forecast.compile(config))
-    needed = decode_bytes(forecast.model, traffic)
+    plan = Plan.of(config, Target(jnp.bfloat16, MeshShape(32, 8, hosts=4)), GPUS["h100"], traffic)
+    step = next(compile_steps(plan, config))
+    needed = decode_bytes(plan.model, traffic)
     moved = moved_bytes(step.forward.as_text())
-    moved["recurrent states, written back"] = cache_bytes(forecast.model, replace(forecast.needed, pages=0))
+    moved["recurrent states, written back"] = cache_bytes(plan.model, replace(plan.needed, pages=0))
     with_spare_room = sum(size for label, size in moved.items() if HAS_SPARE_ROOM.search(label))
     most = 1 + moved.total() / needed
     least = most - with_spare_room / needed

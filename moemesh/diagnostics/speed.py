@@ -9,7 +9,7 @@ import numpy as np
 
 from moemesh.diagnostics.profile import Profile, record_launches
 from moemesh.diagnostics.shapes import Fields, load_shape
-from moemesh.engine.planning.plan import Traffic, decode_bytes, flops_per_token
+from moemesh.engine.planning.roofline import Traffic, decode_bytes, flops_per_token
 from moemesh.model.batch import PAGE_SIZE
 
 RUNS = 3

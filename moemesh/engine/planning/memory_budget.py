@@ -1,6 +1,7 @@
 """Where all of one GPU's memory goes, by the arithmetic that `load` uses."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 from moemesh.engine.planning import sizing
 from moemesh.engine.runtime.memory import gpu_memory_fraction
@@ -10,7 +11,7 @@ from moemesh.model.decoder import Decoder
 
 @dataclass(frozen=True)
 class Budget:
-    """In bytes. With `free`, the parts add up to `memory`."""
+    """One GPU's memory and its parts, in bytes. Together with `free`, the parts add up to `memory`."""
 
     memory: int
     weights: int
@@ -20,32 +21,33 @@ class Budget:
     reserved: int  # outside JAX's share
 
     @classmethod
-    def of(cls, model: Decoder, memory: int, needed: Capacity) -> "Budget":
-        """`needed` is for the running sequences alone."""
+    def of(cls, model: Decoder, memory: int, needed: Capacity) -> Self:
+        """Divides a GPU's `memory`. `needed` is the cache of the running sequences alone."""
         share = int(memory * gpu_memory_fraction())
         # `load` adds request slots for the states of cached prefixes, and its page table suits the longest context.
-        capacity = replace(
-            needed, request_slots=sizing.request_slots_for(model, needed.request_slots), context=model.max_context
-        )
+        request_slots = sizing.request_slots_for(model, needed.request_slots)
+        capacity = replace(needed, request_slots=request_slots, context=model.max_context)
+        lora_rank = sizing.gpu_lora_rank(model, share)
         return cls(
             memory=memory,
             weights=sizing.weight_bytes(model),
             cache=sizing.cache_bytes(model, capacity),
-            adapters=sizing.adapter_bytes(model, sizing.gpu_lora_rank(model, share)),
+            adapters=sizing.adapter_bytes(model, lora_rank),
             workspace=sizing.workspace_bytes(share),
             reserved=memory - share,
         )
 
     @property
     def share(self) -> int:
-        """What JAX takes."""
+        """The part of the memory that JAX takes."""
         return self.memory - self.reserved
 
     @property
     def free(self) -> int:
-        """Negative if memory is short."""
+        """What is left of JAX's share. It is negative if memory is short."""
         return self.share - self.weights - self.cache - self.adapters - self.workspace
 
     @property
     def holds_weights(self) -> bool:
+        """Whether everything but the cache fits."""
         return self.free + self.cache >= 0

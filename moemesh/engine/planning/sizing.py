@@ -13,14 +13,18 @@ from moemesh.errors import CapacityError, InputError
 from moemesh.model.batch import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import weight_buffers
+from moemesh.sharding.mesh import MeshShape
+from moemesh.type_aliases import PyTree
 
 CPU_STEP_TOKENS = 512
 GPU_STEP_TOKENS = 2048
+CPU_SEQUENCES = 64
+GPU_SEQUENCES = 256
 CPU_CACHE_TOKENS = 16384
-CPU_CONTEXT_AT_LEAST = 4096  # however many rows share the cache
+CPU_MIN_CONTEXT = 4096  # however many rows share the cache
 RECURRENT_STATE_SHARE = 0.4  # of what the weights leave: the most that recurrent states take unless asked for
 SEQUENCES_PER_SAVED_STATE = 4
-LORA_RANKS = (64, 32, 16)
+LORA_RANKS = (64, 32, 16)  # the defaults to choose from
 GPU_ADAPTER_POOL_SHARE = 0.015  # of free memory: the most that the adapter pool of the default rank takes
 GPU_WORKSPACE_SHARE = 0.08  # of free memory, kept for a step's temporaries
 
@@ -45,99 +49,164 @@ class Limits:
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes that an engine runs with."""
+
     capacity: Capacity
     step_tokens: int  # in each data row
     sequences: int  # that run at once there; any further request slots hold the recurrent states of cached prefixes
     lora_rank: int  # of all loaded adapters together
 
 
+@dataclass(frozen=True)
+class _Memory:
+    """The memory that the weights and the cache share: that of one GPU, or that of the host for all its CPU devices."""
+
+    model: Decoder
+    on_cpu: bool
+    context: int  # the tokens that a sequence's page table must reach
+    usable: int
+    weights: int  # with any room that is kept for adapters
+
+    @property
+    def left_for_cache(self) -> int:
+        return self.usable - self.weights
+
+    def cache_bytes(self, *, pages: int = 0, request_slots: int = 0) -> int:
+        capacity = Capacity(pages, PAGE_SIZE, request_slots, self.context)
+        devices = self.model.target.mesh.devices if self.on_cpu else 1
+        return devices * cache_bytes(self.model, capacity)
+
+
 def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool) -> Sizes:
-    """`free_bytes` is the memory of one GPU, or that of the host, which its CPU devices share."""
-    mesh = model.target.mesh
+    """Chooses the sizes that the user left open. Raises `CapacityError` if the model and its cache cannot fit.
+
+    `free_bytes` is the memory of one GPU, or that of the host, which its CPU devices share.
+    """
     if limits.max_context and limits.max_context > model.max_context:
         raise InputError(f"max_context={limits.max_context} is more than the model's {model.max_context} positions")
     context = limits.max_context or model.max_context
-    step_tokens = limits.max_batch_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
-
-    def cache_of(pages: int, request_slots: int) -> int:
-        return cache_bytes(model, Capacity(pages, PAGE_SIZE, request_slots, context)) * (mesh.devices if on_cpu else 1)
-
+    usual_step_tokens = CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS
+    step_tokens = limits.max_batch_tokens or usual_step_tokens
     lora_rank = limits.lora_rank
     if lora_rank is None:
         lora_rank = LORA_RANKS[0] if on_cpu else gpu_lora_rank(model, free_bytes)
-    weights = weight_bytes(model, on_cpu=on_cpu) + (0 if on_cpu else adapter_bytes(model, lora_rank))
-    room = free_bytes - (0 if on_cpu else workspace_bytes(free_bytes))
-    request_slots_that_fit = max(int(RECURRENT_STATE_SHARE * (room - weights)) // cache_of(0, 1), 1)
-    sequences = min(limits.max_sequences or min(64 if on_cpu else 256, request_slots_that_fit), step_tokens)
+
+    usable = free_bytes
+    weights = weight_bytes(model, on_cpu=on_cpu)
+    if not on_cpu:
+        usable -= workspace_bytes(free_bytes)
+        weights += adapter_bytes(model, lora_rank)
+    memory = _Memory(model, on_cpu, context, usable, weights)
+
+    sequences = min(_choose_sequences(memory, limits), step_tokens)
     request_slots = request_slots_for(model, sequences)
-    pages_that_fit = (room - weights - cache_of(0, request_slots)) // cache_of(1, 0)
-    if limits.cache_tokens:
-        pages = least = _pages(limits.cache_tokens / mesh.rows)
-    else:
-        least = _pages(limits.max_context or 1)
-        modest = _pages(max(CPU_CACHE_TOKENS / mesh.rows, CPU_CONTEXT_AT_LEAST))
-        pages = min(sequences * _pages(context), min(modest, pages_that_fit // 2) if on_cpu else pages_that_fit)
-    if least > pages_that_fit:
-        where = "this machine has" if on_cpu else f"each of the {mesh.devices} devices has"
-        advice = (
-            "a smaller cache_tokens, max_context or max_sequences"
-            if room > weights
-            else "more devices or a smaller model"
-        )
-        raise CapacityError(
-            f"the model needs {_gib(weights)} of memory for weights and {_gib(cache_of(least, request_slots))} for its "
-            f"cache, but {where} {_gib(room)} free; use {advice}"
-        )
-    pages = max(pages, least)
-    if limits.max_context and limits.max_context > pages * PAGE_SIZE:
+    pages = _choose_pages(memory, limits, sequences, request_slots)
+
+    cache_tokens = pages * PAGE_SIZE
+    if limits.max_context and limits.max_context > cache_tokens:
+        rows = model.target.mesh.rows
         raise InputError(
             f"cache_tokens={limits.cache_tokens} cannot hold max_context={limits.max_context} in each of "
-            f"{mesh.rows} data rows; it must be at least {limits.max_context * mesh.rows}"
+            f"{rows} data rows; it must be at least {limits.max_context * rows}"
         )
-    return Sizes(
-        Capacity(pages, PAGE_SIZE, request_slots, min(context, pages * PAGE_SIZE)), step_tokens, sequences, lora_rank
+    capacity = Capacity(pages, PAGE_SIZE, request_slots, min(context, cache_tokens))
+    return Sizes(capacity, step_tokens, sequences, lora_rank)
+
+
+def _choose_sequences(memory: _Memory, limits: Limits) -> int:
+    """The sequences that run at once in each data row. Large recurrent states lower the default."""
+    usual = CPU_SEQUENCES if memory.on_cpu else GPU_SEQUENCES
+    bytes_for_states = int(RECURRENT_STATE_SHARE * memory.left_for_cache)
+    states_that_fit = max(bytes_for_states // memory.cache_bytes(request_slots=1), 1)
+    return limits.max_sequences or min(usual, states_that_fit)
+
+
+def _choose_pages(memory: _Memory, limits: Limits, sequences: int, request_slots: int) -> int:
+    """The pages of each data row. By default a GPU's cache takes all that is left, and a CPU's stays modest."""
+    rows = memory.model.target.mesh.rows
+    bytes_for_pages = memory.left_for_cache - memory.cache_bytes(request_slots=request_slots)
+    pages_that_fit = bytes_for_pages // memory.cache_bytes(pages=1)
+
+    required = _pages_for(limits.max_context or 1)
+    if limits.cache_tokens:
+        required = _pages_for(limits.cache_tokens / rows)
+    if required > pages_that_fit:
+        raise _does_not_fit(memory, required, request_slots)
+    if limits.cache_tokens:
+        return required
+
+    affordable = pages_that_fit
+    if memory.on_cpu:
+        modest_tokens = max(CPU_CACHE_TOKENS / rows, CPU_MIN_CONTEXT)
+        affordable = min(_pages_for(modest_tokens), pages_that_fit // 2)
+    useful = sequences * _pages_for(memory.context)
+    return max(min(useful, affordable), required)
+
+
+def _does_not_fit(memory: _Memory, pages: int, request_slots: int) -> CapacityError:
+    cache = memory.cache_bytes(pages=pages, request_slots=request_slots)
+    devices = memory.model.target.mesh.devices
+    where = "this machine has" if memory.on_cpu else f"each of the {devices} devices has"
+    if memory.left_for_cache > 0:
+        advice = "a smaller cache_tokens, max_context or max_sequences"
+    else:
+        advice = "more devices or a smaller model"
+    return CapacityError(
+        f"the model needs {_gib(memory.weights)} of memory for weights and {_gib(cache)} for its "
+        f"cache, but {where} {_gib(memory.usable)} free; use {advice}"
     )
 
 
 def request_slots_for(model: Decoder, sequences: int) -> int:
-    """A recurrent model has more than its running sequences need, for the states of cached prefixes."""
-    return sequences + (max(sequences // SEQUENCES_PER_SAVED_STATE, 2) if model.is_recurrent else 0)
+    """One request slot for each running sequence. A recurrent model has more, for the states of cached prefixes."""
+    if not model.is_recurrent:
+        return sequences
+    saved_states = max(sequences // SEQUENCES_PER_SAVED_STATE, 2)
+    return sequences + saved_states
 
 
 def gpu_lora_rank(model: Decoder, free_bytes: int) -> int:
-    """The default: the largest that is affordable, or 0."""
-    affordable = (rank for rank in LORA_RANKS if adapter_pool_bytes(model, rank) <= GPU_ADAPTER_POOL_SHARE * free_bytes)
-    return next(affordable, 0)
+    """The default `lora_rank` on a GPU: the largest that is affordable, or 0."""
+    for rank in LORA_RANKS:
+        if adapter_pool_bytes(model, rank) <= GPU_ADAPTER_POOL_SHARE * free_bytes:
+            return rank
+    return 0
 
 
 def adapter_bytes(model: Decoder, rank: int) -> int:
-    """The adapter pool is made with the first adapter. A GPU must keep room for it, and for its successor."""
+    """The room that a GPU keeps for adapters: for the pool, which is made with the first, and for its replacement."""
     return 2 * adapter_pool_bytes(model, rank) if rank else 0
 
 
 def workspace_bytes(free_bytes: int) -> int:
+    """The room that a GPU keeps for a step's temporaries."""
     return math.ceil(free_bytes * GPU_WORKSPACE_SHARE)
 
 
 def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
-    """On one GPU, or on all CPU devices together: those that hold the same shard share its memory."""
+    """The bytes of the weights on one GPU, or on all CPU devices together, which keep one copy of each shard."""
     mesh = model.target.mesh
-    buffers = weight_buffers(model)
-    if on_cpu:
-        return sum(math.prod(buffer.abstract(mesh).shape) * buffer.dtype.itemsize for buffer in buffers)
-    return sum(buffer.shard_bytes(mesh) for buffer in buffers)
+    if not on_cpu:
+        return _shard_bytes(weight_buffers(model), mesh)
+    arrays = [buffer.abstract(mesh) for buffer in weight_buffers(model)]
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def adapter_pool_bytes(model: Decoder, rank: int) -> int:
-    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(adapter_buffers(model, rank)))
+    """The bytes on one device of a pool of adapters whose ranks add up to `rank`."""
+    return _shard_bytes(adapter_buffers(model, rank), model.target.mesh)
 
 
 def cache_bytes(model: Decoder, capacity: Capacity) -> int:
-    """On one device."""
-    return sum(buffer.shard_bytes(model.target.mesh) for buffer in jax.tree.leaves(memory_buffers(model, capacity)))
+    """The bytes on one device of the pages and the request slots."""
+    return _shard_bytes(memory_buffers(model, capacity), model.target.mesh)
 
 
-def _pages(tokens: float) -> int:
+def _shard_bytes(buffers: PyTree, mesh: MeshShape) -> int:
+    return sum(buffer.shard_bytes(mesh) for buffer in jax.tree.leaves(buffers))
+
+
+def _pages_for(tokens: float) -> int:
     return math.ceil(tokens / PAGE_SIZE)
 
 

@@ -4,16 +4,13 @@ A loop whose bounds follow from constants gets its true trips, and any other get
 with the most launches.
 """
 
-import itertools
-import math
-import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from moemesh.engine.planning.constant_folding import Value, evaluate, tuple_element
 from moemesh.engine.planning.xla_dump import Dump, Instruction, integers
 from moemesh.engine.runtime.gpus import GPUS_PER_HOST, Gpu
 from moemesh.errors import MoemeshError
@@ -24,21 +21,12 @@ SYNC_SECONDS = 20e-6
 COLLECTIVE_SECONDS = 10e-6
 
 _COLLECTIVE = re.compile(r"(all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-done)?")
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "maximum": max,
-    "minimum": min,
-    "select": lambda test, yes, no: yes if test else no,
-    **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
-}
-
-type Value = list[int] | tuple[Value, ...] | None  # a flat array of integers, a tuple, or not known
 
 
 @dataclass(frozen=True)
 class Counts:
+    """What a program, or a part of one, costs one device."""
+
     launches: int = 0  # those inside CUDA graphs too
     host_syncs: int = 0  # predicates that the host must read before it can go on
     collectives: int = 0
@@ -48,10 +36,12 @@ class Counts:
     loops_of_unknown_length: int = 0  # each time that one is entered
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*map(operator.add, vars(self).values(), vars(other).values()))
+        sums = {name: count + vars(other)[name] for name, count in vars(self).items()}
+        return Counts(**sums)
 
     def __mul__(self, times: int) -> "Counts":
-        return Counts(*(times * count for count in vars(self).values()))
+        products = {name: count * times for name, count in vars(self).items()}
+        return Counts(**products)
 
     def overhead_seconds(self, gpu: Gpu) -> float:
         """An estimate of what comes on top of the hardware's limit, if nothing overlaps."""
@@ -60,16 +50,26 @@ class Counts:
 
 
 def count_program(dump: Dump, devices: int) -> Counts:
-    return _Walk(dump, devices).run(dump.entry, [])[1]
+    """Counts one run of a program that was compiled for so many devices."""
+    return _Walk(dump, devices).run(dump.entry, []).counts
+
+
+class _Outcome(NamedTuple):
+    """What running a loop or a computation gives, and what it costs."""
+
+    value: Value  # the result, as far as constants decide it
+    counts: Counts
 
 
 class _Walk:
+    """Walks through a program as a device would run it, but computes only the integers that its constants decide."""
+
     def __init__(self, dump: Dump, devices: int) -> None:
         self._dump = dump
         self._devices = devices
 
-    def run(self, computation: str, arguments: list[Value]) -> tuple[Value, Counts]:
-        """Its result, as far as constants decide it, and its costs."""
+    def run(self, computation: str, arguments: list[Value]) -> _Outcome:
+        """Runs a computation. An empty `arguments` means that none of them is known."""
         instructions = self._dump.computations[computation]
         values: dict[str, Value] = {}
         result = None
@@ -77,14 +77,15 @@ class _Walk:
         launches = 0
         for name, instruction in instructions.items():
             opcode = instruction.opcode
-            inputs = [_element(values[operand], path) for operand, path in instruction.operands]
+            inputs = [tuple_element(values[operand.name], operand.path) for operand in instruction.operands]
             value: Value = None
             if opcode == "parameter":
                 value = arguments[int(instruction.operand_text)] if arguments else None
             elif opcode == "tuple":
                 value = tuple(inputs)
             elif opcode == "get-tuple-element":
-                value = _element(inputs[0], [int(instruction.find(r"index=(\d+)"))])
+                index = int(instruction.find(r"index=(\d+)"))
+                value = tuple_element(inputs[0], [index])
             elif opcode == "while":
                 value, cost = self._loop(instruction, inputs[0])
                 costs.append(cost)
@@ -94,112 +95,109 @@ class _Walk:
                 value, cost = self.run(instruction.callee, inputs)
                 costs.append(cost)
             elif match := _COLLECTIVE.fullmatch(opcode):
-                start = instructions[instruction.operands[0][0]] if match[2] else instruction
-                costs.append(collective_counts(match[1], instruction.result_bytes, first_group(start, self._devices)))
-            elif None not in inputs:
-                value = _evaluate(instruction, inputs, instructions)
+                kind, is_done = match.groups()
+                start = instructions[instruction.operands[0].name] if is_done else instruction
+                group = first_group(start, self._devices)
+                costs.append(collective_counts(kind, instruction.result_bytes, group))
+            else:
+                value = evaluate(instruction, inputs, instructions)
+
             launches += self._dump.launches.get(name, 0)
             values[name] = value
             if instruction.is_root:
                 result = value
-        return result, sum(costs, Counts(launches))
+        return _Outcome(result, sum(costs, Counts(launches)))
 
-    def _loop(self, loop: Instruction, state: Value) -> tuple[Value, Counts]:
+    def _loop(self, loop: Instruction, state: Value) -> _Outcome:
         condition = loop.find(r"condition=%([^\s,]+)")
         body = loop.find(r"body=%([^\s,]+)")
         static_trips = loop.find(r'"known_trip_count":\{"n":"(\d+)"')
+
         total = Counts()
         trips = 0
-        verdict, test = self.run(condition, [state])
-        while verdict == [1]:
+        test = self.run(condition, [state])
+        while test.value == [1]:
             state, cost = self.run(body, [state])
             total += cost
             trips += 1
-            verdict, test = self.run(condition, [state])
-        if verdict is None:
-            further = int(static_trips) - trips if static_trips else 1
-            total += self.run(body, [])[1] * further + Counts(loops_of_unknown_length=int(not static_trips))
-            trips += further
+            test = self.run(condition, [state])
+
+        if test.value is None:  # the condition depends on the input
+            if static_trips:
+                further_trips = int(static_trips) - trips
+            else:
+                further_trips = 1
+                total += Counts(loops_of_unknown_length=1)
+            total += self.run(body, []).counts * further_trips
+            trips += further_trips
             state = None
+
         if loop.name in self._dump.captured:  # the GPU tests the condition itself
-            return state, total + test * (trips + 1)
-        if static_trips:  # the host counts the trips, and tests nothing
-            return state, total
-        return state, total + (test + Counts(host_syncs=1)) * (trips + 1)
+            each_test = test.counts
+        elif static_trips:  # the host counts the trips, and tests nothing
+            each_test = Counts()
+        else:
+            each_test = test.counts + Counts(host_syncs=1)
+        return _Outcome(state, total + each_test * (trips + 1))
 
     def _branch(self, conditional: Instruction) -> Counts:
         listed = " ".join(re.findall(r"_computations?=(\{.*?\}|[^\s,]+)", conditional.attributes))
-        branches = [self.run(name, [])[1] for name in re.findall(r"%([^\s,}]+)", listed)]
+        names = re.findall(r"%([^\s,}]+)", listed)
+        branches = [self.run(name, []).counts for name in names]
         longest = max(branches, key=lambda counts: counts.launches)
-        return longest + Counts(host_syncs=int(conditional.name not in self._dump.captured))
+        if conditional.name in self._dump.captured:  # the GPU chooses the branch itself
+            return longest
+        return longest + Counts(host_syncs=1)
 
 
 def collective_counts(kind: str, result_bytes: int, group: list[int]) -> Counts:
-    """Sums and gathers are taken to cross between hosts as few times as they can. A ragged buffer is taken as full."""
+    """The cost of one collective among the devices of `group`.
+
+    Sums and gathers are taken to cross between hosts as few times as they can. A ragged buffer is taken as full.
+    """
     size = len(group)
     hosts = len({device // GPUS_PER_HOST for device in group})
-    near = size // hosts  # the group's devices on one host
+    on_each_host = size // hosts
     if kind == "collective-permute":
         sent = float(result_bytes)
-        far = sent if hosts > 1 else 0
+        to_other_hosts = sent if hosts > 1 else 0
     elif kind.endswith("all-to-all"):
         sent = result_bytes * (size - 1) / size
-        far = result_bytes * (size - near) / size
+        to_other_hosts = result_bytes * (size - on_each_host) / size
     else:
-        share = {"all-gather": 1 / size, "reduce-scatter": 1, "all-reduce": 2 / size}[kind] * result_bytes
-        sent = share * (size - 1)
-        far = share * (hosts - 1)
+        share_for_each_peer = {"all-gather": 1 / size, "reduce-scatter": 1, "all-reduce": 2 / size}
+        to_each_peer = share_for_each_peer[kind] * result_bytes
+        sent = to_each_peer * (size - 1)
+        to_other_hosts = to_each_peer * (hosts - 1)
     return Counts(
         collectives=1,
         collective_bytes=result_bytes,
-        bytes_within_host=round(sent - far),
-        bytes_to_other_hosts=round(far),
+        bytes_within_host=round(sent - to_other_hosts),
+        bytes_to_other_hosts=round(to_other_hosts),
     )
 
 
 def first_group(collective: Instruction, devices: int) -> list[int]:
     """The first set of devices that a collective joins, from any of XLA's ways to write them."""
+    # As a list: {{0,8},{1,9}}. An empty one means all devices.
     if listed := collective.find(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,]+\}|\})"):
-        return integers(listed) or list(range(devices))
-    if mesh := re.search(r"replica_groups=mesh\[([^\]]*)\] \{([^}:]*)\}", collective.attributes):
-        sizes = dict(re.findall(r"('\w+')=(\d+)", mesh[1]))
-        ids = np.arange(devices).reshape([int(size) for size in sizes.values()])
-        return ids[tuple(slice(None) if axis in mesh[2] else 0 for axis in sizes)].ravel().tolist()
-    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", collective.attributes):
-        ids = np.arange(devices).reshape(integers(iota[2]))
-        return (ids.transpose(integers(iota[3])) if iota[3] else ids).ravel()[: int(iota[1])].tolist()
+        group = integers(listed)
+        return group if group else list(range(devices))
+
+    # As some axes of a mesh: mesh['data'=2,'tensor'=8] {'data'}
+    if match := re.search(r"replica_groups=mesh\[([^\]]*)\] \{([^}:]*)\}", collective.attributes):
+        mesh, joined_axes = match.groups()
+        sizes = {axis: int(size) for axis, size in re.findall(r"('\w+')=(\d+)", mesh)}
+        ids = np.arange(devices).reshape(list(sizes.values()))
+        index = tuple(slice(None) if axis in joined_axes else 0 for axis in sizes)
+        return ids[index].ravel().tolist()
+
+    # As a range that is reshaped, perhaps transposed, and cut into groups: [8,2]<=[2,8]T(1,0)
+    if match := re.search(r"replica_groups=\[\d+,(\d+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", collective.attributes):
+        group_size, shape, order = match.groups()
+        ids = np.arange(devices).reshape(integers(shape))
+        if order:
+            ids = ids.transpose(integers(order))
+        return ids.ravel()[: int(group_size)].tolist()
+
     raise MoemeshError(f"cannot read which devices {collective.name} joins")
-
-
-def _element(value: Value, path: list[int]) -> Value:
-    for index in path:
-        value = value[index] if isinstance(value, tuple) else None
-    return value
-
-
-def _evaluate(instruction: Instruction, inputs: list[Any], others: dict[str, Instruction]) -> Value:
-    """Knows as much of integer arithmetic as loops' bounds need."""
-    opcode = instruction.opcode
-    array = re.match(r"(?:[su]\d+|pred)\[[\d,]*\](?:\{([\d,]*))?", instruction.shape)
-    if array is None:
-        return None
-    layout = integers(array[1] or "")
-    if layout != sorted(layout, reverse=True):  # a bitcast of it would not keep the order of its elements
-        return None
-    if opcode == "constant":
-        return integers(instruction.operand_text.replace("true", "1").replace("false", "0")) or None
-    if opcode in ("bitcast", "copy", "reshape"):
-        return inputs[0]
-    if function := _ARITHMETIC.get(instruction.find(r"direction=(\w+)") if opcode == "compare" else opcode):
-        return [int(value) for value in map(function, *inputs)]
-    if opcode not in ("slice", "dynamic-slice") or instruction.operands[0][1]:
-        return None
-
-    whole = others[instruction.operands[0][0]].dimensions
-    if opcode == "slice":
-        ranges = [range(*integers(text)) for text in re.findall(r"\[(\d+:[\d:]+)\]", instruction.attributes)]
-    else:
-        axes = zip(inputs[1:], whole, instruction.dimensions, strict=True)
-        ranges = [range(length)[min(max(start, 0), length - part) :][:part] for (start,), length, part in axes]
-    strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
-    return [inputs[0][sum(map(operator.mul, index, strides))] for index in itertools.product(*ranges)]

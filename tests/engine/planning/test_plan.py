@@ -12,7 +12,10 @@ from moemesh import CapacityError, CheckpointError, InputError
 from moemesh.cli import main
 from moemesh.convert.model_files import ModelFiles
 from moemesh.diagnostics.shapes import MXFP4_EXPERTS
-from moemesh.engine.planning.plan import Plan, Traffic, plan
+from moemesh.engine.planning.compiled_steps import StepFigures, compile_steps
+from moemesh.engine.planning.fit import Plan
+from moemesh.engine.planning.plan import plan
+from moemesh.engine.planning.roofline import Traffic
 from moemesh.engine.planning.sizing import Limits, choose_sizes, weight_bytes
 from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION, GPUS
 from moemesh.engine.step.programs import weights
@@ -84,11 +87,11 @@ def test_the_lines_add_up_to_the_devices_memory(flags, capsys):
 def test_memory_is_free_exactly_as_far_as_load_would_find_room(config):
     """With adapters, the page table, and a recurrent model's request slots for cached prefixes."""
     config = config | {"max_position_embeddings": 2**26}  # so that the cache takes all that is left
-    forecast = Plan.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
-    page = forecast.budget.cache - replace(forecast, traffic=Traffic(8, 1024 - 16)).budget.cache
-    sizes = choose_sizes(forecast.model, Limits(max_sequences=8), int(84.9e9 * 0.92), on_cpu=False)
-    assert forecast.budget.adapters > 0
-    assert sizes.capacity.pages == forecast.needed.pages + forecast.budget.free // (page // 8)
+    planned = Plan.of(Config(config), Target(mesh=MeshShape(8, tp=8)), GPUS["h100"], Traffic(8, 1024))
+    page = planned.budget.cache - replace(planned, traffic=Traffic(8, 1024 - 16)).budget.cache
+    sizes = choose_sizes(planned.model, Limits(max_sequences=8), int(84.9e9 * 0.92), on_cpu=False)
+    assert planned.budget.adapters > 0
+    assert sizes.capacity.pages == planned.needed.pages + planned.budget.free // (page // 8)
 
 
 @pytest.mark.parametrize(
@@ -228,12 +231,13 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
         config = Config(published_shapes.kimi_k3(92))
     else:
         config = Config(json.loads(published_file(f"configs/{name}.json").read_text()))
-    forecast = Plan.of(config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192))
-    assert forecast.fits
-    stack = forecast.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(forecast.mesh)
-    for step, compiled in forecast.compile(config):
+    planned = Plan.of(config, Target(jnp.bfloat16, MeshShape(devices, tp, devices // 8)), GPUS[gpu], Traffic(64, 8192))
+    assert planned.fits
+    stack = planned.model.feed_forwards[-1].experts.down_proj.weight.buffer.shard_shape(planned.mesh)
+    for compiled in compile_steps(planned, config):
+        step = compiled.phase
         text = compiled.forward.as_text()
-        figures = forecast.step_figures(step, compiled)
+        figures = StepFigures.of(compiled, planned).as_json(fits=True)
         print(name, gpu, step, figures)
         assert figures["host_syncs"] == 0
         if "kimi-k3" in name and devices == 32:
@@ -243,7 +247,7 @@ def test_a_frontier_model_compiles_fits_and_copies_nothing_large(name, gpu, devi
             assert figures["loops_of_unknown_length"] == 1
         assert "mosaic_gpu" in text and re.search(r" all-to-all(-start)?\(", text)
         assert figures["peak_bytes"] < GPUS[gpu].memory * GPU_MEMORY_FRACTION
-        assert figures["weight_bytes"] == pytest.approx(weight_bytes(forecast.model), rel=0.02)
+        assert figures["weight_bytes"] == pytest.approx(weight_bytes(planned.model), rel=0.02)
         # Four layers of one projection: far less than a stack of experts or the cache, and more than any activation.
         large = large_results(text, 4 * math.prod(stack[1:]))
         assert large and not {entry for entry in large if entry[0] not in NO_COPY | {"fusion"}}

@@ -1,0 +1,83 @@
+"""Whether a model fits one mesh of GPUs, with room for the traffic."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from moemesh.engine.planning.memory_budget import Budget
+from moemesh.engine.planning.roofline import Traffic
+from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes
+from moemesh.engine.runtime.gpus import Gpu
+from moemesh.errors import CapacityError, InputError
+from moemesh.model.batch import PAGE_SIZE, Capacity
+from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
+from moemesh.model.families import build_model
+from moemesh.model.weights import Target
+from moemesh.sharding.mesh import MeshShape
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An abstract model on a mesh of one kind of GPU, and the traffic that it is to serve."""
+
+    model: Decoder
+    gpu: Gpu
+    traffic: Traffic
+
+    @classmethod
+    def of(cls, config: Config, target: Target, gpu: Gpu, traffic: Traffic) -> Self:
+        """Builds the model for the target's mesh."""
+        model = build_model(config, target)
+        if traffic.context > model.max_context:
+            raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
+        return cls(model, gpu, traffic)
+
+    @property
+    def mesh(self) -> MeshShape:
+        return self.model.target.mesh
+
+    @property
+    def needed(self) -> Capacity:
+        """The cache that each data row needs for its share of the traffic."""
+        sequences = math.ceil(self.traffic.sequences / self.mesh.rows)
+        pages_each = math.ceil(self.traffic.context / PAGE_SIZE)
+        return Capacity(sequences * pages_each, PAGE_SIZE, request_slots=sequences, context=self.traffic.context)
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.model, self.gpu.memory, self.needed)
+
+    @cached_property
+    def sizes(self) -> Sizes | None:
+        """The sizes that `load` would choose; None if it would refuse the model."""
+        limits = Limits(max_sequences=self.needed.request_slots)
+        try:
+            return choose_sizes(self.model, limits, self.budget.share, on_cpu=False)
+        except CapacityError:
+            return None
+
+    @property
+    def problem(self) -> str | None:
+        """Why the model or the traffic does not fit; None if both do."""
+        budget = self.budget
+        if not budget.holds_weights:
+            return f"each device is {format_shortfall(-budget.free)} short, and has no room even for its weights"
+        if budget.free < 0:
+            return f"each device is {format_shortfall(-budget.free)} short; the weights fit, but not the cache"
+        sequences = self.needed.request_slots
+        if sequences > GPU_STEP_TOKENS:
+            return f"each data row would run {sequences:,} sequences, and a step takes {GPU_STEP_TOKENS:,}"
+        return None
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+
+def format_shortfall(missing_bytes: float) -> str:
+    """Small amounts are rounded up, so that none reads as zero."""
+    if missing_bytes >= 1e9:
+        return f"{missing_bytes / 1e9:,.1f} GB"
+    return f"{math.ceil(missing_bytes / 1e6)} MB"
