@@ -7,6 +7,7 @@ The checks, the flags, the HTTP fields and the gRPC conversions read these decla
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from types import NoneType, UnionType
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # A check takes a name and a caller's value. It returns the value as the field holds it, or raises an InputError.
 type Check = Callable[[str, object], object]
 type TokenCheck = Callable[[str, object, int], object]  # it also takes the size of the vocabulary
+
+_MARKDOWN_LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,28 @@ class Declaration:
             return members[0]
         return self.annotation
 
+    @property
+    def default_text(self) -> str:
+        """The default in Markdown. It is empty where the default is to have no value."""
+        if self.default_help:
+            return self.default_help
+        if isinstance(self.default, str):
+            return f'`"{self.default}"`'
+        if isinstance(self.default, int | float):
+            return f"`{self.default}`"
+        return ""
+
+    @property
+    def plain_help(self) -> str:
+        """The help and the default without Markdown, for `--help` and for comments."""
+        text = self.help
+        if self.default_text and self.generation_config:
+            text += f" (default: the checkpoint's, or else {self.default_text})"
+        elif self.default_text:
+            text += f" (default: {self.default_text})"
+        text = _MARKDOWN_LINK.sub(r"\1", text)
+        return text.replace("`", "").replace('"', "")
+
 
 def declare[T](
     default: T,
@@ -135,9 +160,11 @@ def declare[T](
 
 def declarations_of(cls: "type[DataclassInstance]") -> dict[str, Declaration]:
     """The declarations of a dataclass's fields, by name and in order."""
-    return {
-        each.name: replace(each.metadata["declaration"], name=each.name, annotation=each.type) for each in fields(cls)
-    }
+    declarations = {}
+    for each in fields(cls):
+        declaration = each.metadata["declaration"]
+        declarations[each.name] = replace(declaration, name=each.name, annotation=each.type)
+    return declarations
 
 
 def check_keywords(kind: str, given: Mapping[str, object], declared: Mapping[str, Declaration]) -> dict[str, Any]:

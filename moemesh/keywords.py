@@ -1,46 +1,197 @@
-"""The keyword arguments of the public calls, for editors and type checkers."""
+# Written by scripts/generate_options.py from the declarations. Do not edit it.
+"""The keyword arguments of the public calls, for editors and type checkers.
+
+The classes named `Single...` lack `n`. A call that fits one gives a single completion for each prompt.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from moemesh.type_aliases import JsonObject
 
 if TYPE_CHECKING:
+    import numpy as np
     from jax.typing import DTypeLike
 
     from moemesh.sharding import Placement
 
+type Int = int | np.integer
+type Float = float | np.floating | np.integer
+
+
+class PydanticModel(Protocol):
+    def model_json_schema(self) -> JsonObject: ...
+
 
 class LoadKeywords(TypedDict, total=False):
     revision: str | None
-    devices: int | None
-    tp: int
+    """a branch, tag or commit of a hub id (default: main)"""
+    devices: Int | None
+    """use the first N devices. On CPU they are virtual, and made if JAX has not started (default: all)"""
+    tp: Int
+    """devices that split attention, dense layers and the vocabulary. The rest are data rows (default: 1)"""
     dtype: DTypeLike
+    """the type of the weights and the cache. float32 is true float32 throughout (default: bfloat16)"""
     quantize: str | None
-    speculate: bool | int | None
-    redundant_experts: int
+    """int8 quantises the experts as they load"""
+    speculate: bool | Int | None
+    """tokens to guess at once from earlier text, for requests that do not say. True is 15 (default: off)"""
+    redundant_experts: Int
+    """spare slots in each layer, for replicas (default: 0)"""
     placement: Placement | JsonObject | str | os.PathLike[str] | None
-    max_context: int | None
-    cache_tokens: int | None
-    max_batch_tokens: int | None
-    max_sequences: int | None
-    lora_rank: int | None
+    """a Placement, a load record to plan from, or the path of either (default: checkpoint order)"""
+    max_context: Int | None
+    """most tokens in a prompt and its reply together (default: the model's, if the cache holds it)"""
+    cache_tokens: Int | None
+    """size of the paged KV cache, over all data rows. With the native CPU kernels on Linux, it takes memory only as it
+    fills (default: free GPU memory; 16,384 on CPU)"""
+    max_batch_tokens: Int | None
+    """most tokens in one step of one data row (default: 2,048; 512 on CPU)"""
+    max_sequences: Int | None
+    """most sequences running in one data row (default: 256; 64 on CPU; fewer if recurrent states would not fit)"""
+    lora_rank: Int | None
+    """room for adapters: the sum of their ranks (default: up to 64)"""
     enable_eplb: bool
-    eplb_rebalance_num_iterations: int
-    eplb_rebalance_layers_per_chunk: int
-    eplb_min_rebalancing_utilization_threshold: float
+    """rebalance experts automatically (default: False)"""
+    eplb_rebalance_num_iterations: Int
+    """steps between rebalances (default: 1000)"""
+    eplb_rebalance_layers_per_chunk: Int
+    """layers that move between two steps (default: 1)"""
+    eplb_min_rebalancing_utilization_threshold: Float
+    """an automatic rebalance is skipped above this utilisation (default: 1.0)"""
     prefix_cache: bool
+    """requests share the pages of a common prefix (default: True)"""
     tool_format: str | None
+    """how the model writes tool calls (default: from the chat template)"""
     random_weights: bool
+    """build from config.json alone (default: False)"""
     drop_page_cache: bool
+    """drop the files from the page cache after loading (default: False)"""
     storage_options: Mapping[str, object] | None
+    """passed to fsspec, for a URL, and for later reads"""
     kernels: str
+    """auto, xla, native_avx2, native_avx512_bf16 or mosaic_gpu_interpreted (default: auto)"""
     exchange: str
+    """ragged sends only the rows in use within a host, and needs GPUs (default: padded)"""
     coordinator: str | None
-    num_processes: int | None
-    process_id: int | None
+    """on many hosts, the address of process 0"""
+    num_processes: Int | None
+    """on many hosts, the number of processes"""
+    process_id: Int | None
+    """on many hosts, this process's number, from 0"""
     detect_cluster: bool
+    """take those three from Slurm, Open MPI or Kubernetes (default: False)"""
     progress: bool | None
+    """progress bars (default: on terminals and in notebooks)"""
+
+
+class ServerKeywords(TypedDict, total=False):
+    host: str
+    """the address to listen on (default: 127.0.0.1)"""
+    port: Int
+    """for HTTP. 0 lets the system choose (default: 8000)"""
+    grpc_port: Int
+    """for gRPC. 0 lets the system choose (default: 50051)"""
+    served_model_name: str | None
+    """what clients call the model (default: the name that it was loaded by)"""
+    api_key: str | None
+    """required of all calls but health checks. moemesh serve also reads $MOEMESH_API_KEY"""
+    admin_key: str | None
+    """required of calls that change the model. moemesh serve also reads $MOEMESH_ADMIN_KEY"""
+    tls_cert: str | os.PathLike[str] | None
+    """a PEM certificate chain, for both protocols"""
+    tls_key: str | os.PathLike[str] | None
+    """the certificate's private key"""
+    max_queue: Int
+    """most sequences in hand, running or waiting (default: 4096)"""
+    drain_seconds: Float
+    """how long requests may go on after SIGTERM or close (default: 30)"""
+
+
+class SingleKeywords(TypedDict, total=False):
+    max_tokens: Int | None
+    """most new tokens (default: the checkpoint's, or else 256 for a plain prompt; until the context is full for a
+    chat)"""
+    min_tokens: Int | None
+    """no end token is drawn before this many new tokens. Stop strings still apply (default: the checkpoint's, or else
+    0)"""
+    temperature: Float | None
+    """0 is greedy. It becomes 1 if it is unset and a filter is on (default: the checkpoint's, or else 0.0)"""
+    top_p: Float | None
+    """the second filter: keeps the likeliest tokens, up to this probability in all. 1 is off (default: the
+    checkpoint's, or else 1.0)"""
+    top_k: Int | None
+    """the first filter: keeps this many of the likeliest tokens. 0 or -1 is off. In every filter, tokens that tie are
+    kept or dropped together (default: the checkpoint's, or else 0)"""
+    min_p: Float | None
+    """the third filter: keeps the tokens with at least this share of the likeliest one's probability. 0 is off
+    (default: the checkpoint's, or else 0.0)"""
+    seed: Int | None
+    """the draws follow from it and the prompt, and do not depend on the request's neighbours"""
+    stop: str | Collection[str] | None
+    """up to 256 stop strings of 4,096 characters. They apply to the text, not the reasoning"""
+    stop_token_ids: Collection[Int] | None
+    """further end tokens"""
+    suppress_tokens: Collection[Int] | None
+    """ids that are never drawn. A grammar that allows nothing else overrules this and min_tokens"""
+    ignore_eos: bool | None
+    """run past the model's own end tokens (default: False)"""
+    logprobs: bool | Int | None
+    """report log-probabilities, with 0 to 20 alternatives for each token; True stands for 0. They are the model's own,
+    before any bias or filter"""
+    logit_bias: Mapping[Any, Float] | None
+    """up to 1,024 token ids, each with a number to add"""
+    presence_penalty: Float | None
+    """as OpenAI's, over generated tokens (default: 0.0)"""
+    frequency_penalty: Float | None
+    """as OpenAI's, over generated tokens (default: 0.0)"""
+    repetition_penalty: Float | None
+    """as transformers', over the prompt too (default: the checkpoint's, or else 1.0)"""
+    json_schema: Mapping[str, object] | str | PydanticModel | None
+    """a JSON Schema that the answer must follow"""
+    json_mode: bool | None
+    """the answer must be a JSON object (default: False)"""
+    regex: str | None
+    """a pattern that the answer must match"""
+    grammar: str | None
+    """a Lark or GBNF grammar that the answer must follow"""
+    adapter: str | None
+    """a loaded adapter"""
+    return_experts: bool | None
+    """report each token's experts (default: False)"""
+    speculate: bool | Int | None
+    """guess up to this many tokens at once from earlier text: 63 at most, and True stands for 15. It speeds up copying
+    and editing, and changes no output. Not for recurrent layers; idle under a grammar (default: as given to load)"""
+
+
+class SamplingKeywords(SingleKeywords, total=False):
+    n: Int | None
+    """completions of each prompt, up to 4,096 (default: 1)"""
+
+
+class SingleChatKeywords(SingleKeywords, total=False):
+    tools: Sequence[Mapping[str, object]] | None
+    """functions that the model may call, declared as for OpenAI"""
+    tool_choice: str | Mapping[str, object] | None
+    """auto, none, required, or the tool that must be called (default: auto)"""
+    parallel_tool_calls: bool | None
+    """a reply may make several calls (default: True)"""
+    reasoning_effort: str | None
+    """how much the model reasons: none, minimal, low, medium, high, xhigh, max"""
+    template_options: Mapping[str, object] | None
+    """further variables of the chat template, such as enable_thinking"""
+
+
+class ChatKeywords(SingleChatKeywords, SamplingKeywords):
+    """Of `chat` and `stream`."""
+
+
+class SingleLoadAndSamplingKeywords(LoadKeywords, SingleKeywords):
+    """Of `moemesh.generate`."""
+
+
+class LoadAndSamplingKeywords(LoadKeywords, SamplingKeywords):
+    """Of `moemesh.generate`."""

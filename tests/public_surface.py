@@ -9,8 +9,7 @@ import moemesh
 import moemesh.plot
 import moemesh.sharding
 from moemesh import cli
-from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
-from moemesh.engine.requests.options import OPTION_NAMES
+from moemesh.engine.requests.options import CHAT_OPTION_NAMES, OPTION_NAMES
 from moemesh.serve.http import admin, app
 from moemesh.serve.http.openai import completions, embeddings, responses
 from moemesh.serve.proto import moemesh_pb2

@@ -18,7 +18,7 @@ def serve(arguments: argparse.Namespace) -> None:
     arguments.model = arguments.positional_model or arguments.model
     settings: dict[str, Any] = {name: os.environ.get(f"MOEMESH_{name.upper()}") for name in ("api_key", "admin_key")}
     settings |= given(arguments, SERVE_FLAGS)
-    checked = Settings(**settings)
+    checked = Settings.from_keywords(settings)
     if not arguments.process_id and not arguments.detect_cluster:  # only process 0 listens
         checked.check_ports()
     with load_engine(arguments) as engine:

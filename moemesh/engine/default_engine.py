@@ -2,30 +2,68 @@
 
 import os
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Unpack, overload
 
 from moemesh import checks
+from moemesh.declarations import shows_keywords
 from moemesh.defaults import DEFAULT_MODEL
 from moemesh.engine.arguments import LOAD_DEFAULTS
 from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.loading.load import load
-from moemesh.engine.requests.options import OPTION_NAMES
+from moemesh.engine.requests.options import OPTIONS, UNSET_OPTIONS
+from moemesh.engine.requests.prompts import ManyPrompts, OnePrompt, Prompt
+from moemesh.engine.results import Completion
+from moemesh.keywords import LoadAndSamplingKeywords, SingleLoadAndSamplingKeywords
+
+type ModelSource = str | os.PathLike[str]
+
+
+class _Kept(NamedTuple):
+    loaded_with: dict[str, object]  # the model, and every argument of `load` that shapes the engine
+    engine: Engine
+
 
 _lock = threading.Lock()
-_kept: list[tuple[object, Engine]] = []  # at most one, with the arguments that it was loaded with
+_kept: list[_Kept] = []  # at most one
 
 
-def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Any:
+@overload
+def generate(
+    prompts: OnePrompt, model: ModelSource = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
+) -> Completion: ...
+@overload
+def generate(
+    prompts: ManyPrompts, model: ModelSource = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
+) -> list[Completion]: ...
+@overload
+def generate(
+    prompts: Prompt | Sequence[Prompt], model: ModelSource = DEFAULT_MODEL, **options: Unpack[LoadAndSamplingKeywords]
+) -> Any: ...
+@shows_keywords(LOAD_DEFAULTS | UNSET_OPTIONS)
+def generate(
+    prompts: Prompt | Sequence[Prompt], model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any
+) -> object:
     """`load(model).generate(prompts, **options)`. The arguments of `load` can be among the options."""
-    load_defaults = LOAD_DEFAULTS
-    checks.known_names("option", options, [*OPTION_NAMES, *load_defaults])
+    checks.known_names("option", options, [*OPTIONS, *LOAD_DEFAULTS])
+
     # A name that both take goes to the request, so that a new value for it loads nothing.
-    arguments = {name: options.pop(name) for name in load_defaults if name in options and name not in OPTION_NAMES}
+    request_options = {name: value for name, value in options.items() if name in OPTIONS}
+    arguments = {name: value for name, value in options.items() if name not in OPTIONS}
     source = os.fspath(model) if isinstance(model, os.PathLike) else model
-    wanted = source, load_defaults | arguments | {"progress": None}
+    wanted = {"model": source, **LOAD_DEFAULTS, **arguments}
+    del wanted["progress"]  # it changes nothing in the engine
+
     with _lock:
-        if not _kept or _kept[0][0] != wanted or core_of(_kept[0][1]).has_stopped:
+        if not _has_running_engine(wanted):
             _kept.clear()  # first, since there may not be room for two
-            _kept.append((wanted, load(model, **arguments)))
-        engine = _kept[0][1]
-    return engine.generate(prompts, **options)
+            _kept.append(_Kept(wanted, load(model, **arguments)))
+        engine = _kept[0].engine
+    return engine.generate(prompts, **request_options)
+
+
+def _has_running_engine(loaded_with: dict[str, object]) -> bool:
+    if not _kept:
+        return False
+    kept = _kept[0]
+    return kept.loaded_with == loaded_with and not core_of(kept.engine).has_stopped

@@ -3,20 +3,23 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
 from moemesh import checks
+from moemesh.declarations import shows_keywords
 from moemesh.engine.core import EngineCore
 from moemesh.engine.operations.changes import WeightSource
 from moemesh.engine.operations.rebalancer import PlacementSource
 from moemesh.engine.request_group import RequestGroup
-from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
+from moemesh.engine.requests.options import UNSET_CHAT_OPTIONS, UNSET_OPTIONS
+from moemesh.engine.requests.prompts import ManyPrompts, Messages, OnePrompt, Prompt, as_list, is_batch, is_conversation
 from moemesh.engine.results import Completion, Delta, Rebalance, Stats
 from moemesh.engine.views import POOLINGS
 from moemesh.errors import WeightsChanged
 from moemesh.files import write_json
+from moemesh.keywords import ChatKeywords, SamplingKeywords, SingleChatKeywords, SingleKeywords
 from moemesh.model.decoder import Decoder
 from moemesh.sharding.placement import Placement
 from moemesh.text.tokenizer import Tokenizer
@@ -54,7 +57,14 @@ class Engine:
         """The most tokens that a prompt and its completion can have together."""
         return self._core.facts.max_context
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
+    @overload
+    def generate(self, prompts: OnePrompt, **options: Unpack[SingleKeywords]) -> Completion: ...
+    @overload
+    def generate(self, prompts: ManyPrompts, **options: Unpack[SingleKeywords]) -> list[Completion]: ...
+    @overload  # the result's nesting depends on the value of `n`, or on an array's shape
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[SamplingKeywords]) -> Any: ...
+    @shows_keywords(UNSET_OPTIONS)
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: object) -> object:
         """Continues a prompt, which is a string or a list of token ids. docs/api.md lists the options.
 
         Returns:
@@ -65,7 +75,14 @@ class Engine:
             return self._complete(self._core.admit_prompts(given, options))
         return self._complete(self._core.admit_prompts([given], options))[0]
 
-    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[SingleChatKeywords]) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Unpack[SingleChatKeywords]) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[ChatKeywords]) -> Any: ...
+    @shows_keywords(UNSET_CHAT_OPTIONS)
+    def chat(self, messages: Messages | Sequence[Messages], **options: object) -> object:
         """Answers a conversation, or each of a list of them. Results are those of `generate`.
 
         It takes the options of `generate`, and `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort`
@@ -76,7 +93,8 @@ class Engine:
             return self._complete(self._core.admit_chats(given, options))
         return self._complete(self._core.admit_chats([given], options))[0]
 
-    def stream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> Iterator[Delta]:
+    @shows_keywords(UNSET_CHAT_OPTIONS)
+    def stream(self, prompt_or_messages: Prompt | Messages, **options: Unpack[ChatKeywords]) -> Iterator[Delta]:
         """Yields a `Delta` for each new token. Closing or dropping the iterator cancels the request."""
         given = as_list(prompt_or_messages)
         if is_conversation(given):

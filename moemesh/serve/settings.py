@@ -1,46 +1,87 @@
-"""How a server is set up, and its limits."""
+"""How a server is set up, and its limits. After a change to a declaration, run `python scripts/generate_options.py`."""
 
 import hmac
 import ipaddress
 import os
 import socket
 import ssl
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from moemesh import checks
+from moemesh.declarations import Flag, Integer, Number, check_keywords, declarations_of, declare, defaults_of
 from moemesh.errors import InputError, brief, one_line
 
 MAX_MESSAGE_BYTES = 32 * 2**20  # a million tokens, as text or as ids, with room to spare
 LARGE_MESSAGE_BYTES = 2**16  # a larger one is read off the event loop
 MAX_N = 128
+MAX_PORT = 65535
+
+
+class TlsFiles(NamedTuple):
+    certificate: Path
+    key: Path
+
+
+def _check_host(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be an address or a name, not {brief(value)}")
+    return value
+
+
+def _check_key(name: str, value: object) -> object:
+    """An empty key is most often a variable that was not set, and must not leave the server open."""
+    is_printable = isinstance(value, str) and all("!" <= letter <= "~" for letter in value)
+    if not is_printable or not value:
+        raise InputError(f"{name} must be printable ASCII without spaces, and not empty")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host: str = "127.0.0.1"
-    port: int = 8000  # 0 lets the system choose
-    grpc_port: int = 50051
-    served_model_name: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    tls_cert: str | os.PathLike[str] | None = None
-    tls_key: str | os.PathLike[str] | None = None
-    max_queue: int = 4096  # sequences, running ones included
-    drain_seconds: float = 30
+    """The keywords of `Server`, which are the flags of `moemesh serve`. `from_keywords` checks a caller's."""
+
+    host: str = declare("127.0.0.1", "the address to listen on", check=_check_host, flag=Flag())
+    port: int = declare(8000, "for HTTP. 0 lets the system choose", check=Integer(0, MAX_PORT), flag=Flag())
+    grpc_port: int = declare(50051, "for gRPC. 0 lets the system choose", check=Integer(0, MAX_PORT), flag=Flag())
+    served_model_name: str | None = declare(
+        None, "what clients call the model", default_help="the name that it was loaded by", flag=Flag("NAME")
+    )
+    api_key: str | None = declare(
+        None,
+        "required of all calls but health checks. `moemesh serve` also reads `$MOEMESH_API_KEY`",
+        check=_check_key,
+        flag=Flag("KEY"),
+        is_secret=True,
+    )
+    admin_key: str | None = declare(
+        None,
+        "required of calls that change the model. `moemesh serve` also reads `$MOEMESH_ADMIN_KEY`",
+        check=_check_key,
+        flag=Flag("KEY"),
+        is_secret=True,
+    )
+    tls_cert: str | os.PathLike[str] | None = declare(
+        None, "a PEM certificate chain, for both protocols", flag=Flag("FILE")
+    )
+    tls_key: str | os.PathLike[str] | None = declare(None, "the certificate's private key", flag=Flag("FILE"))
+    max_queue: int = declare(4096, "most sequences in hand, running or waiting", check=Integer(1), flag=Flag())
+    drain_seconds: float = declare(
+        30, "how long requests may go on after SIGTERM or `close`", check=Number(0, 86400), flag=Flag()
+    )
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, object]) -> Self:
+        return cls(**check_keywords("setting", given, SETTINGS))
 
     def __post_init__(self) -> None:
-        if not isinstance(self.host, str) or not self.host:
-            raise InputError(f"host must be an address or a name, not {brief(self.host)}")
-        if checks.integer("port", self.port, 0, 65535) == checks.integer("grpc_port", self.grpc_port, 0, 65535) != 0:
+        """Checks the settings that depend on each other."""
+        if self.port != 0 and self.port == self.grpc_port:
             raise InputError(f"port and grpc_port are both {self.port}; they must differ")
-        checks.integer("max_queue", self.max_queue, 1)
-        checks.number("drain_seconds", self.drain_seconds, 0, 86400)
-        _check_key("api_key", self.api_key)
-        _check_key("admin_key", self.admin_key)
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InputError("tls_cert and tls_key go together")
-        self.tls_context()
+        self.tls_context()  # refuses files that cannot be used
 
     @property
     def is_loopback(self) -> bool:
@@ -53,24 +94,28 @@ class Settings:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
     def tls_context(self) -> ssl.SSLContext | None:
-        if not (files := self.tls_files()):
+        files = self.tls_files()
+        if files is None:
             return None
+
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            context.load_cert_chain(*files, password="")  # or OpenSSL would ask for one at the terminal
+            # Without a password, OpenSSL would ask for one at the terminal.
+            context.load_cert_chain(files.certificate, files.key, password="")
         except OSError as error:
             raise InputError(
-                f"{files[0]} and {files[1]} must be a PEM certificate and its unencrypted key: {one_line(error)}"
+                f"{files.certificate} and {files.key} must be a PEM certificate and its unencrypted key: "
+                f"{one_line(error)}"
             ) from None
         return context
 
-    def tls_files(self) -> tuple[Path, Path] | None:
+    def tls_files(self) -> TlsFiles | None:
         if self.tls_cert is None or self.tls_key is None:
             return None
-        return Path(self.tls_cert).expanduser(), Path(self.tls_key).expanduser()
+        return TlsFiles(Path(self.tls_cert).expanduser(), Path(self.tls_key).expanduser())
 
     def check_ports(self) -> None:
-        """For before a model is loaded, which can take long."""
+        """Refuses ports that cannot be listened on. Call it before loading a model, which can take long."""
         for port in (self.port, self.grpc_port):
             try:
                 family, *_, address = socket.getaddrinfo(self.host, port, type=socket.SOCK_STREAM)[0]
@@ -79,13 +124,15 @@ class Settings:
                 raise InputError(f"cannot listen on {self.address(port)}: {one_line(error)}") from None
 
 
+SETTINGS = declarations_of(Settings)
+SETTING_DEFAULTS = defaults_of(SETTINGS)
+
+
 def bears_key(authorization: str | None, key: str | None) -> bool:
-    scheme, _, given = (authorization or "").partition(" ")
-    is_equal = hmac.compare_digest(given.strip().encode(errors="replace"), (key or "").encode())
-    return key is not None and scheme.lower() == "bearer" and is_equal
-
-
-def _check_key(name: str, key: object) -> None:
-    # An empty key is most often a variable that was not set, and must not leave the server open.
-    if key is not None and not (isinstance(key, str) and key and all("!" <= letter <= "~" for letter in key)):
-        raise InputError(f"{name} must be printable ASCII without spaces, and not empty")
+    """Whether an Authorization header is "Bearer KEY". The comparison takes constant time."""
+    if key is None or authorization is None:
+        return False
+    scheme, _, token = authorization.partition(" ")
+    token_bytes = token.strip().encode(errors="replace")
+    is_equal = hmac.compare_digest(token_bytes, key.encode())
+    return scheme.lower() == "bearer" and is_equal

@@ -1,18 +1,17 @@
 """Turns what a caller asks for into checked requests. It runs on the caller's thread, so a slow one delays nobody."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from moemesh import checks
 from moemesh.engine.requests.banned_tokens import Bans
-from moemesh.engine.requests.options import NO_SPECULATION, Options, resolve_options
+from moemesh.engine.requests.options import CHAT_OPTION_NAMES, NO_SPECULATION, ChatOptions, Options, resolve_options
 from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
-from moemesh.text.chat.base import EFFORTS, require_chat_format
+from moemesh.text.chat.base import require_chat_format
 from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.length import check_characters
 from moemesh.text.streaming.stream import TextStream
@@ -22,20 +21,6 @@ from moemesh.text.tools.declarations import Tools, read_tools, strict_names
 
 CONTINUATION_TOKENS = 256  # a reply ends by itself, but a plain continuation need not
 _PROMPT_END = 16  # tokens; enough to show whether a prompt has opened the reasoning
-
-
-@dataclass(frozen=True)
-class ChatOptions:
-    """The options that only a conversation has."""
-
-    tools: Any = None
-    tool_choice: Any = None
-    parallel_tool_calls: Any = None
-    reasoning_effort: Any = None
-    template_options: Any = None
-
-
-CHAT_OPTION_NAMES = tuple(option.name for option in fields(ChatOptions))
 
 
 @dataclass(frozen=True)
@@ -64,27 +49,22 @@ class Admission:
         self, conversations: Sequence[Any], given: Mapping[str, Any], *, is_streamed: bool = False
     ) -> list[Generation]:
         """`n` generations for each conversation."""
-        chat = ChatOptions(*map(given.get, CHAT_OPTION_NAMES))
         options = self._options(given, {})
         processor = self.prompts.need_processor("chat")
         chat_format = require_chat_format(processor.chat_format)
+        chat = ChatOptions.from_keywords(given)
         if chat.tool_choice != "none":  # before their schemas are read
             check_characters(chat.tools, self.prompts.max_context)
         choice, tools = choose_tools(read_tools(chat.tools), chat.tool_choice)
-        many_calls = chat.parallel_tool_calls is None or checks.flag("parallel_tool_calls", chat.parallel_tool_calls)
         must_call = choice in ("required", "named")
         answer = replace(
             _answer_of(options),
             must_call=must_call,
-            many_calls=many_calls and choice != "named",
+            many_calls=chat.parallel_tool_calls and choice != "named",
             strict_tools=strict_names(chat.tools).intersection(tools),
         )
         if tools:
             processor.report_guessed_format()
-        if not isinstance(chat.template_options, Mapping | None):
-            raise InputError(f"template_options must be a dict, not {brief(chat.template_options)}")
-        if chat.reasoning_effort is not None:
-            checks.choice("reasoning_effort", chat.reasoning_effort, EFFORTS)
         variables = chat_format.options_for(chat.reasoning_effort, must_call, answer.json_schema)
         variables |= chat.template_options or {}
         encoded = [self.prompts.encode_chat(c, chat.tools if tools else None, variables) for c in conversations]

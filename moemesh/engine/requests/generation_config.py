@@ -7,7 +7,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.convert.model_files import ModelFiles
-from moemesh.engine.requests.options import MAX_TOKEN_ID, check_options
+from moemesh.engine.requests.options import ANY_VOCAB_SIZE, check_options
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.model.config import Config
 from moemesh.text.tokenizer import Tokenizer
@@ -103,7 +103,7 @@ def _read_options(given: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     for key, name in _OPTIONS.items():
         try:
-            defaults |= check_options({name: given.get(key)}, MAX_TOKEN_ID + 1)
+            defaults |= check_options({name: given.get(key)}, ANY_VOCAB_SIZE)
         except InputError as error:
             raise error if key == name else InputError(f"{key}: {error}") from None
     if "do_sample" in given:

@@ -1,152 +1,276 @@
-"""The options of one request, checked and completed from the checkpoint's defaults."""
+"""The options of one request: their declarations, and how they are checked and completed from the model's defaults.
+
+To add a sampling option, declare it in `Options` and run `python scripts/generate_options.py`. It is then a keyword in
+Python, a flag, an HTTP field and a gRPC field. `sampling_settings.py` carries its value to the sampler.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, Self
 
 from moemesh import checks
-from moemesh.engine.arguments import check_speculate
-from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.grammars.schemas import Schema, check_size, read_schema
-from moemesh.text.values import check_text
+from moemesh.declarations import Flag, Integer, Number, OneOf, check_keywords, declarations_of, declare
+from moemesh.engine.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, check_speculate
+from moemesh.engine.requests.option_checks import (
+    LogitBias,
+    Logprobs,
+    StopStrings,
+    TokenIds,
+    check_dict,
+    check_limited_text,
+    check_top_k,
+)
+from moemesh.errors import InputError
+from moemesh.text.chat.base import EFFORTS
+from moemesh.text.grammars.schemas import Schema, read_schema
 
 MAX_N = 4096
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+ANY_VOCAB_SIZE = 2**31  # for checking options where the model is not known
 NO_SPECULATION = "speculate needs a model with attention alone; this one has recurrent layers"
-_FORMS = ("json_schema", "json_mode", "regex", "grammar")
-MAX_TOKEN_ID = 2**31 - 1
-MAX_LISTED_TOKENS = 2**20
+_STRUCTURED_OUTPUTS = ("json_schema", "json_mode", "regex", "grammar")
 
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int | None = None  # None: until the context is full
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    suppress_tokens: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    json_schema: Schema | None = None
-    json_mode: bool = False
-    regex: str | None = None
-    grammar: str | None = None
-    adapter: str | None = None
-    return_experts: bool = False
-    speculate: int = 0  # the most tokens to guess at once
+    """The checked options of a request, which vLLM calls `SamplingParams`. `resolve_options` makes them."""
+
+    max_tokens: int | None = declare(
+        None,
+        "most new tokens",
+        default_help="256 for a plain prompt; until the context is full for a chat",
+        check=Integer(1),
+        flag=Flag(),
+        proto=1,
+        sglang="max_new_tokens",
+        generation_config="max_new_tokens",
+    )
+    min_tokens: int = declare(
+        0,
+        "no end token is drawn before this many new tokens. Stop strings still apply",
+        check=Integer(0),
+        flag=Flag(),
+        proto=23,
+        sglang="min_new_tokens",
+        generation_config="min_new_tokens",
+    )
+    temperature: float = declare(
+        0.0,
+        "0 is greedy. It becomes 1 if it is unset and a filter is on",
+        check=Number(0, 1e6),
+        flag=Flag(),
+        proto=2,
+        generation_config="temperature",
+    )
+    top_p: float = declare(
+        1.0,
+        "the second filter: keeps the likeliest tokens, up to this probability in all. 1 is off",
+        check=Number(0, 1, above=True),
+        flag=Flag(),
+        proto=3,
+        generation_config="top_p",
+    )
+    top_k: int = declare(
+        0,
+        "the first filter: keeps this many of the likeliest tokens. 0 or -1 is off. "
+        "In every filter, tokens that tie are kept or dropped together",
+        check=check_top_k,
+        flag=Flag(),
+        proto=4,
+        generation_config="top_k",
+    )
+    min_p: float = declare(
+        0.0,
+        "the third filter: keeps the tokens with at least this share of the likeliest one's probability. 0 is off",
+        check=Number(0, 1),
+        flag=Flag(),
+        proto=5,
+        generation_config="min_p",
+    )
+    seed: int | None = declare(
+        None,
+        "the draws follow from it and the prompt, and do not depend on the request's neighbours",
+        check=Integer(0, 2**64 - 1),
+        flag=Flag(),
+        proto=6,
+    )
+    n: int = declare(1, f"completions of each prompt, up to {MAX_N:,}", check=Integer(1, MAX_N), proto=7)
+    stop: tuple[str, ...] = declare(
+        (),
+        f"up to {MAX_STOPS} stop strings of {MAX_STOP_LENGTH:,} characters. They apply to the text, not the reasoning",
+        check=StopStrings(MAX_STOPS, MAX_STOP_LENGTH),
+        accepts="str | Collection[str]",
+        flag=Flag("TEXT"),
+        proto=8,
+        generation_config="stop_strings",
+    )
+    stop_token_ids: frozenset[int] = declare(
+        frozenset(),
+        "further end tokens",
+        token_check=TokenIds("a stop token id"),
+        accepts="Collection[int]",
+        proto=9,
+    )
+    suppress_tokens: frozenset[int] = declare(
+        frozenset(),
+        "ids that are never drawn. A grammar that allows nothing else overrules this and `min_tokens`",
+        token_check=TokenIds("a token id in suppress_tokens"),
+        accepts="Collection[int]",
+        proto=24,
+        generation_config="suppress_tokens",
+    )
+    ignore_eos: bool = declare(False, "run past the model's own end tokens", check=checks.flag, flag=Flag(), proto=10)
+    logprobs: int | None = declare(
+        None,
+        f"report log-probabilities, with 0 to {MAX_LOGPROBS} alternatives for each token; `True` stands for 0. "
+        "They are the model's own, before any bias or filter",
+        check=Logprobs(MAX_LOGPROBS),
+        accepts="bool | int",
+        proto=11,
+    )
+    logit_bias: Mapping[int, float] = declare(
+        MappingProxyType({}),
+        f"up to {MAX_LOGIT_BIASES:,} token ids, each with a number to add",
+        token_check=LogitBias(MAX_LOGIT_BIASES),
+        accepts="Mapping[Any, float]",  # the keys may be numbers or, as in JSON, strings
+        proto=12,
+    )
+    presence_penalty: float = declare(
+        0.0, "as OpenAI's, over generated tokens", check=Number(-100, 100), flag=Flag(), proto=13
+    )
+    frequency_penalty: float = declare(
+        0.0, "as OpenAI's, over generated tokens", check=Number(-100, 100), flag=Flag(), proto=14
+    )
+    repetition_penalty: float = declare(
+        1.0,
+        "as transformers', over the prompt too",
+        check=Number(1e-3, 1e3),
+        flag=Flag(),
+        proto=15,
+        generation_config="repetition_penalty",
+    )
+    json_schema: Schema | None = declare(
+        None,
+        "a [JSON Schema](structured.md) that the answer must follow",
+        check=read_schema,
+        accepts="Mapping[str, object] | str | PydanticModel",
+        flag=Flag("JSON"),
+        proto=16,
+    )
+    json_mode: bool = declare(
+        False, "the answer must be a [JSON object](structured.md)", check=checks.flag, flag=Flag(), proto=17
+    )
+    regex: str | None = declare(
+        None, "a [pattern](structured.md) that the answer must match", check=check_limited_text, flag=Flag(), proto=18
+    )
+    grammar: str | None = declare(
+        None,
+        "a [Lark or GBNF grammar](structured.md) that the answer must follow",
+        check=check_limited_text,
+        flag=Flag("TEXT"),
+        proto=19,
+        sglang="ebnf_grammar",
+    )
+    adapter: str | None = declare(None, "a loaded [adapter](live.md#adapters)", check=check_limited_text, proto=20)
+    return_experts: bool = declare(
+        False, "report [each token's experts](live.md#expert-load)", check=checks.flag, proto=21
+    )
+    speculate: int = declare(
+        0,
+        f"guess up to this many tokens at once from earlier text: {MAX_DRAFT_TOKENS} at most, "
+        f"and `True` stands for {DEFAULT_DRAFT_TOKENS}. "
+        "It speeds up copying and editing, and changes no output. Not for recurrent layers; idle under a grammar",
+        default_help="as given to `load`",
+        check=check_speculate,
+        accepts="bool | int",
+        proto=22,
+    )
 
 
-OPTION_NAMES = tuple(option.name for option in fields(Options))
+@dataclass(frozen=True)
+class ChatOptions:
+    """The options that only a conversation has. `tools` and `tool_choice` are checked together, when they are read."""
+
+    tools: Sequence[Mapping[str, object]] | None = declare(
+        None, "[functions that the model may call](structured.md#tool-calls), declared as for OpenAI"
+    )
+    tool_choice: str | Mapping[str, object] | None = declare(
+        None, '`"auto"`, `"none"`, `"required"`, or the tool that must be called', default_help='`"auto"`'
+    )
+    parallel_tool_calls: bool = declare(True, "a reply may make several calls", check=checks.flag, proto=7)
+    reasoning_effort: str | None = declare(
+        None,
+        f"[how much the model reasons](structured.md#reasoning): {', '.join(EFFORTS)}",
+        check=OneOf(EFFORTS),
+        proto=8,
+    )
+    template_options: Mapping[str, object] | None = declare(
+        None,
+        "further [variables of the chat template](chat.md#template-options), such as `enable_thinking`",
+        check=check_dict,
+        proto=9,
+    )
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, object]) -> Self:
+        """Picks the chat's options out of all of a request's, and checks them. None counts as unset."""
+        own = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
+        return cls(**check_keywords("option", own, CHAT_OPTIONS))
 
 
-def resolve_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
-    """An option that is None counts as unset."""
-    chosen = check_options(given, vocab_size)
-    forms = [name for name in _FORMS if chosen.get(name, False) is not False]
-    if len(forms) > 1:
-        raise InputError(f"{' and '.join(forms)} cannot go together")
-    if "temperature" not in chosen and not defaults.get("temperature") and _has_filter(chosen, vocab_size):
-        chosen["temperature"] = 1.0  # a filter would do nothing to greedy decoding
-    if chosen.get("ignore_eos") or "json_schema" in forms or "json_mode" in forms:
-        chosen.setdefault("stop", ())  # the checkpoint's stop strings would cut a timed run or the JSON short
-    settings = {**defaults, **chosen}
-    least = settings.get("min_tokens", 0)
-    most = settings.get("max_tokens")
-    if most is not None and least > most:
-        if "max_tokens" not in chosen:
-            settings["max_tokens"] = least
-        elif "min_tokens" in chosen:
-            raise InputError(f"min_tokens ({least}) is above max_tokens ({most})")
-    return Options(**settings)
+OPTIONS = declarations_of(Options)
+CHAT_OPTIONS = declarations_of(ChatOptions)
+OPTION_NAMES = tuple(OPTIONS)
+CHAT_OPTION_NAMES = tuple(CHAT_OPTIONS)
+# What signatures show. Every option is unset by default, since the checkpoint or `load` may decide its value.
+UNSET_OPTIONS = dict.fromkeys(OPTIONS)
+UNSET_CHAT_OPTIONS = dict.fromkeys(OPTIONS | CHAT_OPTIONS)
 
 
-def check_options(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    checks.known_names("option", given, OPTION_NAMES)
-    return {name: _check(name, value, vocab_size) for name, value in given.items() if value is not None}
+def check_options(given: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
+    """Checks each option alone, and returns the values as `Options` holds them. Those that are None are left out."""
+    checks.known_names("option", given, OPTIONS)
+
+    checked = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        declaration = OPTIONS[name]
+        if declaration.token_check:
+            value = declaration.token_check(name, value, vocab_size)
+        elif declaration.check:
+            value = declaration.check(name, value)
+        checked[name] = value
+    return checked
 
 
-def _has_filter(chosen: Mapping[str, Any], vocab_size: int) -> bool:
-    """Whether any of them can drop a token."""
-    return chosen.get("top_p", 1) < 1 or 0 < chosen.get("top_k", 0) < vocab_size or chosen.get("min_p", 0) > 0
+def resolve_options(given: Mapping[str, object], defaults: Mapping[str, object], vocab_size: int) -> Options:
+    """Checks a caller's options, and takes the unset ones from `defaults`, which are already checked."""
+    checked = check_options(given, vocab_size)
+    structured = [name for name in _STRUCTURED_OUTPUTS if checked.get(name, False) is not False]
+    if len(structured) > 1:
+        raise InputError(f"{' and '.join(structured)} cannot go together")
+
+    is_greedy_by_default = "temperature" not in checked and not defaults.get("temperature")
+    if is_greedy_by_default and _has_filter(checked, vocab_size):
+        checked["temperature"] = 1.0  # a filter would do nothing to greedy decoding
+    if checked.get("ignore_eos") or "json_schema" in structured or "json_mode" in structured:
+        checked.setdefault("stop", ())  # the checkpoint's stop strings would cut a timed run or the JSON short
+
+    options = Options(**{**defaults, **checked})
+    if options.max_tokens is None or options.min_tokens <= options.max_tokens:
+        return options
+    if "max_tokens" not in checked:
+        return replace(options, max_tokens=options.min_tokens)  # a default gives way
+    if "min_tokens" in checked:
+        raise InputError(f"min_tokens ({options.min_tokens}) is above max_tokens ({options.max_tokens})")
+    return options
 
 
-def _check(name: str, value: Any, vocab_size: int) -> Any:
-    match name:
-        case "max_tokens":
-            return checks.integer(name, value, 1)
-        case "min_tokens":
-            return checks.integer(name, value, 0)
-        case "temperature":
-            return checks.number(name, value, 0, 1e6)
-        case "top_p":
-            return checks.number(name, value, 0, 1, above=True)
-        case "top_k":
-            return max(checks.integer(name, value, -1), 0)  # other engines spell "off" as -1
-        case "min_p":
-            return checks.number(name, value, 0, 1)
-        case "seed":
-            return checks.integer(name, value, 0, 2**64 - 1)
-        case "n":
-            return checks.integer(name, value, 1, MAX_N)
-        case "stop":
-            return tuple(map(_check_stop, _items(name, [value] if isinstance(value, str) else value, MAX_STOPS)))
-        case "stop_token_ids" | "suppress_tokens":
-            what = "a stop token id" if name == "stop_token_ids" else "a token id in suppress_tokens"
-            tokens = _items(name, value, MAX_LISTED_TOKENS)
-            return frozenset(checks.integer(what, token, 0, vocab_size - 1) for token in tokens)
-        case "json_schema":
-            return read_schema(name, value)
-        case "regex" | "grammar" | "adapter":
-            return check_size(name, check_text(name, value))
-        case "ignore_eos" | "json_mode" | "return_experts":
-            return checks.flag(name, value)
-        case "logprobs":
-            return (0 if value else None) if isinstance(value, bool) else checks.integer(name, value, 0, MAX_LOGPROBS)
-        case "speculate":
-            return check_speculate(name, value)
-        case "logit_bias":
-            return _check_logit_bias(value, vocab_size)
-        case "repetition_penalty":
-            return checks.number(name, value, 1e-3, 1e3)
-        case _:
-            return checks.number(name, value, -100, 100)
-
-
-def _items(name: str, value: Any, limit: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple | set | frozenset | range):
-        raise InputError(f"{name} must be a list, not {brief(value)}")
-    if len(value) > limit:
-        raise LimitError(f"{name} may have {limit} items at most, not {len(value)}")
-    return list(value)
-
-
-def _check_stop(stop: Any) -> str:
-    if not 0 < len(check_text("a stop string", stop)) <= MAX_STOP_LENGTH:
-        raise (LimitError if stop else InputError)(
-            f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}"
-        )
-    return stop
-
-
-def _check_logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
-    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
-        raise InputError(f"logit_bias must map at most {MAX_LOGIT_BIASES} token ids to numbers, not {brief(biases)}")
-
-    def token_id(key: Any) -> int:
-        is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 12
-        return checks.integer("a token id in logit_bias", int(key) if is_json_key else key, 0, vocab_size - 1)
-
-    return {token_id(key): checks.number(f"logit_bias[{key}]", bias, -1e9, 1e9) for key, bias in biases.items()}
+def _has_filter(checked: Mapping[str, float], vocab_size: int) -> bool:
+    """Whether top-p, top-k or min-p can drop a token."""
+    return checked.get("top_p", 1) < 1 or 0 < checked.get("top_k", 0) < vocab_size or checked.get("min_p", 0) > 0

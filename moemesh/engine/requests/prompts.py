@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeGuard
 
 import numpy as np
 
@@ -12,27 +12,50 @@ from moemesh.text.length import too_long
 from moemesh.text.processor import TextProcessor
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tokenizers.base import TokenizerBackend
+from moemesh.type_aliases import Json
 
-type Prompt = str | Sequence[int] | np.ndarray
-type Messages = Sequence[Mapping[str, Any]]
-
-
-def as_list(value: Any) -> Any:
-    """Arrays and tuples as lists; anything else as it is."""
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple | range) else value
+_RESERVED_TEMPLATE_OPTIONS = {"self", "messages", "tools", "token_limit"}  # `encode_chat` has arguments of these names
 
 
-def is_batch(prompts: Any) -> bool:
-    """Whether a list holds prompts, and not token ids."""
-    return isinstance(prompts, list) and bool(prompts) and isinstance(as_list(prompts[0]), str | list)
+class Array(Protocol):
+    """An array of NumPy, JAX or another library."""
+
+    def tolist(self) -> object: ...
 
 
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+type OnePrompt = str | Sequence[int | np.integer]
+type Prompt = OnePrompt | Array  # a type checker cannot tell whether an array holds one prompt or many
+type ManyPrompts = list[str] | list[list[int]]  # not `Sequence[str]`, which a single string is too
+type Messages = Sequence[Mapping[str, Json]]
+
+
+def as_list(value: object) -> object:
+    """Turns an array, a tuple or a range into a list. Anything else is returned as it is."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value
+
+
+def is_batch(prompts: object) -> TypeGuard[list[object]]:
+    """Whether this is a list of prompts, as opposed to one prompt's text or token ids."""
+    if not isinstance(prompts, list) or not prompts:
+        return False
+    return isinstance(as_list(prompts[0]), str | list)
+
+
+def is_conversation(value: object) -> bool:
+    """Whether this is a list of messages."""
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], Mapping)
 
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """Encodes prompts and conversations for one model, and refuses those that do not fit its context."""
+
     processor: TextProcessor | None  # None for a checkpoint without a tokenizer
     vocab_size: int
     max_context: int
@@ -45,33 +68,44 @@ class PromptEncoder:
     def tokenizer_backend(self) -> TokenizerBackend | None:
         return self.processor.backend if self.processor else None
 
-    def encode(self, prompt: Any, *, new_tokens: int = 1) -> list[int]:
-        """A string or token ids, which must leave room for `new_tokens` more."""
-        if isinstance(prompt, str):
-            prompt = self.need_tokenizer("a text prompt").encode(prompt, token_limit=self.max_context) if prompt else []
-        prompt = as_list(prompt)
-        if not isinstance(prompt, list) or is_conversation(prompt):
-            raise InputError(f"a prompt is a string or a list of token ids (messages go to chat), not {brief(prompt)}")
-        if not prompt:
+    def encode(self, prompt: object, *, new_tokens: int = 1) -> list[int]:
+        """Returns the checked token ids of a string or a list. They must leave room for `new_tokens` more."""
+        tokens = self._encode_text(prompt) if isinstance(prompt, str) else as_list(prompt)
+        if not isinstance(tokens, list) or is_conversation(tokens):
+            raise InputError(f"a prompt is a string or a list of token ids (messages go to chat), not {brief(tokens)}")
+        if not tokens:
             raise InputError("the prompt is empty; it needs at least one token")
-        if len(prompt) + new_tokens > self.max_context:
-            raise too_long(f"{len(prompt)} tokens", self.max_context)
-        if all(type(token) is int for token in prompt) and min(prompt) >= 0 and max(prompt) < self.vocab_size:
-            return list(prompt)
-        return [checks.integer("a token id", as_list(token), 0, self.vocab_size - 1) for token in prompt]
+        if len(tokens) + new_tokens > self.max_context:
+            raise too_long(f"{len(tokens)} tokens", self.max_context)
 
-    def encode_chat(self, messages: Any, tools: Any, template_options: Mapping[str, Any]) -> list[int]:
+        # The usual prompt passes this quick test, and needs no check of each token.
+        are_plain_integers = all(type(token) is int for token in tokens)
+        if are_plain_integers and min(tokens) >= 0 and max(tokens) < self.vocab_size:
+            return list(tokens)
+        return [checks.integer("a token id", as_list(token), 0, self.vocab_size - 1) for token in tokens]
+
+    def encode_chat(self, messages: Json, tools: Json, template_options: Mapping[str, Json]) -> list[int]:
+        """Applies the chat template, which checks the messages, and returns the checked token ids."""
         if not all(isinstance(name, str) for name in template_options):
             raise InputError(f"the names in template_options must be strings, not {brief(list(template_options))}")
-        if taken := template_options.keys() & {"self", "messages", "tools", "token_limit"}:
-            raise InputError(f"template_options cannot set {min(taken)!r}")
+        reserved = template_options.keys() & _RESERVED_TEMPLATE_OPTIONS
+        if reserved:
+            raise InputError(f"template_options cannot set {min(reserved)!r}")
+
         tokenizer = self.need_tokenizer("chat")
-        return self.encode(tokenizer.encode_chat(messages, tools, self.max_context, **template_options))
+        tokens = tokenizer.encode_chat(messages, tools, self.max_context, **template_options)
+        return self.encode(tokens)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
+        """Returns the tokenizer, or refuses `purpose` if the checkpoint has none."""
         return self.need_processor(purpose).tokenizer
 
     def need_processor(self, purpose: str) -> TextProcessor:
         if self.processor is None:
             raise InputError(f"{purpose} needs a tokenizer, and this checkpoint has none; use token ids")
         return self.processor
+
+    def _encode_text(self, text: str) -> list[int]:
+        if not text:
+            return []
+        return self.need_tokenizer("a text prompt").encode(text, token_limit=self.max_context)

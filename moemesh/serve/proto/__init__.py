@@ -1,1 +1,1 @@
-"""moemesh.proto, and the module that protoc makes of it. docs/development.md has the command."""
+"""moemesh.proto, and the module that protoc makes of it. scripts/generate_options.py remakes that."""

@@ -4,28 +4,50 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import grpc
 import numpy as np
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from moemesh import checks
-from moemesh.convert.safetensors import DTYPES
-from moemesh.engine.requests.prompts import Messages, Prompt, as_list, is_batch, is_conversation
-from moemesh.engine.results import Delta, Rebalance
-from moemesh.errors import InputError, MoemeshError, brief
-from moemesh.files import read_json_object, write_json
+from moemesh.declarations import shows_keywords
+from moemesh.engine.requests.options import UNSET_CHAT_OPTIONS, UNSET_OPTIONS
+from moemesh.engine.requests.prompts import ManyPrompts, Messages, OnePrompt, Prompt, as_list, is_batch, is_conversation
+from moemesh.engine.results import Completion, Delta, Rebalance
+from moemesh.errors import InputError, MoemeshError
+from moemesh.files import write_json
+from moemesh.keywords import ChatKeywords, SamplingKeywords, SingleChatKeywords, SingleKeywords
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.serve.rpc import messages as wire
-from moemesh.text.answer import choose_tools
-from moemesh.text.tools.declarations import read_tools
-from moemesh.text.values import check_text, map_strings
+from moemesh.serve.rpc.client_requests import chat_request, generate_request, rebalance_request, tensor_parts
+from moemesh.serve.rpc.messages import kind_of, read_completion, read_delta, read_table, write_prompt
+from moemesh.text.values import check_text
+from moemesh.type_aliases import JsonObject
 
-PART_BYTES = 2**22
+type _Request = Message | Iterator[Message]
+
 _SERVICE = proto.DESCRIPTOR.services_by_name["Moemesh"]
+
+
+class _CallKeywords(TypedDict, total=False):
+    """What the client's calls take besides the engine's options. The four below join the two for the overloads."""
+
+    timeout: float | None
+    request_id: str | None
+
+
+class _Single(SingleKeywords, _CallKeywords): ...
+
+
+class _Sampling(SamplingKeywords, _CallKeywords): ...
+
+
+class _SingleChat(SingleChatKeywords, _CallKeywords): ...
+
+
+class _Chat(ChatKeywords, _CallKeywords): ...
 
 
 class RpcError(MoemeshError):
@@ -42,6 +64,8 @@ class _RefusedInput(RpcError, InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """What a server says of its model."""
+
     name: str
     model_type: str
     max_context: int
@@ -70,30 +94,70 @@ class Client:
     ) -> None:
         options = [("grpc.max_receive_message_length", -1)]
         if tls:
-            credentials = grpc.ssl_channel_credentials(None if tls is True else _read_certificate(tls))
+            certificate = None if tls is True else _read_certificate(tls)
+            credentials = grpc.ssl_channel_credentials(certificate)
             self._channel = grpc.secure_channel(address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(address, options)
         self._address = address
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Any) -> Any:
-        is_many = is_batch(prompts := as_list(prompts))
-        return self._complete(
-            "Generate", _generate_request(prompts if is_many else [prompts], **options), is_many, timeout
-        )
+    @overload
+    def generate(self, prompts: OnePrompt, **options: Unpack[_Single]) -> Completion: ...
+    @overload
+    def generate(self, prompts: ManyPrompts, **options: Unpack[_Single]) -> list[Completion]: ...
+    @overload
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[_Sampling]) -> Any: ...
+    @shows_keywords(UNSET_OPTIONS)
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        request_id: str | None = "",
+        **options: object,
+    ) -> object:
+        """Continues a prompt, or each of a list of them, as `Engine.generate` does."""
+        given = as_list(prompts)
+        if is_batch(given):
+            return self._complete("Generate", generate_request(given, options, request_id), timeout)
+        return self._complete("Generate", generate_request([given], options, request_id), timeout)[0]
 
-    def chat(self, messages: Messages | Sequence[Messages], *, timeout: float | None = None, **options: Any) -> Any:
-        is_many = is_batch(messages := as_list(messages)) and not isinstance(messages[0], str)
-        return self._complete("Chat", _chat_request(messages if is_many else [messages], **options), is_many, timeout)
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[_SingleChat]) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Unpack[_SingleChat]) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[_Chat]) -> Any: ...
+    @shows_keywords(UNSET_CHAT_OPTIONS)
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        timeout: float | None = None,
+        request_id: str | None = "",
+        **options: object,
+    ) -> object:
+        """Answers a conversation, or each of a list of them, as `Engine.chat` does."""
+        given = as_list(messages)
+        if is_batch(given) and not isinstance(given[0], str):
+            return self._complete("Chat", chat_request(given, options, request_id), timeout)
+        return self._complete("Chat", chat_request([given], options, request_id), timeout)[0]
 
+    @shows_keywords(UNSET_CHAT_OPTIONS)
     def stream(
-        self, prompt_or_messages: Prompt | Messages, *, timeout: float | None = None, **options: Any
+        self,
+        prompt_or_messages: Prompt | Messages,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = "",
+        **options: Unpack[ChatKeywords],
     ) -> Iterator[Delta]:
-        """Closing or dropping the iterator cancels the request."""
-        if is_conversation(given := as_list(prompt_or_messages)):
-            return self._deltas("ChatStream", _chat_request([given], **options), timeout)
-        return self._deltas("GenerateStream", _generate_request([given], **options), timeout)
+        """Yields a `Delta` for each new token. Closing or dropping the iterator cancels the request."""
+        given = as_list(prompt_or_messages)
+        if is_conversation(given):
+            return self._deltas("ChatStream", chat_request([given], options, request_id), timeout)
+        return self._deltas("GenerateStream", generate_request([given], options, request_id), timeout)
 
     def embed(
         self,
@@ -104,15 +168,16 @@ class Client:
         timeout: float | None = None,
         request_id: str = "",
     ) -> np.ndarray:
-        is_many = is_batch(texts := as_list(texts))
-        prompts = map(wire.write_prompt, texts if is_many else [texts])
-        response = self._call(
-            "Embed",
-            proto.EmbedRequest(prompts=prompts, pooling=pooling, adapter=adapter, request_id=request_id),
-            timeout,
+        """Returns float32 [hidden], or [texts, hidden] for a list, as `Engine.embed` does."""
+        given = as_list(texts)
+        prompts = given if is_batch(given) else [given]
+        request = proto.EmbedRequest(
+            prompts=map(write_prompt, prompts), pooling=pooling, adapter=adapter, request_id=request_id
         )
+
+        response = self._call("Embed", request, timeout)
         vectors = np.array([embedding.values for embedding in response.embeddings], np.float32)
-        return vectors if is_many else vectors[0]
+        return vectors if is_batch(given) else vectors[0]
 
     def tokenize(self, text: str, *, markers: bool = False, add_special_tokens: bool = True) -> list[int]:
         request = proto.TokenizeRequest(
@@ -121,7 +186,8 @@ class Client:
         return list(self._call("Tokenize", request).token_ids)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
-        return self._call("Detokenize", wire.write_prompt(list(token_ids)).tokens).text
+        prompt = write_prompt(list(token_ids))
+        return self._call("Detokenize", prompt.tokens).text
 
     def abort(self, request_id: str) -> bool:
         """Ends a request with what it has so far. False if there is no such request."""
@@ -129,11 +195,24 @@ class Client:
 
     def model_info(self) -> ModelInfo:
         info = self._call("GetModelInfo", proto.Empty())
-        values = {field.name: getattr(info, field.name) for field in fields(ModelInfo)}
-        return ModelInfo(**{k: v if isinstance(v, str | int) else list(v) for k, v in values.items()})  # type: ignore[arg-type]
+        return ModelInfo(
+            name=info.name,
+            model_type=info.model_type,
+            max_context=info.max_context,
+            vocab_size=info.vocab_size,
+            hidden_size=info.hidden_size,
+            eos_token_ids=list(info.eos_token_ids),
+            tool_format=info.tool_format,
+            devices=info.devices,
+            tp=info.tp,
+            moemesh_version=info.moemesh_version,
+            weight_version=info.weight_version,
+            adapters=list(info.adapters),
+        )
 
     def expert_load(self, *, reset: bool = False) -> np.ndarray:
-        return wire.read_table(self._call("GetExpertLoad", proto.ExpertLoadRequest(reset=reset)))
+        table = self._call("GetExpertLoad", proto.ExpertLoadRequest(reset=reset))
+        return read_table(table)
 
     def start_expert_record(self) -> None:
         self._call("StartExpertRecord", proto.Empty())
@@ -141,30 +220,30 @@ class Client:
     def stop_expert_record(self) -> None:
         self._call("StopExpertRecord", proto.Empty())
 
-    def dump_expert_record(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """`path` is on this machine."""
-        record = json.loads(self._call("DumpExpertRecord", proto.Empty()).text)
+    def dump_expert_record(self, path: str | os.PathLike[str] | None = None) -> JsonObject:
+        """Returns the record so far. With a `path`, it also writes it there, on this machine."""
+        response = self._call("DumpExpertRecord", proto.Empty())
+        record = json.loads(response.text)
         if path is not None:
             write_json(path, record)
         return record
 
-    def rebalance(self, placement: Any = None, *, max_moves: int | None = None) -> Rebalance:
-        """`placement` is a `Placement`, a load record, or a file of either on this machine."""
-        request = proto.RebalanceRequest(max_moves=max_moves and checks.integer("max_moves", max_moves, 0))
-        if isinstance(placement, str | os.PathLike):
-            placement = read_json_object(Path(placement).expanduser())
-        if hasattr(placement, "physical_to_logical"):
-            request.placement.CopyFrom(wire.write_table(placement.physical_to_logical))
-        elif placement is not None:
-            request.load_record = json.dumps(map_strings(placement, str))
-        response = self._call("Rebalance", request)
-        return Rebalance(**{field.name: getattr(response, field.name) for field in fields(Rebalance)})
+    def rebalance(self, placement: object = None, *, max_moves: int | None = None) -> Rebalance:
+        """Moves experts. `placement` is a `Placement`, a load record, or a file of either on this machine."""
+        response = self._call("Rebalance", rebalance_request(placement, max_moves))
+        return Rebalance(
+            moved_slots=response.moved_slots,
+            utilization_before=response.utilization_before,
+            utilization_after=response.utilization_after,
+        )
 
-    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> int:
-        """From a checkpoint that the server can read, or from arrays, which are sent to it."""
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, object]) -> int:
+        """Replaces weights from a checkpoint that the server can read, or from arrays. Returns the new version."""
         if isinstance(source, Mapping):
-            return self._call("UpdateTensors", _tensor_parts(source)).weight_version
-        return self._call("UpdateWeights", proto.UpdateWeightsRequest(source=os.fspath(source))).weight_version
+            response = self._call("UpdateTensors", tensor_parts(source))
+        else:
+            response = self._call("UpdateWeights", proto.UpdateWeightsRequest(source=os.fspath(source)))
+        return response.weight_version
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         self._call("LoadAdapter", proto.AdapterRequest(name=name, source=os.fspath(source)))
@@ -193,84 +272,50 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self._address!r})"
 
-    def _complete(self, method: str, request: Any, is_many: bool, timeout: float | None) -> Any:
-        whole = list(map(wire.read_completion, self._call(method, request, timeout).completions))
+    def _complete(
+        self, method: str, request: proto.GenerateRequest | proto.ChatRequest, timeout: float | None
+    ) -> list[Completion] | list[list[Completion]]:
+        """Returns each prompt's completion, or with `n` above 1 each prompt's list of them."""
+        response = self._call(method, request, timeout)
+        completions = [read_completion(message) for message in response.completions]
         n = request.options.n
-        results = whole if n <= 1 else [whole[i : i + n] for i in range(0, len(whole), n)]
-        return results if is_many else results[0]
+        if n <= 1:
+            return completions
+        return [completions[start : start + n] for start in range(0, len(completions), n)]
 
-    def _deltas(self, method: str, request: Any, timeout: float | None) -> Iterator[Delta]:
+    def _deltas(self, method: str, request: Message, timeout: float | None) -> Iterator[Delta]:
         with self._calling(method, request, timeout) as call:
-            yield from map(wire.read_delta, call)
+            yield from map(read_delta, call)
 
-    def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+    def _call(self, method: str, request: _Request, timeout: float | None = None) -> Any:
+        """Returns the response, whose class moemesh.proto gives."""
         with self._calling(method, request, timeout) as call:
             return call.result()
 
     @contextmanager
-    def _calling(self, name: str, request: Any, timeout: float | None) -> Iterator[Any]:
-        """However the block ends, by Ctrl-C too, the server stops working on the call."""
+    def _calling(self, name: str, request: _Request, timeout: float | None) -> Iterator[grpc.Call]:
+        """Starts a call. However the block ends, by Ctrl-C too, the server stops working on it."""
         method = _SERVICE.methods_by_name[name]
-        codecs = GetMessageClass(method.input_type).SerializeToString, GetMessageClass(method.output_type).FromString
-        start = getattr(self._channel, wire.kind_of(method))(f"/{_SERVICE.full_name}/{name}", *codecs)
-        call = (start if method.server_streaming else start.future)(request, timeout=timeout, metadata=self._metadata)
+        make_stub = {
+            "unary_unary": self._channel.unary_unary,
+            "unary_stream": self._channel.unary_stream,
+            "stream_unary": self._channel.stream_unary,
+        }[kind_of(method)]
+        stub = make_stub(
+            f"/{_SERVICE.full_name}/{name}",
+            request_serializer=GetMessageClass(method.input_type).SerializeToString,
+            response_deserializer=GetMessageClass(method.output_type).FromString,
+        )
+
+        start = stub if method.server_streaming else stub.future
+        call = start(request, timeout=timeout, metadata=self._metadata)
         try:
             yield call
         except grpc.RpcError:
-            kind = _RefusedInput if call.code() == grpc.StatusCode.INVALID_ARGUMENT else RpcError
-            raise kind(call.details(), call.code().name) from None
+            error_class = _RefusedInput if call.code() == grpc.StatusCode.INVALID_ARGUMENT else RpcError
+            raise error_class(call.details(), call.code().name) from None
         finally:
             call.cancel()
-
-
-def _generate_request(prompts: Iterable[Any], request_id: str = "", **options: Any) -> proto.GenerateRequest:
-    return proto.GenerateRequest(
-        prompts=map(wire.write_prompt, prompts), options=wire.write_options(options), request_id=request_id
-    )
-
-
-def _chat_request(
-    conversations: Iterable[Any],
-    request_id: str = "",
-    tools: Any = None,
-    tool_choice: Any = None,
-    parallel_tool_calls: bool | None = None,
-    reasoning_effort: str | None = None,
-    template_options: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> proto.ChatRequest:
-    choice, allowed = choose_tools(read_tools(tools), tool_choice)
-    return proto.ChatRequest(
-        conversations=map(wire.write_conversation, conversations),
-        options=wire.write_options(options),
-        request_id=request_id,
-        tools=[json.dumps(map_strings(tool, str)) for tool in tools or ()],
-        tool_choice=None if choice == "named" else choice,
-        named_tool=next(iter(allowed)) if choice == "named" else None,
-        parallel_tool_calls=parallel_tool_calls and checks.flag("parallel_tool_calls", parallel_tool_calls),
-        reasoning_effort=reasoning_effort and check_text("reasoning_effort", reasoning_effort),
-        template_options=json.dumps(map_strings(template_options, str)) if template_options else None,
-    )
-
-
-def _tensor_parts(arrays: Mapping[str, Any]) -> Iterator[proto.TensorPart]:
-    """Checks at once what it can: gRPC would hide an error that came while it was sending."""
-    spellings = {dtype: name for name, dtype in DTYPES.items()}
-    for name, array in arrays.items():
-        if not isinstance(name, str) or getattr(array, "dtype", None) not in spellings:
-            raise InputError(f"each new weight needs a name and a NumPy or JAX array; got {brief((name, array))}")
-
-    def parts() -> Iterator[proto.TensorPart]:
-        for number, (name, array) in enumerate(arrays.items(), 1):
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            for start in range(0, len(data) or 1, PART_BYTES):
-                is_last = number == len(arrays) and start + PART_BYTES >= len(data)
-                own = data[start : start + PART_BYTES].tobytes()
-                yield proto.TensorPart(
-                    name=name, dtype=spellings[array.dtype], shape=array.shape, data=own, is_last=is_last
-                )
-
-    return parts()
 
 
 def _read_certificate(path: str | os.PathLike) -> bytes:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import moemesh
-from moemesh import checks
 from moemesh.engine.results import Completion, Delta
 from moemesh.engine.views import PoolingOutput
 from moemesh.errors import InputError, LimitError
@@ -14,6 +13,7 @@ from moemesh.serve.jobs import Job, completions_of
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
 from moemesh.serve.rpc.admin import AdminMethods
+from moemesh.serve.rpc.option_messages import read_chat_options, read_options
 from moemesh.serve.service import GenerateInput
 from moemesh.serve.settings import LARGE_MESSAGE_BYTES
 
@@ -103,17 +103,10 @@ class OwnService(AdminMethods):
 
 def _read_request(request: Asking) -> tuple[list[Any], dict[str, Any]]:
     """Its prompts or conversations, and its options."""
-    options = messages.read_options(request.options)
     if isinstance(request, proto.GenerateRequest):
+        options = read_options(request.options)
         return _read_prompts(request), options
-    given = {field.name: value for field, value in request.ListFields()}
-    options |= {name: given.get(name) for name in ("tool_choice", "parallel_tool_calls", "reasoning_effort")}
-    read_json = partial(checks.json_value, shares_interpreter=True)
-    options["tools"] = [read_json("a tool", tool) for tool in request.tools]
-    if request.named_tool:
-        options["tool_choice"] = {"name": request.named_tool}
-    if request.template_options:
-        options["template_options"] = read_json("template_options", request.template_options)
+    options = read_chat_options(request)
     return [messages.read_conversation(one) for one in request.conversations], options
 
 

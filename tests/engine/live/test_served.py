@@ -9,7 +9,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 import moemesh
 from moemesh import InputError, RpcError
-from moemesh.serve.rpc import client as client_module
+from moemesh.serve.rpc import client_requests
 from moemesh.serve.settings import Settings
 from tests.serve.conftest import LOCAL
 from tests.support import ADAPTERS, MODELS, assert_matches_reference, other_weights, random_placement, read_tensors
@@ -25,7 +25,7 @@ def server(engine):
 
 
 def test_over_grpc(engine, server, monkeypatch):
-    monkeypatch.setattr(client_module, "PART_BYTES", 1000)
+    monkeypatch.setattr(client_requests, "PART_BYTES", 1000)
     client = moemesh.Client(server.grpc_address)
     tensors = read_tensors(FOLDER)
     placement = random_placement(engine, 5)
@@ -39,7 +39,7 @@ def test_over_grpc(engine, server, monkeypatch):
 
     version = client.update_weights(other_weights(tensors, 0))
     with pytest.raises(InputError, match="nothing has changed"):
-        client._call("UpdateTensors", iter(list(client_module._tensor_parts(tensors))[:-1]))
+        client._call("UpdateTensors", iter(list(client_requests.tensor_parts(tensors))[:-1]))
     assert client.generate([5], max_tokens=1).weight_version == version == client.update_weights(tensors) - 1
     assert_matches_reference(engine, "granitemoe")
     assert client.update_weights(FOLDER) == client.model_info().weight_version

@@ -13,8 +13,7 @@ import numpy as np
 from aiohttp import web
 
 from moemesh import checks
-from moemesh.engine.requests.admission import CHAT_OPTION_NAMES
-from moemesh.engine.requests.options import MAX_LOGPROBS, Options, resolve_options
+from moemesh.engine.requests.options import CHAT_OPTION_NAMES, MAX_LOGPROBS, Options, resolve_options
 from moemesh.engine.requests.prompts import is_batch
 from moemesh.engine.results import Completion, Delta, TokenLogprob
 from moemesh.serve.http.encoding import array_of

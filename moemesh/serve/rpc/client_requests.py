@@ -1,0 +1,76 @@
+"""Builds the client's larger requests from a caller's arguments."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from moemesh import checks
+from moemesh.convert.safetensors import DTYPES
+from moemesh.errors import InputError, brief
+from moemesh.files import read_json_object
+from moemesh.serve.proto import moemesh_pb2 as proto
+from moemesh.serve.rpc.messages import write_conversation, write_prompt, write_table
+from moemesh.serve.rpc.option_messages import write_chat_options, write_options
+from moemesh.text.values import map_strings
+
+PART_BYTES = 2**22
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # as safetensors spells them
+
+
+def generate_request(
+    prompts: Iterable[object], options: Mapping[str, object], request_id: str | None
+) -> proto.GenerateRequest:
+    request = proto.GenerateRequest(options=write_options(options), request_id=request_id)
+    request.prompts.extend(write_prompt(prompt) for prompt in prompts)
+    return request
+
+
+def chat_request(
+    conversations: Iterable[object], options: Mapping[str, object], request_id: str | None
+) -> proto.ChatRequest:
+    request = write_chat_options(options)
+    request.conversations.extend(write_conversation(messages) for messages in conversations)
+    if request_id is not None:
+        request.request_id = request_id
+    return request
+
+
+def rebalance_request(placement: object, max_moves: int | None) -> proto.RebalanceRequest:
+    """`placement` is None, a `Placement`, a load record, or a file of either."""
+    if max_moves:
+        max_moves = checks.integer("max_moves", max_moves, 0)
+    request = proto.RebalanceRequest(max_moves=max_moves)
+
+    if isinstance(placement, str | os.PathLike):
+        placement = read_json_object(Path(placement).expanduser())
+    if hasattr(placement, "physical_to_logical"):  # importing `Placement` would import JAX
+        request.placement.CopyFrom(write_table(placement.physical_to_logical))
+    elif placement is not None:
+        request.load_record = json.dumps(map_strings(placement, str))
+    return request
+
+
+def tensor_parts(arrays: Mapping[str, object]) -> Iterator[proto.TensorPart]:
+    """Returns a stream of the arrays in parts. It checks them first, since gRPC would hide an error while it sends."""
+    for name, array in arrays.items():
+        if not isinstance(name, str) or getattr(array, "dtype", None) not in _DTYPE_NAMES:
+            raise InputError(f"each new weight needs a name and a NumPy or JAX array; got {brief((name, array))}")
+    return _split_into_parts(arrays)
+
+
+def _split_into_parts(arrays: Mapping[str, object]) -> Iterator[proto.TensorPart]:
+    for number, (name, given) in enumerate(arrays.items(), 1):
+        array = np.asarray(given)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for start in range(0, max(len(data), 1), PART_BYTES):  # an empty array has one part too
+            end = start + PART_BYTES
+            yield proto.TensorPart(
+                name=name,
+                dtype=_DTYPE_NAMES[array.dtype],
+                shape=array.shape,
+                data=data[start:end].tobytes(),
+                is_last=number == len(arrays) and end >= len(data),
+            )
