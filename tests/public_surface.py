@@ -10,8 +10,8 @@ import moemesh.plot
 import moemesh.sharding
 from moemesh import cli
 from moemesh.engine.requests.options import CHAT_OPTION_NAMES, OPTION_NAMES
-from moemesh.serve.http import admin, app
-from moemesh.serve.http.openai import completions, embeddings, responses
+from moemesh.serve.http import admin, routes
+from moemesh.serve.http.openai import chat, completions, embeddings, responses
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.rpc.sglang import SglangService
 from moemesh.serve.settings import Settings
@@ -94,13 +94,14 @@ def flag_facts(parser=None):
 
 
 def route_facts():
-    yield from (f"HTTP {method} {path}" for method, path in app.ROUTES)
+    for route in routes.ROUTES:
+        yield from (f"HTTP {method} {route.path}" for method in route.methods)
     fields = {
-        "/v1/chat/completions": completions._CHAT,
-        "/v1/completions": completions._COMPLETION,
-        "/v1/embeddings": embeddings._FIELDS,
-        "/v1/responses": responses._FIELDS,
-        **{path: names for path, (_, names) in admin.ROUTES.items()},
+        "/v1/chat/completions": chat.FIELDS,
+        "/v1/completions": completions.FIELDS,
+        "/v1/embeddings": embeddings.FIELDS,
+        "/v1/responses": responses.FIELDS,
+        **{path: route.fields for path, route in admin.ROUTES.items()},
     }
     for path, names in fields.items():
         yield from (f"HTTP {path} takes {name}" for name in names)

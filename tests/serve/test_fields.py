@@ -7,8 +7,7 @@ import pytest
 import requests
 
 from moemesh.engine.results import TokenLogprob
-from moemesh.serve.http.openai.completions import _TextChoice
-from moemesh.serve.http.openai.text_logprobs import Echo, echo_of, text_logprobs
+from moemesh.serve.http.openai.text_logprobs import Echo, TextChoice, echo_of, text_logprobs
 from moemesh.text.loading import load_processor
 from moemesh.text.streaming.stream import TextStream
 from tests.serve.conftest import ENDLESS, MESSAGES, THINK, UNTHINKING, post_and_keep_open
@@ -61,13 +60,13 @@ def test_offsets_of_a_reply_with_a_broken_character_a_special_token_and_a_stop_s
         return tokenizer.encode(text, add_special_tokens=False)
 
     token_ids = [*encode("你")[:-1], *encode("a你"), min(tokenizer.special_ids), *encode("b#$%")]
-    stream, streamed = TextStream(tokenizer, ["#$%"], continues_text=True), _TextChoice(tokenizer, Echo("ab"))
+    stream, streamed = TextStream(tokenizer, ["#$%"], continues_text=True), TextChoice(tokenizer, Echo("ab"))
     chunks = [
         streamed.add(stream.add(step.token_id).text, [step], is_last=stream.stop is not None)
         for step in scores_of(token_ids)
     ]
     text = "".join(chunk["text"] for chunk in chunks)
-    whole = _TextChoice(tokenizer, Echo("ab")).add(text[2:], scores_of(token_ids), is_last=True)["logprobs"]
+    whole = TextChoice(tokenizer, Echo("ab")).add(text[2:], scores_of(token_ids), is_last=True)["logprobs"]
     assert {key: [item for chunk in chunks for item in chunk["logprobs"][key]] for key in whole} == whole
     assert "\ufffd" in text and whole["text_offset"][-3:] == [len(text)] * 3
     special = tokenizer.token_bytes(min(tokenizer.special_ids)).decode()

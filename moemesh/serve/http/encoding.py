@@ -4,45 +4,50 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from moemesh.type_aliases import Json
 
 PIECE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class LazyArray:
-    """A JSON array whose items are made as it is written."""
+    """A JSON array whose items are made as it is written. It can stand anywhere in what `fragments` is given."""
 
-    make: Callable[[Any], Any]
-    parts: tuple[Sequence[Any], ...]
-    at_once: int
+    make_items: Callable[[], Iterator[Json]]
+    at_once: int  # how many items are made and encoded together
 
 
-def array_of[T](make: Callable[[T], Any], *parts: Sequence[T], at_once: int = 64) -> list[Any] | LazyArray:
-    """What `make` gives for each item of the parts. No more than `at_once` of those exist at a time."""
+def array_of[T](make: Callable[[T], Json], *parts: Sequence[T], at_once: int = 64) -> list[Json] | LazyArray:
+    """A JSON array of `make(item)` for each item of the parts. No more than `at_once` of those exist at a time."""
     if sum(map(len, parts)) > at_once:
-        return LazyArray(make, parts, at_once)
-    return [make(item) for part in parts for item in part]
+        return LazyArray(lambda: map(make, itertools.chain(*parts)), at_once)
+    return [make(item) for item in itertools.chain(*parts)]
 
 
-def fragments(value: Any) -> Iterator[str]:
-    """They join up to the value's JSON."""
+def fragments(value: Json) -> Iterator[str]:
+    """Yields texts that join up to the value's JSON."""
     if isinstance(value, LazyArray):
-        items = map(value.make, itertools.chain(*value.parts))
-        yield from _array(map(list, itertools.batched(items, value.at_once)))
-    elif (text := _encode_at_once(value)) is not None:
+        yield from _array_fragments(itertools.batched(value.make_items(), value.at_once))
+        return
+
+    text = _encode_at_once(value)
+    if text is not None:
         yield text
     elif isinstance(value, list):
-        yield from _array([value])
+        yield from _array_fragments([value])
     else:
-        for number, (key, item) in enumerate(value.items()):
-            yield f"{',' if number else '{'}{json.dumps(key)}:"
+        separator = "{"
+        for key, item in value.items():
+            yield f"{separator}{json.dumps(key)}:"
             yield from fragments(item)
+            separator = ","
         yield "}"
 
 
 def pieces(texts: Iterable[str]) -> Iterator[bytes]:
-    """The texts, joined and cut anew. All pieces but the last have `PIECE_BYTES`, and none is empty."""
+    """Joins the texts, and cuts them anew. All pieces but the last have `PIECE_BYTES`, and none is empty."""
     held = bytearray()
     for text in texts:
         held += text.encode()
@@ -54,30 +59,34 @@ def pieces(texts: Iterable[str]) -> Iterator[bytes]:
 
 
 class _HoldsLazyArray(Exception):
-    pass
+    """Stops the encoder at a `LazyArray`."""
 
 
 def _refuse(value: object) -> NoReturn:
-    raise _HoldsLazyArray if isinstance(value, LazyArray) else TypeError(f"JSON has no {type(value).__name__}")
+    if isinstance(value, LazyArray):
+        raise _HoldsLazyArray
+    raise TypeError(f"JSON has no {type(value).__name__}")
 
 
-# As ASCII, because some clients also split lines at U+2028 and the like.
+# It writes ASCII, because some clients also split lines at U+2028 and the like.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_refuse)
 
 
-def _encode_at_once(value: Any) -> str | None:
+def _encode_at_once(value: Json) -> str | None:
+    """The value's JSON, or None if there is a `LazyArray` in it."""
     try:
         return _ENCODER.encode(value)
     except _HoldsLazyArray:
         return None
 
 
-def _array(batches: Iterable[list[Any]]) -> Iterator[str]:
-    """There is at least one batch, and none is empty."""
+def _array_fragments(batches: Iterable[Sequence[Json]]) -> Iterator[str]:
+    """Writes the batches' items as one array. There must be at least one batch, and none may be empty."""
     separator = "["
     for batch in batches:
-        if (text := _encode_at_once(batch)) is not None:
-            yield separator + text[1:-1]
+        text = _encode_at_once(batch)
+        if text is not None:
+            yield separator + text[1:-1]  # without the batch's own brackets
             separator = ","
             continue
         for item in batch:

@@ -7,17 +7,18 @@ from moemesh import checks
 from moemesh.engine.requests.options import OPTION_NAMES
 from moemesh.engine.results import TokenLogprob
 from moemesh.errors import InputError, brief
+from moemesh.serve.http.body import as_object
 from moemesh.serve.http.encoding import LazyArray, array_of
-from moemesh.serve.http.wire import Json, as_object
 from moemesh.serve.service import Service
 from moemesh.text.grammars.schemas import read_schema
 from moemesh.text.tokenizers.base import TokenizerBackend
+from moemesh.type_aliases import JsonObject
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora_path")
 
 
-def adapter_of(service: Service, body: Json) -> Any:
+def adapter_of(service: Service, body: JsonObject) -> Any:
     """SGLang's clients name it as `lora_path`. Beside another name, that may also be the place of its files."""
     given = service.adapter_for(body.get("model")), body.get("adapter"), body.get("lora_path")
     name, *others = [name for name in given if name is not None] or [None]
@@ -30,7 +31,7 @@ def adapter_of(service: Service, body: Json) -> Any:
     return name
 
 
-def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
+def sampling_options(service: Service, body: JsonObject, wanted_format: Any) -> JsonObject:
     """Each of the engine's options is a field of the same name. A large schema takes long, so keep it off the loop."""
     options = {name: body[name] for name in OPTION_NAMES if name in body and name != "logprobs"}
     options["adapter"] = adapter_of(service, body)
@@ -46,7 +47,7 @@ def sampling_options(service: Service, body: Json, wanted_format: Any) -> Json:
     return options | from_format
 
 
-def _format_options(wanted: Any) -> Json:
+def _format_options(wanted: Any) -> JsonObject:
     """From a `response_format`, or from the Responses API's flatter `text.format`."""
     if wanted is None:
         return {}
@@ -67,12 +68,12 @@ def token_text(tokenizer: TokenizerBackend | None, token_id: int, *, first: bool
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def chat_logprobs(tokenizer: TokenizerBackend | None, steps: Sequence[TokenLogprob]) -> list[Json] | LazyArray:
-    def entry(token_id: int, logprob: float) -> Json:
+def chat_logprobs(tokenizer: TokenizerBackend | None, steps: Sequence[TokenLogprob]) -> list[JsonObject] | LazyArray:
+    def entry(token_id: int, logprob: float) -> JsonObject:
         raw = list(tokenizer.token_bytes(token_id)) if tokenizer else None
         return {"token": token_text(tokenizer, token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": raw}
 
-    def with_alternatives(step: TokenLogprob) -> Json:
+    def with_alternatives(step: TokenLogprob) -> JsonObject:
         return entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top.items()]}
 
     return array_of(with_alternatives, steps)

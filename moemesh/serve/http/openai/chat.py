@@ -1,0 +1,102 @@
+"""`/v1/chat/completions`."""
+
+from collections import defaultdict
+
+from aiohttp import web
+
+from moemesh import checks
+from moemesh.engine.requests.options import CHAT_OPTION_NAMES, MAX_LOGPROBS
+from moemesh.engine.results import Completion, Delta, TokenLogprob
+from moemesh.serve.http.body import as_object, read_body, required
+from moemesh.serve.http.openai.choices import COMMON_FIELDS, ChoicesAnswer
+from moemesh.serve.http.openai.shapes import chat_logprobs, sampling_options
+from moemesh.serve.service import GenerateInput, Service
+from moemesh.text.reply import ToolCall
+from moemesh.type_aliases import JsonObject
+
+FIELDS = (
+    *COMMON_FIELDS,
+    *CHAT_OPTION_NAMES,
+    "messages",
+    "max_completion_tokens",
+    "top_logprobs",
+    "chat_template_kwargs",
+)
+
+
+async def chat(service: Service, request: web.Request) -> web.StreamResponse:
+    body = await read_body(service, request, FIELDS, fixed={"modalities": ["text"]})
+    options = await _read_options(service, body)
+    answer = _ChatAnswer(service, body)
+    asked = GenerateInput([required(body, "messages")], options, is_chat=True, is_streamed=answer.is_streamed)
+    async with service.generate(asked) as job:
+        return await answer.send(request, job, n=job.size)
+
+
+async def _read_options(service: Service, body: JsonObject) -> JsonObject:
+    options = await service.threads.run(sampling_options, service, body, body.get("response_format"))
+    options |= {name: body.get(name) for name in CHAT_OPTION_NAMES}
+    options["template_options"] = _template_options(body)
+    options["max_tokens"] = body.get("max_completion_tokens", options.get("max_tokens"))
+
+    top_logprobs = body.get("top_logprobs", 0)
+    wants_logprobs = checks.flag("logprobs", body.get("logprobs", bool(top_logprobs)))
+    if wants_logprobs:
+        options["logprobs"] = checks.integer("top_logprobs", top_logprobs, 0, MAX_LOGPROBS)
+    elif top_logprobs:
+        service.note_ignored("top_logprobs, beside logprobs=false,", top_logprobs)
+    return options
+
+
+def _template_options(body: JsonObject) -> object:
+    """vLLM and SGLang call them `chat_template_kwargs`. If both fields set a variable, that one wins."""
+    ours = body.get("template_options")
+    theirs = body.get("chat_template_kwargs")
+    if ours is None:
+        return theirs
+    if theirs is None:
+        return ours
+    return as_object("template_options", ours) | as_object("chat_template_kwargs", theirs)
+
+
+class _ChatAnswer(ChoicesAnswer):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: JsonObject) -> None:
+        super().__init__(service, body)
+        self._calls_begun: dict[int, int] = defaultdict(int)  # how many, in each choice
+
+    def whole(self, index: int, completion: Completion) -> JsonObject:
+        return {"message": completion.message | {"refusal": None}, "logprobs": self._logprobs(completion.logprobs)}
+
+    def opening(self) -> JsonObject:
+        """It is a chunk of its own, because OpenAI's client counts the log-probabilities of a first chunk twice."""
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def piece(self, delta: Delta) -> JsonObject | None:
+        change: JsonObject = {}
+        if delta.text:
+            change["content"] = delta.text
+        if delta.reasoning:
+            change["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            change["tool_calls"] = [self._call_piece(delta.index, call) for call in delta.tool_calls]
+
+        if change or delta.logprobs or delta.completion:
+            return {"delta": change, "logprobs": self._logprobs(delta.logprobs)}
+        return None
+
+    def _call_piece(self, choice: int, call: ToolCall) -> JsonObject:
+        """Only a call's first piece has its id and name, because clients join up every string that they get."""
+        if call.index != self._calls_begun[choice]:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._calls_begun[choice] += 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"index": call.index, "function": function, "id": call.id, "type": "function"}
+
+    def _logprobs(self, logprobs: list[TokenLogprob] | None) -> JsonObject | None:
+        if logprobs is None:
+            return None
+        return {"content": chat_logprobs(self.tokenizer, logprobs), "refusal": None}

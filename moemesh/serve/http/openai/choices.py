@@ -1,0 +1,161 @@
+"""What the answers of `/v1/chat/completions` and `/v1/completions` share: a list of choices, whole or in chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from aiohttp import web
+
+from moemesh import checks
+from moemesh.engine.results import Completion, Delta
+from moemesh.serve.http.body import as_object
+from moemesh.serve.http.encoding import array_of
+from moemesh.serve.http.openai.shapes import SAMPLING_FIELDS
+from moemesh.serve.http.wire import Event, send_events, send_json
+from moemesh.serve.jobs import Job, completions_of
+from moemesh.serve.service import Service
+from moemesh.type_aliases import JsonObject
+
+COMMON_FIELDS = (*SAMPLING_FIELDS, "model", "stream", "stream_options", "logprobs", "response_format")
+_STREAM_OPTIONS = {"include_usage", "continuous_usage_stats", "include_obfuscation"}
+_CHUNKS_PER_WRITE = 16  # at most, of those that are ready; none waits for another
+
+
+class ChoicesAnswer(ABC):
+    """Writes the answer to one request. A subclass gives the shape of a choice, which is all that differs."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # the answer's "object"
+    chunk_object: ClassVar[str]  # and that of each chunk, when it is streamed
+
+    def __init__(self, service: Service, body: JsonObject) -> None:
+        self.service = service
+        self.tokenizer = service.core.prompts.tokenizer_backend
+        self.is_streamed = checks.flag("stream", body.get("stream", False))
+
+        stream_options = as_object("stream_options", body.get("stream_options", {}))
+        self._ends_with_usage = _stream_flag(stream_options, "include_usage")
+        self._has_running_usage = _stream_flag(stream_options, "continuous_usage_stats")
+        unknown = stream_options.keys() - _STREAM_OPTIONS
+        if unknown:
+            service.note_ignored("stream_options", min(unknown))
+
+        self._head: JsonObject = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if self.is_streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": body.get("model") or service.name,
+        }
+
+    @abstractmethod
+    def whole(self, index: int, completion: Completion) -> JsonObject:
+        """The fields of a choice in an answer that is not streamed."""
+
+    def opening(self) -> JsonObject | None:
+        """What a streamed choice begins with. It goes out with the first token, since load generators time it."""
+        return None
+
+    @abstractmethod
+    def piece(self, delta: Delta) -> JsonObject | None:
+        """The fields of a choice in one chunk, or None if the delta has nothing for the client."""
+
+    async def send(self, request: web.Request, job: Job[Delta], n: int) -> web.StreamResponse:
+        """Answers with a started job's outputs. Each run of `n` choices has one prompt."""
+        if self.is_streamed:
+            return await send_events(self.service, request, self._chunks(job, n), lambda error: error)
+
+        completions = await completions_of(job)
+        usage = _Usage()
+        for index, completion in enumerate(completions):
+            usage.add(completion, counts_prompt=index % n == 0)
+
+        def choice(index: int) -> JsonObject:
+            completion = completions[index]
+            return {"index": index, **self.whole(index, completion), **_ending(completion)}
+
+        choices = array_of(choice, range(len(completions)), at_once=1)
+        return await send_json(request, self._head | {"choices": choices, "usage": usage.to_json()})
+
+    async def _chunks(self, job: Job[Delta], n: int) -> AsyncIterator[list[Event]]:
+        """Yields the chunks in batches, each of which is one write."""
+        head = dict(self._head)
+        if self._ends_with_usage:
+            head["usage"] = None
+        prompt_lengths = [request.prompt_length for request in job.requests]
+        generated: dict[int, int] = {}  # the tokens of each choice that has begun
+        usage = _Usage()
+
+        def chunk(index: int, choice: JsonObject) -> JsonObject:
+            event = head | {"choices": [{"index": index, "finish_reason": None, **choice}]}
+            if self._has_running_usage:
+                event["usage"] = _token_counts(prompt_lengths[index], generated[index])
+            return event
+
+        batch: list[Event] = []
+        async for delta in job:
+            index = delta.index
+            if index not in generated:
+                generated[index] = 0
+                opening = self.opening()
+                if opening is not None:
+                    batch.append(chunk(index, opening))
+            generated[index] += len(delta.token_ids)
+
+            piece = self.piece(delta)
+            if piece is not None:
+                if delta.completion:
+                    usage.add(delta.completion, counts_prompt=index % n == 0)
+                    piece |= _ending(delta.completion)
+                batch.append(chunk(index, piece))
+
+            if job.outputs.empty() or job.has_failed or len(batch) >= _CHUNKS_PER_WRITE:
+                yield batch
+                batch = []
+
+        if self._ends_with_usage:
+            batch.append(head | {"choices": [], "usage": usage.to_json()})
+        yield [*batch, "[DONE]"]
+
+
+@dataclass
+class _Usage:
+    """Counts of tokens, over all the choices."""
+
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+    reasoning: int = 0
+
+    def add(self, completion: Completion, *, counts_prompt: bool) -> None:
+        """A prompt counts once, however many completions it has."""
+        self.generated += completion.completion_tokens
+        self.reasoning += completion.reasoning_tokens
+        if counts_prompt:
+            self.prompt += completion.prompt_tokens
+            self.cached += completion.cached_tokens
+
+    def to_json(self) -> JsonObject:
+        return _token_counts(self.prompt, self.generated) | {
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
+
+
+def _stream_flag(stream_options: JsonObject, name: str) -> bool:
+    return checks.loose_flag(name, stream_options.get(name) or False)
+
+
+def _ending(completion: Completion) -> JsonObject:
+    """The fields that a choice gains when it ends."""
+    ending: JsonObject = {"finish_reason": completion.finish_reason, "weight_version": completion.weight_version}
+    if completion.experts is not None:
+        ending["experts"] = array_of(np.ndarray.tolist, completion.experts)
+    return ending
+
+
+def _token_counts(prompt: int, generated: int) -> JsonObject:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
