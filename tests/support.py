@@ -45,7 +45,7 @@ def load_tiny(model="granitemoe", *, one_bucket=False, **arguments):
         return make_buckets(step_tokens, request_slots, **options | {"smallest": step_tokens})
 
     defaults = {"devices": 1, "dtype": "float32", "cache_tokens": 2048, "max_sequences": 8, "lora_rank": 0}
-    with patch("moemesh.engine.loop.runner.make_buckets", largest_buckets) if one_bucket else nullcontext():
+    with patch("moemesh.engine.loop.model_runner.make_buckets", largest_buckets) if one_bucket else nullcontext():
         return moemesh.load(MODELS / model, **defaults | arguments)
 
 

@@ -21,11 +21,11 @@ from tests.support import ADAPTERS, copy_model, free_port, fresh_environment, wa
 
 # Every step is padded to one small size, so that an engine compiles one program and not a dozen.
 ONE_SMALL_STEP = """
-import moemesh.engine.loop.runner, moemesh.engine.planning.sizing
+import moemesh.engine.loop.model_runner, moemesh.engine.planning.sizing
 from unittest.mock import patch
-make_buckets = moemesh.engine.loop.runner.make_buckets
+make_buckets = moemesh.engine.loop.model_runner.make_buckets
 one_bucket = lambda tokens, *rest, **options: make_buckets(tokens, *rest, **options | {"smallest": tokens})
-patch("moemesh.engine.loop.runner.make_buckets", one_bucket).start()
+patch("moemesh.engine.loop.model_runner.make_buckets", one_bucket).start()
 patch("moemesh.engine.planning.sizing.CPU_STEP_TOKENS", 8).start()
 """
 PORTS = {"http": "8000", "grpc": "50051", "gateway": "30000", "gateway_metrics": "29000"}

@@ -11,7 +11,7 @@ import pytest
 import moemesh
 from moemesh import InputError, MoemeshError
 from moemesh.engine import default_engine
-from moemesh.engine.loop.runner import Runner
+from moemesh.engine.loop.model_runner import ModelRunner
 from tests.support import (
     assert_decoding_equals_full_pass,
     copy_model,
@@ -107,7 +107,7 @@ def test_threads_share_an_engine(engine):
 @pytest.mark.parametrize("after_steps", [0, 1, 12], ids=["queued", "in prefill", "in decode"])
 def test_ctrl_c_cancels_and_leaves_the_engine_usable(engine, monkeypatch, after_steps):
     want = engine.generate("The", **WANDER)
-    launch = Runner.launch
+    launch = ModelRunner.launch
     launches = []
     was_handled = threading.Event()
 
@@ -119,7 +119,7 @@ def test_ctrl_c_cancels_and_leaves_the_engine_usable(engine, monkeypatch, after_
         return launch(self, step)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
-    monkeypatch.setattr(Runner, "launch", interrupt)
+    monkeypatch.setattr(ModelRunner, "launch", interrupt)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(random_prompts([100] * 20), max_tokens=100, ignore_eos=True)
     was_handled.set()
@@ -139,7 +139,7 @@ def test_a_dropped_stream_is_cancelled(engine):
 def test_a_failed_step_fails_its_requests_and_no_later_ones(engine, monkeypatch):
     want = engine.generate("The", **WANDER)
     with monkeypatch.context() as patch, pytest.raises(MoemeshError, match="step failed: division by zero"):
-        patch.setattr(Runner, "launch", lambda *_: 1 / 0)
+        patch.setattr(ModelRunner, "launch", lambda *_: 1 / 0)
         engine.generate("The")
     assert engine.generate("The", **WANDER) == want
 

@@ -16,8 +16,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moemesh
 from moemesh import InputError, RpcError
+from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.pause import PauseState
-from moemesh.engine.loop.runner import Runner
 from moemesh.engine.loop.worker import Worker
 from moemesh.serve.rpc.client import _generate_request
 from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
@@ -33,7 +33,7 @@ def health(server):
 @pytest.mark.parametrize("after_steps", [0, 1, 20], ids=["queued", "in prefill", "in decode"])
 @pytest.mark.parametrize("protocol", ["grpc", "grpc stream", "http", "http stream"])
 def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, monkeypatch, protocol, after_steps):
-    launch = Runner.launch
+    launch = ModelRunner.launch
     cancel = Worker.cancel
     launches = []
     has_arrived = threading.Event()
@@ -46,7 +46,7 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, m
         launches.append(step)
         return launch(self, step)
 
-    monkeypatch.setattr(Runner, "launch", hold_one_step)
+    monkeypatch.setattr(ModelRunner, "launch", hold_one_step)
     monkeypatch.setattr(Worker, "cancel", lambda *arguments: (cancel(*arguments), was_cancelled.set()))
     engine.flush_cache()
     if protocol.startswith("http"):
@@ -112,7 +112,7 @@ def test_when_the_engine_fails_health_turns_bad_and_everyone_hears(served_model,
         waiting = api.completions.create(model="tiny", prompt="a", stream=True)
         assert health(server) == (200, "SERVING")
         with monkeypatch.context() as patch:
-            patch.setattr(Runner, "launch", lambda *_: 1 / 0)
+            patch.setattr(ModelRunner, "launch", lambda *_: 1 / 0)
             for stream in (running, waiting):
                 with pytest.raises((RpcError, openai.APIError), match="step failed"):
                     list(stream)
@@ -136,7 +136,7 @@ def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypat
         raise death("of old age")
 
     is_dying = threading.Event()
-    monkeypatch.setattr(Runner, "launch", start_without_a_step)
+    monkeypatch.setattr(ModelRunner, "launch", start_without_a_step)
     with ThreadPoolExecutor(9) as pool, load_tiny(served_model) as engine, moemesh.Server(engine, **LOCAL) as server:
         client = moemesh.Client(server.grpc_address)
         calls = [pool.submit(engine.generate, "a"), pool.submit(client.generate, "a")]

@@ -28,7 +28,7 @@ from moemesh.engine.hosts.cluster import Cluster, check_agreement
 from moemesh.engine.hosts.job import Hosts, outlasting_sigterm
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loop.expert_load import ExpertLoad
-from moemesh.engine.loop.runner import Runner
+from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations.rebalancer import Planner, Policy, Rebalancer, planner, read_placement
 from moemesh.engine.planning.sizing import Limits, choose_sizes
@@ -161,7 +161,7 @@ def load(
             checkpoint.drop_from_page_cache()
         compiler = Compiler(Programs(decoder, mesh, sizes.capacity, sampled_vocab, sizes.lora_rank), progress)
         weights = LiveWeights(decoder, bindings, placed, compiler, cluster, access)
-        runner = Runner(weights, compiler, sizes)
+        runner = ModelRunner(weights, compiler, sizes)
         if cluster.process:
             with outlasting_sigterm():
                 runner.follow()

@@ -18,8 +18,8 @@ from moemesh.engine.hosts.orders import LoadAdapter, UnloadAdapter
 from moemesh.engine.live.changes import ChangeQueue, PendingChange
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.grammar_masks import GrammarMasks
+from moemesh.engine.loop.model_runner import Launched, ModelRunner
 from moemesh.engine.loop.pause import Hold, PauseState
-from moemesh.engine.loop.runner import Launched, Runner
 from moemesh.engine.requests.request import Emit, Request
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.errors import InputError, MoemeshError, brief, one_line
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class Worker:
     """A fault in a request's own code fails that request. One in a step fails all in hand. Any other stops it."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request], expert_load: ExpertLoad) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler[Request], expert_load: ExpertLoad) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.expert_load = expert_load

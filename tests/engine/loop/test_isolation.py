@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moemesh import MoemeshError
-from moemesh.engine.loop.runner import Launched
+from moemesh.engine.loop.model_runner import Launched
 from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.text.grammars.constraint import Constraint

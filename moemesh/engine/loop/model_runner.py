@@ -90,7 +90,7 @@ class Launched:
         return table[np.arange(len(table))[:, None, None], slots].swapaxes(0, 1)
 
 
-class Runner:
+class ModelRunner:
     """Not thread-safe: only the worker's thread calls it."""
 
     def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
