@@ -13,7 +13,7 @@ from moemesh.engine.requests.options import CHAT_OPTION_NAMES, OPTION_NAMES
 from moemesh.serve.http import admin, routes
 from moemesh.serve.http.openai import chat, completions, embeddings, responses
 from moemesh.serve.proto import moemesh_pb2
-from moemesh.serve.rpc.sglang import SglangService
+from moemesh.serve.rpc.sglang_service import SglangService
 from moemesh.serve.settings import Settings
 from moemesh.text.tokenizer import Tokenizer
 

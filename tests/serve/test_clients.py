@@ -16,7 +16,7 @@ from moemesh.serve import jobs
 from moemesh.serve.http import encoding, wire
 from moemesh.serve.http.openai import completions
 from moemesh.serve.proto import moemesh_pb2 as proto
-from moemesh.serve.rpc import own
+from moemesh.serve.rpc import moemesh_service
 from moemesh.serve.rpc.client import _generate_request
 from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
 from tests.support import wait_until
@@ -126,7 +126,7 @@ def test_a_large_body_is_parsed_off_the_event_loop_and_lets_it_run(server, monke
 
 
 def test_tokenizing_has_a_limit(client, monkeypatch):
-    monkeypatch.setattr(own, "MAX_TOKENIZED", 9)
+    monkeypatch.setattr(moemesh_service, "MAX_TOKENIZED", 9)
     with pytest.raises(moemesh.RpcError, match="9 tokens at most"):
         client.tokenize("é" * 99)
 

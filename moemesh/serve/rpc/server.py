@@ -18,8 +18,8 @@ from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.refusals import NotFound, Unauthenticated, describe
 from moemesh.serve.rpc.admin import needs_admin
 from moemesh.serve.rpc.messages import kind_of
-from moemesh.serve.rpc.own import OwnService
-from moemesh.serve.rpc.sglang import SglangService
+from moemesh.serve.rpc.moemesh_service import MoemeshService
+from moemesh.serve.rpc.sglang_service import SglangService
 from moemesh.serve.service import Service
 from moemesh.serve.settings import MAX_MESSAGE_BYTES
 
@@ -68,7 +68,7 @@ class _Reflection:
 async def serving_grpc(service: Service) -> AsyncIterator[int]:
     """Gives the port."""
     servicers: dict[Any, Any] = {
-        moemesh_pb2.DESCRIPTOR.services_by_name["Moemesh"]: OwnService(service),
+        moemesh_pb2.DESCRIPTOR.services_by_name["Moemesh"]: MoemeshService(service),
         _SGLANG: SglangService(service),
     }
     names = [descriptor.full_name for descriptor in (*servicers, _HEALTH, _REFLECTION)]

@@ -22,7 +22,7 @@ type Asking = proto.GenerateRequest | proto.ChatRequest
 MAX_TOKENIZED = 2**21  # tokens; the tokenizer needs hundreds of bytes for each
 
 
-class OwnService(AdminMethods):
+class MoemeshService(AdminMethods):
     async def Generate(self, request: Asking) -> proto.Completions:
         async with self._start(request, is_streamed=False) as job:
             return await self._service.threads.run(_write_completions, await completions_of(job))
