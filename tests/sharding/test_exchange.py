@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from moemesh import InputError, Placement
-from moemesh.engine.loading import load as loading
+from moemesh.engine.loading import layout
 from moemesh.kernels import usage
 from moemesh.kernels.exchange import SumNorm
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
@@ -187,13 +187,13 @@ def test_tokens_are_spread_over_replicas_and_avoid_empty_slots():
 
 @pytest.fixture
 def two_hosts(monkeypatch):
-    monkeypatch.setattr(loading, "MeshShape", lambda devices, tp, hosts: MeshShape(devices, tp, hosts=2))
+    monkeypatch.setattr(layout, "MeshShape", lambda devices, tp, hosts: MeshShape(devices, tp, hosts=2))
 
 
 def test_a_model_through_the_ragged_exchange(two_hosts, monkeypatch):
     with pytest.raises(InputError, match="needs GPUs"):
         load_tiny(devices=4, exchange="ragged")
-    monkeypatch.setattr(loading, "has_ragged_collective", lambda device: True)
+    monkeypatch.setattr(layout, "has_ragged_collective", lambda device: True)
     with load_tiny("deepseek_v3", devices=4, tp=2, exchange="ragged") as engine:
         assert_matches_reference(engine, "deepseek_v3")
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import jax
 from jax._src.distributed import global_state  # only it tells what JAX has detected, before a backend starts
 
-from moemesh import checks
-from moemesh.errors import InputError, brief, one_line
+from moemesh.errors import InputError, one_line
 
 JOIN_SECONDS = 600
 SILENCE_SECONDS = 30  # after which JAX takes a host that does not answer for dead, and ends the job
@@ -24,17 +23,6 @@ class Hosts:
     num_processes: int | None = None
     process_id: int | None = None
     detect_cluster: bool = False
-
-    def __post_init__(self) -> None:
-        given = [value is not None for value in (self.coordinator, self.num_processes, self.process_id)]
-        if not checks.flag("detect_cluster", self.detect_cluster) and any(given) and not all(given):
-            raise InputError("coordinator, num_processes and process_id go together, unless detect_cluster is set")
-        host, _, port = str(self.coordinator).rpartition(":")
-        if self.coordinator is not None and not (host and port.isdecimal() and len(port) < 6 and 0 < int(port) < 2**16):
-            raise InputError(f"coordinator must be HOST:PORT, of process 0, not {brief(self.coordinator)}")
-        count = 4096 if self.num_processes is None else checks.integer("num_processes", self.num_processes, 1, 4096)
-        if self.process_id is not None:
-            checks.integer("process_id", self.process_id, 0, count - 1)
 
     def join(self) -> int:
         """Waits for all the processes, and returns their number. The caller may have joined them already."""

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from moemesh import checks
 from moemesh.engine.hosts.orders import BeginRebalance, CommitChange, MoveExperts
 from moemesh.engine.live.changes import PendingChange
 from moemesh.engine.loop.worker import Worker
@@ -38,12 +37,6 @@ class Policy:
     every_steps: int
     layers_per_step: int
     good_enough: float  # utilisation above which an automatic rebalance is skipped
-
-    def __post_init__(self) -> None:
-        checks.flag("enable_eplb", self.is_automatic)
-        checks.integer("eplb_rebalance_num_iterations", self.every_steps, 1)
-        checks.integer("eplb_rebalance_layers_per_chunk", self.layers_per_step, 1)
-        checks.number("eplb_min_rebalancing_utilization_threshold", self.good_enough, 0, 1)
 
 
 def planner(model: Decoder, mesh: Mesh) -> Planner:

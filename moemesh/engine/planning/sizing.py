@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import jax
 
-from moemesh import checks
-from moemesh.defaults import MAX_RANK
 from moemesh.engine.cache.buffers import memory_buffers
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
@@ -38,13 +36,6 @@ class Limits:
     max_batch_tokens: int | None = None
     max_sequences: int | None = None
     lora_rank: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and name == "lora_rank":
-                checks.integer(name, value, 0, MAX_RANK)
-            elif value is not None:
-                checks.integer(name, value, 1, 2**16 if name in ("max_batch_tokens", "max_sequences") else 2**31 - 1)
 
 
 @dataclass(frozen=True)

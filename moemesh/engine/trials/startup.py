@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from moemesh import kernels
 from moemesh.engine.runtime.child_process import ChildError
 from moemesh.engine.runtime.devices import NVIDIA_DRIVER
 from moemesh.engine.trials.pool import Result, TrialPool, spare_children
+from moemesh.kernels.selection import XLA, Kernels, KernelVersion
 
 MOST_CHILDREN = 4  # each takes about 1 GB of the GPU, of the 8% that this process leaves
 
@@ -41,6 +43,12 @@ def failing_kernels(versions: Mapping[str, str], device: Any) -> list[str]:
     failed = {result.operation for result in results if result.problem}
     # A module that could not make its inputs may have had trials for any of them.
     return sorted(failed if failed <= untried.keys() else untried)
+
+
+def without_kernels(chosen: Kernels, operations: Iterable[str]) -> Kernels:
+    """The same choice of kernels, except that XLA takes these operations."""
+    replaced: dict[str, KernelVersion] = dict.fromkeys(operations, XLA)
+    return replace(chosen, static_loops=chosen.static_loops, **replaced)
 
 
 class Passes:

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import chisquare
 
 import moemesh
-from moemesh.engine.loading import load as loading
+from moemesh.engine.loading import blueprint
 from moemesh.engine.requests.generation_config import read_fields
 from moemesh.engine.step import sampler
 from moemesh.kernels.selection import Kernels
@@ -130,7 +130,7 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours_its_place_or_the_mes
 
 
 def test_each_program_of_a_gpu_draws_what_the_one_of_a_cpu_draws(engine, chat_model, monkeypatch):
-    monkeypatch.setattr(loading, "select_kernels", lambda *_: Kernels(static_loops=True))
+    monkeypatch.setattr(blueprint, "select_kernels", lambda *_: Kernels(static_loops=True))
     monkeypatch.setattr(sampler, "_HISTORY_PAGES_ON_GPU", 1)
     cases = [
         ({"temperature": 0, "top_k": 3}, 1),  # and how many programs have been needed so far

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from moemesh.engine.loading import load as loading
+from moemesh.engine.loading import blueprint
 from moemesh.engine.trials import startup
 from moemesh.engine.trials.pool import TrialPool
 from moemesh.kernels.selection import MOSAIC, OPERATIONS, XLA, Kernels
@@ -49,7 +49,7 @@ def test_only_kernels_that_passed_are_remembered(monkeypatch, tmp_path, caplog):
 
 def test_a_kernel_that_cannot_run_is_replaced_at_start_up(monkeypatch, caplog):
     on_a_cpu = Kernels(route=MOSAIC, plan=MOSAIC, delta_rule=MOSAIC)
-    monkeypatch.setattr(loading, "select_kernels", lambda *_: on_a_cpu)
+    monkeypatch.setattr(blueprint, "select_kernels", lambda *_: on_a_cpu)
     monkeypatch.setattr(startup, "MOST_CHILDREN", 1)
     with load_tiny(devices=2) as engine:
         assert engine.stats().kernels["plan"] == "unused"

@@ -1,0 +1,87 @@
+"""The last stages, which put the engine's parts together around a loaded model."""
+
+from moemesh.engine.core import EngineCore
+from moemesh.engine.engine import Engine
+from moemesh.engine.hosts.cluster import Cluster
+from moemesh.engine.live.weights import LiveWeights
+from moemesh.engine.loading.engine_config import EngineConfig
+from moemesh.engine.loading.weights import LoadedWeights
+from moemesh.engine.loop.expert_load import ExpertLoad
+from moemesh.engine.loop.model_runner import ModelRunner
+from moemesh.engine.loop.worker import Worker
+from moemesh.engine.operations.rebalancer import Policy, Rebalancer, planner
+from moemesh.engine.requests.admission import Admission
+from moemesh.engine.requests.prompts import PromptEncoder
+from moemesh.engine.requests.request import Request
+from moemesh.engine.scheduling.scheduler import Scheduler
+from moemesh.engine.step.compiler import Compiler
+from moemesh.engine.step.programs import Programs
+
+
+def make_runner(config: EngineConfig, loaded: LoadedWeights, cluster: Cluster) -> ModelRunner:
+    """Makes the part that every process has: the step's programs, the weights and the cache."""
+    decoder = config.decoder
+    sizes = config.sizes
+    programs = Programs(decoder, config.devices.mesh, sizes.capacity, config.text.sampled_vocab, sizes.lora_rank)
+    compiler = Compiler(programs, config.args.progress)
+    weights = LiveWeights(decoder, loaded.bindings, config.placement, compiler, cluster, config.source.access)
+    return ModelRunner(weights, compiler, sizes)
+
+
+def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunner, cluster: Cluster) -> Engine:
+    """Makes the parts that only process 0 has, and starts the engine's thread."""
+    _, experts = config.decoder.moe_shape
+    expert_load = ExpertLoad(config.placement, experts, config.devices.shape.devices)
+    worker = Worker(runner, _make_scheduler(config), expert_load)
+    cluster.on_loss = worker.abort
+
+    core = EngineCore(
+        config.decoder,
+        worker,
+        _make_admission(config, runner.weights),
+        _make_rebalancer(config, worker),
+        files=config.source.files,
+        model_type=config.source.config.fields["model_type"],
+        expert_bytes_read=loaded.expert_bytes_read,
+    )
+    return Engine(core)
+
+
+def _make_scheduler(config: EngineConfig) -> Scheduler[Request]:
+    sizes = config.sizes
+    return Scheduler(
+        rows=config.devices.shape.rows,
+        pages=sizes.capacity.pages,
+        page_size=sizes.capacity.page_size,
+        request_slots=sizes.sequences,
+        saved_states=sizes.capacity.request_slots - sizes.sequences,
+        step_tokens=sizes.step_tokens,
+    )
+
+
+def _make_admission(config: EngineConfig, weights: LiveWeights) -> Admission:
+    decoder = config.decoder
+    generation = config.text.generation
+    return Admission(
+        prompts=PromptEncoder(config.text.processor, decoder.vocab_size, config.sizes.capacity.context),
+        default_options=generation.options | {"speculate": config.args.speculate},
+        eos_token_ids=generation.eos_token_ids,
+        refusal=generation.refusal,
+        sampled_vocab_size=config.text.sampled_vocab,
+        shares_prefixes=config.args.prefix_cache,
+        has_experts=decoder.moe is not None,
+        is_recurrent=decoder.is_recurrent,
+        adapters=lambda: weights.adapter_pool.adapters,
+    )
+
+
+def _make_rebalancer(config: EngineConfig, worker: Worker) -> Rebalancer:
+    args = config.args
+    policy = Policy(
+        is_automatic=args.enable_eplb,
+        every_steps=args.eplb_rebalance_num_iterations,
+        layers_per_step=args.eplb_rebalance_layers_per_chunk,
+        good_enough=args.eplb_min_rebalancing_utilization_threshold,
+    )
+    plan = planner(config.decoder, config.devices.mesh)
+    return Rebalancer(worker, policy, plan, config.devices.shape.devices)
