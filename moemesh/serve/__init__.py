@@ -1,1 +1,1 @@
-"""One engine behind gRPC and HTTP. docs/serving.md describes both."""
+"""The servers. service.py is the one request path; http/ and rpc/ translate their protocols onto it."""

@@ -5,36 +5,42 @@ from typing import NamedTuple
 
 from moemesh.errors import CapacityError, CheckpointError, InputError, LimitError, MoemeshError
 
+MAX_MESSAGE_CHARACTERS = 1000
+
 logger = logging.getLogger(__name__)
 
 
 class NotFound(InputError):
-    pass
+    """A model or a service that is not served here."""
 
 
 class Unauthenticated(MoemeshError):
-    pass
+    """The caller has not shown the server's API key."""
 
 
 class Forbidden(MoemeshError):
-    pass
+    """The caller may not make an admin call."""
 
 
 class QueueFull(MoemeshError):
-    pass
+    """The server has too much in hand. The same call may succeed later."""
 
 
 class Unavailable(MoemeshError):
-    pass
+    """The server is shutting down, or its engine has failed."""
 
 
 class Status(NamedTuple):
+    """One kind of error, in each protocol's terms."""
+
     http: int
-    grpc: str
-    openai: str  # the error's type
+    grpc: str  # the name of a `grpc.StatusCode`
+    openai: str  # the error's "type"
 
 
 _INVALID = "invalid_request_error"
+_INTERNAL = Status(500, "INTERNAL", "server_error")
+# The first that matches applies, so a subclass comes before its base.
 _STATUSES = {
     NotFound: Status(404, "NOT_FOUND", _INVALID),
     LimitError: Status(413, "RESOURCE_EXHAUSTED", _INVALID),
@@ -45,16 +51,24 @@ _STATUSES = {
     Forbidden: Status(403, "PERMISSION_DENIED", "permission_error"),
     QueueFull: Status(429, "RESOURCE_EXHAUSTED", "rate_limit_error"),
     Unavailable: Status(503, "UNAVAILABLE", "server_error"),
-    Exception: Status(500, "INTERNAL", "server_error"),
 }
 
 
 def describe(error: Exception) -> tuple[Status, str]:
-    """An error that we did not raise on purpose goes to the log, and not to the client."""
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    if isinstance(error, MoemeshError):
-        if status.http == 500 and error.__cause__ is not None:
-            logger.error("A request failed: %s", error, exc_info=error.__cause__)
-        return status, str(error).encode(errors="backslashreplace").decode()[:1000]
-    logger.error("A request failed unexpectedly.", exc_info=error)
-    return status, "an internal error; see the server's log"
+    """The status and the message for the client. An error that we did not raise on purpose goes to the log instead."""
+    if not isinstance(error, MoemeshError):
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        return _INTERNAL, "an internal error; see the server's log"
+
+    status = _status_of(error)
+    if status is _INTERNAL and error.__cause__ is not None:
+        logger.error("A request failed: %s", error, exc_info=error.__cause__)
+    message = str(error).encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    return status, message[:MAX_MESSAGE_CHARACTERS]
+
+
+def _status_of(error: MoemeshError) -> Status:
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status
+    return _INTERNAL

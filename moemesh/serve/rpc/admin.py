@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,94 +15,134 @@ from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc.messages import read_table, write_table
 from moemesh.serve.service import Service
 from moemesh.sharding.placement import Placement
+from moemesh.type_aliases import JsonObject
 
-UPDATE_SIZE = 4  # the most that streamed tensors may take, in models; float64 for bfloat16 would
+UPDATE_SIZE = 4  # streamed tensors may take this many times the model's size, as float64 for bfloat16 would
+MAX_TENSOR_AXES = 8
 _ADMIN_METHODS = {
-    *("Rebalance", "UpdateWeights", "UpdateTensors", "LoadAdapter", "UnloadAdapter", "Pause", "Resume", "FlushCache"),
-    *("StartExpertRecord", "StopExpertRecord", "DumpExpertRecord", "LoadLoRAAdapter", "UnloadLoRAAdapter"),
+    "Rebalance",
+    "UpdateWeights",
+    "UpdateTensors",
+    "LoadAdapter",
+    "UnloadAdapter",
+    "Pause",
+    "Resume",
+    "FlushCache",
+    "StartExpertRecord",
+    "StopExpertRecord",
+    "DumpExpertRecord",
+    "LoadLoRAAdapter",
+    "UnloadLoRAAdapter",
 }
 
 
-def needs_admin(method: str, request: Any) -> bool:
-    """Of any of the services."""
-    return method in _ADMIN_METHODS or (method == "GetExpertLoad" and request.reset)
+def needs_admin(method: str, request: object) -> bool:
+    """Whether a call, to any of the services, changes the engine and so needs the admin's rights."""
+    if isinstance(request, proto.ExpertLoadRequest):
+        return request.reset
+    return method in _ADMIN_METHODS
 
 
 class AdminMethods:
+    """The base of `MoemeshService`. Each method runs its counterpart in `EngineCore` off the event loop."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._core = service.core
+        self._threads = service.threads
 
     async def GetExpertLoad(self, request: proto.ExpertLoadRequest) -> proto.Table:
-        return write_table(await self._service.threads.control(partial(self._core.expert_load, reset=request.reset)))
+        load = await self._threads.control(partial(self._core.expert_load, reset=request.reset))
+        return write_table(load)
 
     async def Rebalance(self, request: proto.RebalanceRequest) -> proto.RebalanceResponse:
-        target = await self._service.threads.run(_read_target, request)
+        placement = await self._threads.run(_read_placement, request)
         max_moves = request.max_moves if request.HasField("max_moves") else None
-        result = await self._service.threads.change(partial(self._core.rebalance, target, max_moves=max_moves))
+        result = await self._threads.change(partial(self._core.rebalance, placement, max_moves=max_moves))
         return proto.RebalanceResponse(**vars(result))
 
     async def UpdateWeights(self, request: proto.UpdateWeightsRequest) -> proto.WeightVersion:
-        return await self._update(request.source)
+        version = await self._threads.change(self._core.update_weights, request.source)
+        return proto.WeightVersion(weight_version=version)
 
     async def UpdateTensors(self, parts: AsyncIterator[proto.TensorPart]) -> proto.WeightVersion:
-        tensors: dict[str, tuple[str, list[int], bytearray]] = {}
-        room = UPDATE_SIZE * self._core.total_weight_bytes()
-        async for part in parts:
-            if (room := room - part.ByteSize()) < 0:
-                raise LimitError(f"the tensors take over {UPDATE_SIZE} times the model's size")
-            tensors.setdefault(part.name, (part.dtype, list(part.shape), bytearray()))[2].extend(part.data)
-            if part.is_last:
-                return await self._update({name: _as_array(name, *tensor) for name, tensor in tensors.items()})
-        raise InputError("the stream of tensors ended before a part with is_last; nothing has changed")
+        arrays = await _receive_arrays(parts, room=UPDATE_SIZE * self._core.total_weight_bytes())
+        version = await self._threads.change(self._core.update_weights, arrays)
+        return proto.WeightVersion(weight_version=version)
 
     async def LoadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._change(self._core.load_adapter, request.name, request.source)
+        await self._threads.change(self._core.load_adapter, request.name, request.source)
+        return proto.Empty()
 
     async def UnloadAdapter(self, request: proto.AdapterRequest) -> proto.Empty:
-        return await self._change(self._core.unload_adapter, request.name)
+        await self._threads.change(self._core.unload_adapter, request.name)
+        return proto.Empty()
 
     async def Pause(self, request: proto.PauseRequest) -> proto.Empty:
-        return await self._control(self._core.pause, request.mode or "in_place")
+        await self._threads.control(self._core.pause, request.mode or "in_place")
+        return proto.Empty()
 
     async def Resume(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._core.resume)
+        await self._threads.control(self._core.resume)
+        return proto.Empty()
 
     async def FlushCache(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._core.flush_cache)
+        await self._threads.control(self._core.flush_cache)
+        return proto.Empty()
 
     async def StartExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._core.start_expert_record)
+        await self._threads.control(self._core.start_expert_record)
+        return proto.Empty()
 
     async def StopExpertRecord(self, request: proto.Empty) -> proto.Empty:
-        return await self._control(self._core.stop_expert_record)
+        await self._threads.control(self._core.stop_expert_record)
+        return proto.Empty()
 
     async def DumpExpertRecord(self, request: proto.Empty) -> proto.Text:
-        return proto.Text(text=json.dumps(await self._service.threads.control(self._core.dump_expert_record)))
-
-    async def _control(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
-        await self._service.threads.control(function, *arguments)
-        return proto.Empty()
-
-    async def _change(self, function: Callable[..., None], *arguments: Any) -> proto.Empty:
-        await self._service.threads.change(function, *arguments)
-        return proto.Empty()
-
-    async def _update(self, source: Any) -> proto.WeightVersion:
-        return proto.WeightVersion(weight_version=await self._service.threads.change(self._core.update_weights, source))
+        record = await self._threads.control(self._core.dump_expert_record)
+        return proto.Text(text=json.dumps(record))
 
 
-def _read_target(request: proto.RebalanceRequest) -> Placement | dict[str, Any] | None:
-    if not request.HasField("load_record"):
-        return Placement(read_table(request.placement)) if request.HasField("placement") else None
-    record = checks.json_value("load_record", request.load_record, shares_interpreter=True)
-    if not isinstance(record, dict):
-        raise InputError("load_record must be a JSON object")
-    return record
+def _read_placement(request: proto.RebalanceRequest) -> Placement | JsonObject | None:
+    """The load record to plan for, or the placement to move to, if the request has either."""
+    if request.HasField("load_record"):
+        record = checks.json_value("load_record", request.load_record, shares_interpreter=True)
+        if not isinstance(record, dict):
+            raise InputError("load_record must be a JSON object")
+        return record
+    if request.HasField("placement"):
+        return Placement(read_table(request.placement))
+    return None
 
 
-def _as_array(name: str, type_name: str, shape: list[int], data: bytearray) -> np.ndarray:
-    dtype = DTYPES[checks.choice(f"the dtype of {brief(name)}", type_name, DTYPES)]
-    if len(shape) > 8 or not data or math.prod(shape) * dtype.itemsize != len(data):
-        raise InputError(f"{brief(name)} has {len(data)} bytes, which do not make {type_name} {brief(shape)}")
-    return np.frombuffer(data, dtype).reshape(shape)
+@dataclass
+class _Tensor:
+    """A tensor that arrives in parts. The first part gives its type and shape."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    data: bytearray = field(default_factory=bytearray)
+
+    def to_array(self) -> np.ndarray:
+        name = brief(self.name)
+        dtype = DTYPES[checks.choice(f"the dtype of {name}", self.dtype, DTYPES)]
+        size = len(self.data)
+        if len(self.shape) > MAX_TENSOR_AXES or not size or math.prod(self.shape) * dtype.itemsize != size:
+            raise InputError(f"{name} has {size} bytes, which do not make {self.dtype} {brief(self.shape)}")
+        return np.frombuffer(self.data, dtype).reshape(self.shape)
+
+
+async def _receive_arrays(parts: AsyncIterator[proto.TensorPart], room: int) -> dict[str, np.ndarray]:
+    """Reads the stream up to its last part. The parts may take `room` bytes in all."""
+    tensors: dict[str, _Tensor] = {}
+    async for part in parts:
+        room -= part.ByteSize()
+        if room < 0:
+            raise LimitError(f"the tensors take over {UPDATE_SIZE} times the model's size")
+        if part.name not in tensors:
+            tensors[part.name] = _Tensor(part.name, part.dtype, list(part.shape))
+        tensors[part.name].data.extend(part.data)
+        if part.is_last:
+            return {name: tensor.to_array() for name, tensor in tensors.items()}
+    raise InputError("the stream of tensors ended before a part with is_last; nothing has changed")

@@ -1,38 +1,44 @@
-"""The methods of moemesh.proto."""
+"""The service of moemesh.proto, which documents each method."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
 import moemesh
-from moemesh.engine.results import Completion, Delta
+from moemesh.engine.results import Completion
 from moemesh.engine.views import PoolingOutput
 from moemesh.errors import InputError, LimitError
-from moemesh.serve.jobs import Job, completions_of
+from moemesh.serve.jobs import completions_of
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import messages
 from moemesh.serve.rpc.admin import AdminMethods
 from moemesh.serve.rpc.option_messages import read_chat_options, read_options
 from moemesh.serve.service import GenerateInput
 from moemesh.serve.settings import LARGE_MESSAGE_BYTES
+from moemesh.text.tokenizer import Tokenizer
 
-type Asking = proto.GenerateRequest | proto.ChatRequest
+type GenerateOrChat = proto.GenerateRequest | proto.ChatRequest
 
+MOEMESH = proto.DESCRIPTOR.services_by_name["Moemesh"]
 MAX_TOKENIZED = 2**21  # tokens; the tokenizer needs hundreds of bytes for each
 
 
 class MoemeshService(AdminMethods):
-    async def Generate(self, request: Asking) -> proto.Completions:
-        async with self._start(request, is_streamed=False) as job:
-            return await self._service.threads.run(_write_completions, await completions_of(job))
+    """The methods that use the model. Messages that may be large are read and written off the event loop."""
 
-    async def GenerateStream(self, request: Asking) -> AsyncIterator[proto.Delta]:
-        async with self._start(request, is_streamed=True) as job:
+    async def Generate(self, request: GenerateOrChat) -> proto.Completions:
+        asked = await self._read(request, is_streamed=False)
+        async with self._service.generate(asked) as job:
+            completions = await completions_of(job)
+            return await self._threads.run(_write_completions, completions)
+
+    async def GenerateStream(self, request: GenerateOrChat) -> AsyncIterator[proto.Delta]:
+        asked = await self._read(request, is_streamed=True)
+        async with self._service.generate(asked) as job:
             async for delta in job:
                 whole = delta.completion
-                if whole is not None and (whole.logprobs or whole.experts is not None):
-                    yield await self._service.threads.run(messages.write_delta, delta)
+                may_be_large = whole is not None and (whole.logprobs or whole.experts is not None)
+                if may_be_large:
+                    yield await self._threads.run(messages.write_delta, delta)
                 else:
                     yield messages.write_delta(delta)
 
@@ -41,17 +47,21 @@ class MoemeshService(AdminMethods):
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.Embeddings:
         self._service.jobs.check_size(len(request.prompts))
-        prompts = await self._service.threads.run(_read_prompts, request)
-        readings = await self._service.embed(
-            prompts, request.pooling or "mean", request.adapter or None, request.request_id
-        )
-        return await self._service.threads.run(_write_embeddings, readings)
+        prompts = await self._threads.run(_read_prompts, request)
+        pooling = request.pooling or "mean"
+        outputs = await self._service.embed(prompts, pooling, request.adapter or None, request.request_id)
+        return await self._threads.run(_write_embeddings, outputs)
 
     async def Tokenize(self, request: proto.TokenizeRequest) -> proto.Tokens:
-        adds = request.add_special_tokens or not request.HasField("add_special_tokens")
-        encode = partial(self._tokenizer().encode, markers=request.markers, add_special_tokens=adds)
+        encode = partial(
+            self._tokenizer().encode,
+            request.text,
+            markers=request.markers,
+            add_special_tokens=request.add_special_tokens if request.HasField("add_special_tokens") else True,
+            token_limit=MAX_TOKENIZED,
+        )
         try:
-            token_ids = await self._service.threads.run(partial(encode, request.text, token_limit=MAX_TOKENIZED))
+            token_ids = await self._threads.run(encode)
         except InputError as error:
             if str(error).startswith("the prompt is too long"):
                 raise LimitError(f"a text may have {MAX_TOKENIZED} tokens at most; send it in parts") from None
@@ -59,7 +69,8 @@ class MoemeshService(AdminMethods):
         return proto.Tokens(token_ids=token_ids)
 
     async def Detokenize(self, request: proto.Tokens) -> proto.Text:
-        return proto.Text(text=await self._service.threads.run(self._tokenizer().decode, request.token_ids))
+        text = await self._threads.run(self._tokenizer().decode, request.token_ids)
+        return proto.Text(text=text)
 
     async def Abort(self, request: proto.AbortRequest) -> proto.AbortResponse:
         return proto.AbortResponse(found=self._service.abort(request.request_id))
@@ -84,30 +95,26 @@ class MoemeshService(AdminMethods):
             adapters=core.adapters,
         )
 
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> Tokenizer:
         return self._core.prompts.need_tokenizer("this call")
 
-    @asynccontextmanager
-    async def _start(self, request: Asking, *, is_streamed: bool) -> AsyncIterator[Job[Delta]]:
-        is_chat = isinstance(request, proto.ChatRequest)
-        given = request.conversations if isinstance(request, proto.ChatRequest) else request.prompts
-        self._service.jobs.check_size(len(given))
+    async def _read(self, request: GenerateOrChat, *, is_streamed: bool) -> GenerateInput:
+        """A request with more inputs than the queue could hold is refused before they are read."""
+        inputs = request.conversations if isinstance(request, proto.ChatRequest) else request.prompts
+        self._service.jobs.check_size(len(inputs))
         if request.ByteSize() > LARGE_MESSAGE_BYTES:
-            inputs, options = await self._service.threads.run(_read_request, request)
-        else:
-            inputs, options = _read_request(request)
-        asked = GenerateInput(inputs, options, is_chat=is_chat, is_streamed=is_streamed, request_id=request.request_id)
-        async with self._service.generate(asked) as job:
-            yield job
+            return await self._threads.run(_read_request, request, is_streamed)
+        return _read_request(request, is_streamed)
 
 
-def _read_request(request: Asking) -> tuple[list[Any], dict[str, Any]]:
-    """Its prompts or conversations, and its options."""
+def _read_request(request: GenerateOrChat, is_streamed: bool) -> GenerateInput:
     if isinstance(request, proto.GenerateRequest):
         options = read_options(request.options)
-        return _read_prompts(request), options
+        return GenerateInput(_read_prompts(request), options, is_streamed=is_streamed, request_id=request.request_id)
+
     options = read_chat_options(request)
-    return [messages.read_conversation(one) for one in request.conversations], options
+    conversations = [messages.read_conversation(conversation) for conversation in request.conversations]
+    return GenerateInput(conversations, options, is_chat=True, is_streamed=is_streamed, request_id=request.request_id)
 
 
 def _read_prompts(request: proto.GenerateRequest | proto.EmbedRequest) -> list[str | list[int]]:
@@ -118,6 +125,8 @@ def _write_completions(completions: list[Completion]) -> proto.Completions:
     return proto.Completions(completions=map(messages.write_completion, completions))
 
 
-def _write_embeddings(readings: Sequence[PoolingOutput]) -> proto.Embeddings:
-    embeddings = (proto.Embedding(values=one.result.tolist(), prompt_tokens=len(one.tokens)) for one in readings)
-    return proto.Embeddings(embeddings=embeddings)
+def _write_embeddings(outputs: Sequence[PoolingOutput]) -> proto.Embeddings:
+    response = proto.Embeddings()
+    for output in outputs:
+        response.embeddings.add(values=output.result.tolist(), prompt_tokens=len(output.tokens))
+    return response
