@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.trainers import BpeTrainer
 
 import moemesh
-from moemesh.engine.loop import model_runner, worker
+from moemesh.engine.loop import model_runner, step_loop
 from moemesh.engine.scheduling import scheduler
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
@@ -26,7 +26,7 @@ RUNS = 5
 PARTS = {
     "scheduling": [(scheduler.Scheduler, "schedule")],
     "input building": [(model_runner, name) for name in ("in_batch_order", "pack_step", "pack_biases", "pack_banned")],
-    "stop checks and text": [(worker.Worker, "_deliver")],
+    "stop checks and text": [(step_loop.StepLoop, "_process")],
 }
 
 

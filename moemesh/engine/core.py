@@ -12,7 +12,8 @@ import numpy as np
 from moemesh import checks
 from moemesh.convert.model_files import ModelFiles
 from moemesh.engine.live.changes import caller_has_left
-from moemesh.engine.loop.worker import CLOSED, Worker
+from moemesh.engine.loop.mailbox import CLOSED
+from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations import changes, scoring
 from moemesh.engine.operations.changes import WeightSource
 from moemesh.engine.operations.expert_record import ExpertRecorder
@@ -247,7 +248,7 @@ class EngineCore:
     @contextmanager
     def unchanging_weights(self) -> Iterator[list[jax.Array]]:
         """Gives the weights' arrays. No change to them, or to `placement`, is applied until the block ends."""
-        with self._worker.changing:
+        with self._worker.changes.lock:
             yield self._worker.weights.arrays
 
     def call_between_steps[T](self, function: Callable[[], T]) -> T:

@@ -33,7 +33,7 @@ class RequestGroup[T: Output]:
 
     def abort(self) -> None:
         """Ends the requests early. The listener still gets what they have generated so far."""
-        self._worker.cut_short(self._requests)
+        self._worker.abort(self._requests)
 
     def cancel(self) -> None:
         """Drops the requests, for when nobody listens any more. It is safe at any time, and more than once."""

@@ -44,7 +44,7 @@ class RequestView(Protocol):
     def prompt_length(self) -> int: ...
 
     @property
-    def reused(self) -> int | None:
+    def cached_tokens(self) -> int | None:
         """How many tokens of the prompt the prefix cache had. It is None until the request has started."""
 
     @property

@@ -250,5 +250,5 @@ def test_generate_reuses_the_default_engine(engine, chat_model, monkeypatch):
         assert moemesh.generate("The", **arguments | same_engine, **WANDER) == engine.generate("The", **WANDER)
     ((_, kept),) = default_engine._kept
     assert kept.stats().generated_tokens == 60
-    kept._core._worker.abort("of a test")
+    kept._core._worker.stop_with_error("of a test")
     assert moemesh.generate("The", **arguments, max_tokens=1).token_ids

@@ -132,7 +132,7 @@ def test_when_the_engines_thread_dies_every_caller_hears(served_model, monkeypat
 
     def die(self):
         is_dying.set()
-        wait_until(lambda: len(engine._core._worker._calls) == 2)
+        wait_until(lambda: len(engine._core._worker._mailbox._calls) == 2)
         raise death("of old age")
 
     is_dying = threading.Event()

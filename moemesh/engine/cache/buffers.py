@@ -1,6 +1,6 @@
 """The arrays that stay on the devices from one step to the next."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -8,27 +8,27 @@ from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import Axis
+from moemesh.type_aliases import PyTree
 
 
-class DeviceState(NamedTuple):
-    """What stays on the devices from one step to the next. Each step updates it in place."""
+class DeviceState[Leaf](NamedTuple):
+    """Each step updates these in place. A leaf is an array, or what describes one."""
 
-    cache: Any
-    page_table: (
-        Any  # int32 [request_slots, pages of a sequence]; a step tells the devices only of the pages that it writes
-    )
-    history: Any  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
-    last_tokens: Any  # int32 [request_slots]: each sequence's latest draw
+    cache: PyTree  # the KV cache and the recurrent states, as the model's layers declare them
+    page_table: Leaf  # int32 [request_slots, pages of a sequence]; a step adds only the pages that it writes
+    history: Leaf  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
+    last_tokens: Leaf  # int32 [request_slots]: the token that each sequence sampled last
 
 
-def memory_buffers(model: Decoder, capacity: Capacity) -> DeviceState:
+def state_buffers(model: Decoder, capacity: Capacity) -> DeviceState[Buffer]:
+    """The shapes of the state, for all data rows together."""
     rows = model.target.mesh.rows
     int32 = jnp.dtype(jnp.int32)
     request_slots = Axis("request_slots", rows * capacity.request_slots)
     pages = Axis("pages", rows * capacity.pages)
     return DeviceState(
-        model.cache_buffers(capacity),
-        Buffer((request_slots, Axis("own_pages", capacity.pages_per_sequence)), int32),
-        Buffer((pages, Axis("page_size", capacity.page_size)), int32),
-        Buffer((request_slots,), int32),
+        cache=model.cache_buffers(capacity),
+        page_table=Buffer((request_slots, Axis("own_pages", capacity.pages_per_sequence)), int32),
+        history=Buffer((pages, Axis("page_size", capacity.page_size)), int32),
+        last_tokens=Buffer((request_slots,), int32),
     )

@@ -1,139 +1,102 @@
-"""One data row's pages, and the prefix cache: a tree of the full pages that sequences have written."""
+"""The prefix cache: a radix tree of the full pages that one data row's sequences have written."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
-class Prefix:
-    """A full page. Its ancestors hold the tokens before it."""
+class RadixNode:
+    """One full page. Its ancestors hold the tokens before it."""
 
-    parent: "Prefix | None" = None
-    key: Hashable = None
+    parent: "RadixNode | None" = None
+    key: Hashable = None  # its namespace and its tokens
     page: int = -1
-    users: int = 0
-    state: int | None = None  # the request slot that holds the recurrent state as it is after this page
-    children: dict[Hashable, "Prefix"] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Lease:
-    """The pages of one sequence. The first of them are those of `path`, and the rest are its own."""
-
-    root: Prefix
-    space: Hashable  # only sequences of the same space share pages; None shares nothing
-    path: list[Prefix]
-    pages: list[int]
+    users: int = 0  # running sequences that read it
+    state_slot: int | None = None  # the request slot that holds the recurrent state as it is after this page
+    children: dict[Hashable, "RadixNode"] = field(default_factory=dict)
 
 
 class PrefixCache:
-    """A page that nobody uses stays in the tree until another is needed, so it counts as available."""
+    """A node that nobody uses is *idle*. It stays in the tree until its page is needed.
 
-    def __init__(self, count: int, page_size: int, state_slots: range) -> None:
-        self.count = count
-        self.page_size = page_size
+    Only sequences of the same *namespace* share pages, and those whose namespace is None share nothing.
+
+    Args:
+        state_slots: the request slots that are set aside for the recurrent states of cached prefixes.
+    """
+
+    def __init__(self, page_size: int, state_slots: range) -> None:
+        self.root = RadixNode()
+        self._page_size = page_size
         self._state_slots = state_slots
-        self._free = list(reversed(range(count)))
-        self._free_states = list(state_slots)
-        self._root = Prefix()
-        # Both least recently used first. A lease lets go of children before parents, so the first is a leaf.
-        self.idle: OrderedDict[Prefix, None] = OrderedDict()
-        self._with_state: OrderedDict[Prefix, None] = OrderedDict()
+        self._free_state_slots = list(state_slots)
+        # Both have the least recently used first. Children are released before parents, so the first idle is a leaf.
+        self.idle: OrderedDict[RadixNode, None] = OrderedDict()
+        self._with_state: OrderedDict[RadixNode, None] = OrderedDict()
 
-    @property
-    def available(self) -> int:
-        return len(self._free) + len(self.idle)
-
-    def find(self, space: Hashable, tokens: list[int]) -> list[Prefix]:
-        """The pages that these tokens start with."""
+    def match(self, namespace: Hashable, tokens: list[int]) -> list[RadixNode]:
+        """The path of cached pages that these tokens start with."""
         path = []
-        prefix = self._root
-        for key in self._keys(space, tokens, 0, len(tokens)):
-            if key not in prefix.children:
+        node = self.root
+        for key in self.page_keys(namespace, tokens, 0, len(tokens)):
+            if key not in node.children:
                 break
-            path.append(prefix := prefix.children[key])
+            node = node.children[key]
+            path.append(node)
         return path
 
-    def lease(self, space: Hashable, path: list[Prefix]) -> Lease:
-        for prefix in path:
-            self._use(prefix)
-        return Lease(self._root, space, path, [prefix.page for prefix in path])
+    def page_keys(self, namespace: Hashable, tokens: list[int], first_page: int, stop: int) -> Iterator[Hashable]:
+        """Yields the key of each full page of `tokens[:stop]`, from `first_page` on."""
+        if namespace is None:
+            return
+        size = self._page_size
+        for start in range(first_page * size, stop - size + 1, size):
+            yield (namespace, *tokens[start : start + size])
 
-    def extend(self, lease: Lease, count: int) -> None:
-        for _ in range(count):
-            if not self._free:
-                self._evict()
-            lease.pages.append(self._free.pop())
+    def acquire(self, node: RadixNode) -> None:
+        """Counts one more user of a node, which keeps it from being evicted."""
+        self.idle.pop(node, None)
+        node.users += 1
 
-    def publish(self, lease: Lease, tokens: list[int], written: int, *, is_ending: bool = False) -> None:
-        """Offers others the full pages of the first `written` tokens.
+    def release(self, path: list[RadixNode]) -> None:
+        """Counts one user fewer for each node of a path."""
+        for node in reversed(path):
+            node.users -= 1
+            if not node.users:
+                self.idle[node] = None
 
-        Another sequence may have written the same page meanwhile. The devices go on reading ours, so only a lease
-        that is ending can swap it for theirs.
-        """
-        for key in self._keys(lease.space, tokens, len(lease.path), min(written, len(tokens))):
-            parent = lease.path[-1] if lease.path else lease.root
-            index = len(lease.path)
-            if key not in parent.children:
-                parent.children[key] = Prefix(parent, key, lease.pages[index])
-            elif is_ending:
-                self._free.append(lease.pages[index])
-            else:
-                return
-            lease.path.append(self._use(parent.children[key]))
+    def evict(self) -> int:
+        """Removes the idle node that was used least recently, and returns its page."""
+        node, _ = self.idle.popitem(last=False)
+        assert node.parent is not None and not node.children
+        del node.parent.children[node.key]
+        self._drop_state(node)
+        return node.page
 
-    def release(self, lease: Lease) -> None:
-        self._free += reversed(lease.pages[len(lease.path) :])
-        for prefix in reversed(lease.path):
-            prefix.users -= 1
-            if not prefix.users:
-                self.idle[prefix] = None
+    def state_slot(self, node: RadixNode) -> int:
+        """The request slot for a node's recurrent state. If it has none, it may take the least recently used."""
+        if node.state_slot is None:
+            if not self._free_state_slots:
+                oldest = next(iter(self._with_state))
+                self._drop_state(oldest)
+            node.state_slot = self._free_state_slots.pop()
+        self._with_state[node] = None
+        self._with_state.move_to_end(node)
+        return node.state_slot
 
-    def state_slot(self, prefix: Prefix) -> int:
-        """The request slot of a prefix's recurrent state. If it has none, it may take the least recently used."""
-        if prefix.state is None:
-            if not self._free_states:
-                self._drop_state(next(iter(self._with_state)))
-            prefix.state = self._free_states.pop()
-        self._with_state[prefix] = None
-        self._with_state.move_to_end(prefix)
-        return prefix.state
+    def start_new_tree(self) -> None:
+        """Makes every present node unreachable by `match`. Those in use stay valid for their users."""
+        self.root = RadixNode()
 
-    def flush(self) -> None:
-        """Nothing that is cached now, or that a present lease publishes, will be found again."""
-        self._root = Prefix()
-        while self.idle:
-            self._evict()
+    def check_integrity(self, used: list[RadixNode]) -> None:
+        """Asserts that users and state slots add up. `used` has each node once for each of its users."""
+        assert all(node.users == used.count(node) for node in (*used, *self.idle))
+        taken = [node.state_slot for node in self._with_state if node.state_slot is not None]
+        assert sorted(self._free_state_slots + taken) == list(self._state_slots)
 
-    def check_integrity(self, leases: Iterable[Lease]) -> None:
-        leases = list(leases)
-        used = [prefix for lease in leases for prefix in lease.path]
-        own = [page for lease in leases for page in lease.pages[len(lease.path) :]]
-        assert sorted(self._free + own + [prefix.page for prefix in (*set(used), *self.idle)]) == [*range(self.count)]
-        assert all(prefix.users == used.count(prefix) for prefix in (*used, *self.idle))
-        states = [prefix.state for prefix in self._with_state if prefix.state is not None]
-        assert sorted(self._free_states + states) == list(self._state_slots)
-
-    def _keys(self, space: Hashable, tokens: list[int], first_page: int, stop: int) -> Iterator[Hashable]:
-        size = self.page_size
-        starts = () if space is None else range(first_page * size, stop - size + 1, size)
-        return ((space, *tokens[start : start + size]) for start in starts)
-
-    def _use(self, prefix: Prefix) -> Prefix:
-        self.idle.pop(prefix, None)
-        prefix.users += 1
-        return prefix
-
-    def _evict(self) -> None:
-        prefix, _ = self.idle.popitem(last=False)
-        assert prefix.parent is not None and not prefix.children
-        del prefix.parent.children[prefix.key]
-        self._drop_state(prefix)
-        self._free.append(prefix.page)
-
-    def _drop_state(self, prefix: Prefix) -> None:
-        if prefix.state is not None:
-            self._free_states.append(prefix.state)
-            del self._with_state[prefix]
-            prefix.state = None
+    def _drop_state(self, node: RadixNode) -> None:
+        if node.state_slot is not None:
+            self._free_state_slots.append(node.state_slot)
+            del self._with_state[node]
+            node.state_slot = None

@@ -38,7 +38,7 @@ from moemesh.engine.live.array_checks import check_arrays
 from moemesh.engine.live.expert_mover import ExpertMover
 from moemesh.engine.live.staged_update import StagedUpdate, warm_up_writes
 from moemesh.engine.step.compiler import Compiler
-from moemesh.engine.step.programs import weights
+from moemesh.engine.step.programs import weight_arrays
 from moemesh.errors import CheckpointError, MoemeshError, one_line
 from moemesh.model.decoder import Decoder
 from moemesh.sharding.placement import Placement
@@ -63,7 +63,7 @@ class LiveWeights:
     ) -> None:
         self.model = model
         self.placement = placement
-        self.arrays = weights(model)  # as the programs take them
+        self.arrays = weight_arrays(model)  # as the programs take them
         self.version = 0  # the number of updates so far
         self.adapter_pool = AdapterPool({}, {}, {})
         self.cluster = cluster
@@ -143,7 +143,7 @@ class LiveWeights:
         finally:
             self.placement = Placement(table)
             set_placement(self.model, self._programs.mesh, self.placement)
-            self.arrays = weights(self.model)
+            self.arrays = weight_arrays(self.model)
         return done
 
     def close(self) -> None:
@@ -217,7 +217,7 @@ class LiveWeights:
         def commit() -> None:
             self.arrays = []  # so that each old weight is freed before its successor is placed
             update.write(on_devices, self.placement)
-            self.arrays = weights(self.model)
+            self.arrays = weight_arrays(self.model)
             self.version += 1
 
         return commit
@@ -242,6 +242,6 @@ class LiveWeights:
         def commit() -> None:
             self._mover.begin(moves)
             self._owned_version = self.version
-            self.arrays = weights(self.model)
+            self.arrays = weight_arrays(self.model)
 
         return commit

@@ -33,7 +33,7 @@ def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunne
     _, experts = config.decoder.moe_shape
     expert_load = ExpertLoad(config.placement, experts, config.devices.shape.devices)
     worker = Worker(runner, _make_scheduler(config), expert_load)
-    cluster.on_loss = worker.abort
+    cluster.on_loss = worker.stop_with_error
 
     core = EngineCore(
         config.decoder,

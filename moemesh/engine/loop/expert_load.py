@@ -1,4 +1,4 @@
-"""The books of expert load, kept from what each step counted."""
+"""Adds up the tokens that each expert gets, from what each step counted."""
 
 import itertools
 from collections import deque
@@ -13,36 +13,46 @@ WINDOWS = (10, 100, 1000)  # steps
 
 
 class ExpertLoad:
-    """Totals only grow. A reader that wants the load since some time keeps the totals of that time."""
+    """Totals only grow. A reader that wants the load since some time keeps the totals of that time.
+
+    Steps count by slot. The counts are converted to experts only when they are read, or the placement changes.
+    """
 
     def __init__(self, placement: Placement, experts: int, devices: int) -> None:
         self._placement = placement
         self._devices = devices
         self._by_slot = np.zeros(placement.physical_to_logical.shape, np.int64)  # under that placement
-        self._by_expert = np.zeros((len(self._by_slot), experts), np.int64)  # before it
-        self._utilizations: deque[float] = deque(maxlen=max(WINDOWS))
+        self._by_expert = np.zeros((len(self._by_slot), experts), np.int64)  # under all earlier ones
+        self._utilizations: deque[float] = deque(maxlen=max(WINDOWS))  # of the latest steps
 
-    def add(self, counts: NDArray, placement: Placement) -> None:
-        """One step's tokens in each slot, [moe_layers, slots]."""
+    def add(self, counts: NDArray[np.int32], placement: Placement) -> None:
+        """Adds one step's tokens in each slot, [moe_layers, slots], under the placement that it ran with."""
         if placement is not self._placement:
             self._by_expert = self.totals()
             self._placement = placement
             self._by_slot[:] = 0
         self._by_slot += counts
-        is_alone = self._devices == 1
-        self._utilizations.append(
-            1.0 if is_alone else utilization(counts.reshape(len(counts), self._devices, -1).sum(2))
-        )
+
+        if self._devices == 1:
+            self._utilizations.append(1.0)
+        else:
+            by_device = counts.reshape(len(counts), self._devices, -1).sum(2)  # [moe_layers, devices]
+            self._utilizations.append(utilization(by_device))
 
     def totals(self) -> NDArray[np.int64]:
-        """[moe_layers, experts]"""
+        """[moe_layers, experts]: the tokens that each expert has got since the engine started."""
         totals = self._by_expert.copy()
         table = self._placement.physical_to_logical
         layers, slots = np.nonzero(table != EMPTY)
-        np.add.at(totals, (layers, table[layers, slots]), self._by_slot[layers, slots])
+        experts = table[layers, slots]
+        np.add.at(totals, (layers, experts), self._by_slot[layers, slots])
         return totals
 
     def utilization(self) -> dict[int, float]:
-        """The mean over each of `WINDOWS`; empty until there has been a step."""
-        latest = {steps: list(itertools.islice(reversed(self._utilizations), steps)) for steps in WINDOWS}
-        return {steps: sum(values) / len(values) for steps, values in latest.items() if values}
+        """The mean utilisation of the devices over each of `WINDOWS`. It is empty until there has been a step."""
+        means = {}
+        for window in WINDOWS:
+            latest = list(itertools.islice(reversed(self._utilizations), window))
+            if latest:
+                means[window] = sum(latest) / len(latest)
+        return means

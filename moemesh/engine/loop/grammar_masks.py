@@ -3,11 +3,16 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
-from moemesh.engine.requests.request import Generation
+from moemesh.engine.loop.failures import blame_request
+from moemesh.engine.loop.mailbox import Mailbox
+from moemesh.engine.requests.request import Request
+from moemesh.engine.scheduling.scheduler import Scheduler
 
 SLOW_SECONDS = 0.02
 PROBATION = 16  # quick masks in a row, after which a slow request rejoins the others
+THREADS = 32
 
 
 class GrammarMasks:
@@ -16,38 +21,43 @@ class GrammarMasks:
     Once one has been slow, that request's masks are made on other threads, and it sits out the steps meanwhile.
     """
 
-    def __init__(
-        self, post: Callable[[Callable[[], None]], None], fail: Callable[[Generation, BaseException], None]
-    ) -> None:
-        """`post` runs a function on the engine's thread."""
-        self._post = post
-        self._fail = fail
-        self._pool = ThreadPoolExecutor(32, thread_name_prefix="moemesh-grammar")
+    def __init__(self, scheduler: Scheduler[Request], mailbox: Mailbox) -> None:
+        self._scheduler = scheduler
+        self._mailbox = mailbox
+        self._pool = ThreadPoolExecutor(THREADS, thread_name_prefix="moemesh-grammar")
 
-    def update(self, request: Generation) -> None:
-        if not request.masks_to_watch:
-            self._take(request, lambda: _timed_update(request))
+    def update(self, request: Request) -> None:
+        """Makes the mask for a request's next token, or holds the request while another thread does."""
+        if not request.masks_on_probation:
+            self._finish_mask(request, partial(_make_mask, request))
             return
 
         def resume(future: Future[float]) -> None:
-            self._post(lambda: self._take(request, future.result))
+            self._mailbox.post_unchecked(partial(self._finish_mask, request, future.result))
 
         request.is_held = True
-        self._pool.submit(_timed_update, request).add_done_callback(resume)
+        self._pool.submit(_make_mask, request).add_done_callback(resume)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
-    def _take(self, request: Generation, seconds: Callable[[], float]) -> None:
+    def _finish_mask(self, request: Request, make_mask: Callable[[], float]) -> None:
+        """Lets the request run on. `make_mask` returns the seconds that the mask took, or raises what it raised."""
         try:
-            request.masks_to_watch = PROBATION if seconds() > SLOW_SECONDS else max(request.masks_to_watch - 1, 0)
+            seconds = make_mask()
         except BaseException as error:
-            self._fail(request, error)
+            blame_request(self._scheduler, request, error)
+        else:
+            if seconds > SLOW_SECONDS:
+                request.masks_on_probation = PROBATION
+            elif request.masks_on_probation:
+                request.masks_on_probation -= 1
         request.is_held = False
-        request.runs_ahead = not request.masks_to_watch
+        request.runs_ahead = not request.masks_on_probation
 
 
-def _timed_update(request: Generation) -> float:
+def _make_mask(request: Request) -> float:
+    """Returns the seconds of CPU time that it took."""
     assert request.constraint is not None
     start = time.thread_time()
     request.constraint.update()

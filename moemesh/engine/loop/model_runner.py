@@ -1,13 +1,12 @@
-"""Owns the cache on the devices, and launches steps."""
+"""Owns the cache on the devices, and launches every program that uses it."""
 
-import functools
 import itertools
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import assert_never, overload
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from moemesh.engine.cache.buffers import DeviceState
 from moemesh.engine.hosts.orders import (
@@ -23,12 +22,14 @@ from moemesh.engine.hosts.orders import (
     WarmUp,
 )
 from moemesh.engine.live.weights import LiveWeights
+from moemesh.engine.loop.launched_step import LaunchedStep
 from moemesh.engine.planning.sizing import Sizes
-from moemesh.engine.results import TokenLogprob
-from moemesh.engine.scheduling.scheduler import RequestSlotCopy
-from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT
+from moemesh.engine.requests.request import Request
+from moemesh.engine.scheduling.data_row import RequestSlotCopy
+from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT, RowBatch
 from moemesh.engine.step.batch_invariance import smallest_cpu_bucket
 from moemesh.engine.step.compiler import Compiler
+from moemesh.engine.step.forward import ForwardOutput
 from moemesh.engine.step.inputs import (
     SMALLEST_GPU_BUCKET,
     Bucket,
@@ -39,59 +40,18 @@ from moemesh.engine.step.inputs import (
     pack_biases,
     pack_step,
 )
-from moemesh.engine.step.programs import HEAD_ROWS, Trace
+from moemesh.engine.step.programs import HEAD_ROWS
 from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, stages_for
 from moemesh.sharding.mesh import put
-from moemesh.sharding.placement import Placement
 
-
-@dataclass
-class Launched:
-    """A step that the devices may still be running. Reading its results waits for it."""
-
-    step: Step  # in batch order
-    bucket: Bucket
-    placement: Placement
-    trace: Trace
-    device_counts: jax.Array | None
-    device_draws: SamplerOutput | None = None
-
-    @property
-    def tokens(self) -> list[list[int]]:
-        """[rows][sequences]: those that were drawn."""
-        if self.device_draws is None:  # nobody drew
-            jax.block_until_ready(self.trace.hidden)
-            return [[] for _ in self.step]
-        return np.asarray(self.device_draws.tokens).tolist()
-
-    def logprob(self, row: int, column: int, alternatives: int) -> TokenLogprob:
-        token, logprob, top_tokens, top_logprobs = jax.tree.map(lambda part: part[row, column], self._draws)
-        top = dict(zip(top_tokens[:alternatives].tolist(), top_logprobs.tolist(), strict=False))
-        return TokenLogprob(token_id=int(token), logprob=float(logprob), top=top)
-
-    @functools.cached_property
-    def _draws(self) -> SamplerOutput:
-        return jax.device_get(self.device_draws)
-
-    @property
-    def counts(self) -> np.ndarray | None:
-        """[moe_layers, slots]: the tokens that each slot got."""
-        return None if self.device_counts is None else np.asarray(self.device_counts)
-
-    @property
-    def hidden(self) -> np.ndarray:
-        """[rows, tokens, hidden]"""
-        return np.asarray(self.trace.hidden)
-
-    def experts(self, row: int, own: slice) -> np.ndarray:
-        """[tokens, moe_layers, top_k]"""
-        slots = np.asarray(self.trace.slots)[row, :, own]
-        table = self.placement.physical_to_logical
-        return table[np.arange(len(table))[:, None, None], slots].swapaxes(0, 1)
+_NO_COPY = RequestSlotCopy(NO_REQUEST_SLOT, NO_REQUEST_SLOT, [])
 
 
 class ModelRunner:
-    """Not thread-safe: only the worker's thread calls it."""
+    """Process 0 turns the scheduler's batches into orders, and every process executes those on its own devices.
+
+    It is not thread-safe. In process 0, only the engine's thread calls it.
+    """
 
     def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
         self.weights = weights
@@ -100,26 +60,94 @@ class ModelRunner:
         self._programs = compiler.programs
         self._capacity = sizes.capacity
         self._rows = compiler.programs.shape.rows
+
         is_gpu = compiler.programs.kernels.static_loops
-        self._buckets = make_buckets(
-            sizes.step_tokens,
-            sizes.sequences,
-            has_adapters=sizes.lora_rank > 0,
-            smallest=SMALLEST_GPU_BUCKET if is_gpu else smallest_cpu_bucket(weights.model),
-        )
-        self._samplers = list(Stages) if is_gpu else [Stages.ALL]
-        self._no_extras: dict[int, list[jax.Array]] = {}
-        self._choice: SamplerInput | None = None  # from the forward pass that awaits its sampler
-        self._memory: DeviceState | None = self._blank_memory()
+        smallest = SMALLEST_GPU_BUCKET if is_gpu else smallest_cpu_bucket(weights.model)
+        has_adapters = sizes.lora_rank > 0
+        self._buckets = make_buckets(sizes.step_tokens, sizes.sequences, has_adapters=has_adapters, smallest=smallest)
+        self._sampler_stages = list(Stages) if is_gpu else [Stages.ALL]
+
+        self._blank_extras: dict[int, list[jax.Array]] = {}  # zero biases and masks, for each number of sequences
+        self._sampler_input: SamplerInput | None = None  # from the forward pass that awaits its sampler
+        self._state: DeviceState[jax.Array] | None = None
+        self._state = self._current_state()
+
+    # What process 0 calls
+
+    def launch(self, step: Step) -> LaunchedStep:
+        """Starts a step's forward pass, and returns without waiting for it. `sample` must follow."""
+        step = [in_batch_order(batch) for batch in step]
+        index = self._choose_bucket(step)
+        bucket = self._buckets[index]
+        packed = pack_step(step, bucket, self._capacity.page_size)
+        gathers = not self.cluster.is_alone and any(map(_needs_activations, step))
+
+        output = self.execute(RunForward(index, packed, gathers))
+        if output.slot_counts is not None:
+            output.slot_counts.copy_to_host_async()
+        return LaunchedStep(step, bucket, self.weights.placement, output.activations, output.slot_counts)
+
+    def sample(self, launched: LaunchedStep) -> None:
+        """Starts the sampler of the step that was launched last, with the requests' masks as they are now."""
+        step = launched.step
+        if not any(map(_samples, step)):
+            return  # the middle of a prompt, or a request for logits or an embedding
+
+        biases = pack_biases(step, launched.bucket)
+        banned = pack_banned(step, launched.bucket)
+        stages = Stages.ALL
+        if len(self._sampler_stages) > 1 and biases is None and banned is None:
+            settings = []
+            for batch in step:
+                settings += [request.settings for request in batch.sequences]
+            stages = stages_for(settings)
+
+        launched.sampled = self.execute(RunSampler(int(stages), biases, banned))
+        for array in jax.tree.leaves(launched.sampled):
+            array.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
+
+    def copy_request_slots(self, copies: list[list[RequestSlotCopy]]) -> None:
+        """Makes each data row's copies, in order. One launch makes the next copy of every row."""
+        for next_copies in itertools.zip_longest(*copies, fillvalue=_NO_COPY):
+            packed = np.zeros((self._rows, 2 + self._capacity.pages_per_sequence), np.int32)
+            for row, copy in zip(packed, next_copies, strict=True):
+                row[: 2 + len(copy.pages)] = [copy.source, copy.target, *copy.pages]
+            self.execute(CopyRequestSlots(packed))
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        """Runs the output head on final hidden states [tokens, hidden], and waits for the logits [tokens, vocab]."""
+        tokens, hidden_size = hidden.shape
+        padding = -tokens % (self._rows * HEAD_ROWS)
+        padded = np.pad(hidden, ((0, padding), (0, 0)))
+
+        parts: list[np.ndarray] = []
+        for tile in padded.reshape(-1, self._rows, HEAD_ROWS, hidden_size):
+            logits = self.execute(ComputeLogits(tile))  # [rows, HEAD_ROWS, vocab]
+            parts.extend(np.asarray(logits))
+        return np.concatenate(parts)[:tokens]
+
+    def warm_up(self) -> None:
+        """Has every process compile every program."""
+        self.execute(WarmUp())
+
+    def recover(self, error: Exception) -> None:
+        """Has the next step start from a blank cache, since the one that failed may have consumed the old one.
+
+        A job on many hosts cannot recover, and ends.
+        """
+        self._state = None
+        self.cluster.fail(error)
+
+    # What every process runs
 
     def follow(self) -> None:
-        """Does what process 0 does, until its engine is closed."""
+        """Executes the orders of process 0, until its engine is closed."""
         for order in self.cluster.orders():
             self.execute(order)
-        self.finish()
+        self.close()
 
     @overload
-    def execute(self, order: RunForward) -> tuple[Trace, jax.Array | None]: ...
+    def execute(self, order: RunForward) -> ForwardOutput: ...
     @overload
     def execute(self, order: RunSampler) -> SamplerOutput: ...
     @overload
@@ -132,15 +160,15 @@ class ModelRunner:
 
         match order:
             case RunForward():
-                return self._forward(order.bucket_index, order.packed_input, order.gathers)
+                return self._run_forward(order)
             case RunSampler():
-                return self._sample(order.stages, order.biases, order.banned)
+                return self._run_sampler(order)
             case CopyRequestSlots():
-                self._copy_request_slot(order.packed_copies)
+                self._state = self._copy_program()(self._current_state(), self._put(order.packed_copies))
             case ComputeLogits():
-                return self._head(order.hidden)
+                return self._head_program()(self.weights.arrays, self._put(order.hidden))
             case WarmUp():
-                self._warm_up()
+                self._compile_all()
             case CommitChange():
                 self.weights.commit()
             case MoveExperts():
@@ -154,132 +182,110 @@ class ModelRunner:
                 assert_never(order)
         return None
 
-    def launch(self, step: Step) -> Launched:
-        """Starts a step's forward pass. `sample` must follow."""
-        step = [in_batch_order(work) for work in step]
-        tokens = max(work.tokens for work in step)
-        is_adapted = bool(self.weights.adapter_pool.factors) and any(
-            r.rank_range for work in step for r in work.sequences
-        )
-        index, bucket = next(
-            (i, b) for i, b in enumerate(self._buckets) if b.tokens >= tokens and b.has_adapters == is_adapted
-        )
-        must_gather = not self.cluster.is_alone and any(c.sequence.reads_trace for work in step for c in work.chunks)
-        words = pack_step(step, bucket, self._capacity.page_size)
-        trace, counts = self.execute(RunForward(index, words, must_gather))
-        if counts is not None:
-            counts.copy_to_host_async()
-        return Launched(step, bucket, self.weights.placement, trace, counts)
+    def close(self) -> None:
+        """Waits for the devices, then lets go of everything on them."""
+        with suppress(jax.errors.JaxRuntimeError):  # nobody is left to hear of the last step's failure
+            jax.block_until_ready(self._state)
+        self._state = None
+        self._sampler_input = None
+        self._blank_extras.clear()
+        self.compiler.compiled.clear()
+        self.weights.close()
+        self.cluster.close()
 
-    def sample(self, launched: Launched) -> None:
-        step = launched.step
-        bucket = launched.bucket
-        if not any(len(work.decodes) or any(chunk.samples for chunk in work.chunks) for work in step):
-            return  # the middle of a prompt, or a request for logits or an embedding
-        biases = pack_biases(step, bucket)
-        banned = pack_banned(step, bucket)
-        stages = Stages.ALL
-        if len(self._samplers) > 1 and biases is None and banned is None:
-            stages = stages_for(request.settings for work in step for request in work.sequences)
-        launched.device_draws = self.execute(RunSampler(int(stages), biases, banned))
-        for part in jax.tree.leaves(launched.device_draws):
-            part.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
+    def _choose_bucket(self, step: Step) -> int:
+        """The index of the smallest bucket that holds every row's batch."""
+        tokens = max(batch.token_count for batch in step)
+        has_adapters = bool(self.weights.adapter_pool.factors) and any(map(_uses_adapters, step))
+        for index, bucket in enumerate(self._buckets):
+            if bucket.tokens >= tokens and bucket.has_adapters == has_adapters:
+                return index
+        raise AssertionError(f"no bucket holds {tokens} tokens")
 
-    def copy_request_slots(self, copies: list[list[RequestSlotCopy]]) -> None:
-        """Those of each data row, in order."""
-        for each_row in itertools.zip_longest(*copies, fillvalue=RequestSlotCopy(NO_REQUEST_SLOT, NO_REQUEST_SLOT, [])):
-            words = np.zeros((self._rows, 2 + self._capacity.pages_per_sequence), np.int32)
-            for row, copy in zip(words, each_row, strict=True):
-                row[: 2 + len(copy.pages)] = copy.source, copy.target, *copy.pages
-            self.execute(CopyRequestSlots(words))
+    def _run_forward(self, order: RunForward) -> ForwardOutput:
+        bucket = self._buckets[order.bucket_index]
+        program = self._forward_program(bucket)
+        factors = self.weights.adapter_pool.factors if bucket.has_adapters else None
+        output = program(self.weights.arrays, factors, self._current_state(), self._put(order.packed_input))
+        self._state = output.state
+        self._sampler_input = output.sampler_input
 
-    def logits(self, hidden: np.ndarray) -> np.ndarray:
-        """[tokens, hidden] -> [tokens, vocab]"""
-        padded = np.pad(hidden, ((0, -len(hidden) % (self._rows * HEAD_ROWS)), (0, 0)))
-        logits = [
-            np.asarray(self.execute(ComputeLogits(tile)))
-            for tile in padded.reshape(-1, self._rows, HEAD_ROWS, hidden.shape[1])
-        ]
-        return np.concatenate([rows for tile in logits for rows in tile])[: len(hidden)]
+        if order.gathers:
+            gathered = self._gather_program(bucket)(output.activations)
+            return output._replace(activations=gathered)
+        return output
 
-    def warm_up(self) -> None:
-        self.execute(WarmUp())
+    def _run_sampler(self, order: RunSampler) -> SamplerOutput:
+        state = self._state
+        inputs = self._sampler_input
+        self._sampler_input = None
+        assert state is not None and inputs is not None
 
-    def _warm_up(self) -> None:
+        sequences = inputs.request_slots.shape[1]
+        if sequences not in self._blank_extras:
+            shapes = self._programs.sampler_extras(sequences)
+            self._blank_extras[sequences] = [self._put(np.zeros(shape.shape, shape.dtype)) for shape in shapes]
+        biases, banned = self._blank_extras[sequences]
+        if order.biases is not None:
+            biases = self._put(order.biases)
+        if order.banned is not None:
+            banned = self._put(order.banned)
+
+        program = self._sampler_program(sequences, Stages(order.stages))
+        last_tokens, output = program(state.last_tokens, state.page_table, state.history, inputs, biases, banned)
+        self._state = state._replace(last_tokens=last_tokens)
+        return output
+
+    def _compile_all(self) -> None:
         for bucket in self._buckets:
             self._forward_program(bucket)
-            for stages in self._samplers:
+            for stages in self._sampler_stages:
                 self._sampler_program(bucket.sequences, stages)
             if not self.cluster.is_alone:
                 self._gather_program(bucket)
         self._head_program()
-        self._request_slot_program()
+        self._copy_program()
         self.weights.warm_up()
 
-    def recover(self, error: Exception) -> None:
-        """The next step starts from a blank cache: one that failed may have taken the old one with it."""
-        self._memory = None
-        self.cluster.fail(error)
-
-    def finish(self) -> None:
-        """Waits for the devices, then lets go of everything on them."""
-        with suppress(jax.errors.JaxRuntimeError):  # nobody is left to hear of the last step's failure
-            jax.block_until_ready(self._memory)
-        self._memory = self._choice = None
-        self.compiler.compiled.clear()
-        self._no_extras.clear()
-        self.weights.close()
-        self.cluster.close()
-
-    def _forward(self, index: int, words: np.ndarray, must_gather: bool) -> tuple[Trace, jax.Array | None]:
-        bucket = self._buckets[index]
-        program = self._forward_program(bucket)
-        memory = self._memory or self._blank_memory()
-        factors = self.weights.adapter_pool.factors if bucket.has_adapters else None
-        self._memory, self._choice, trace, counts = program(self.weights.arrays, factors, memory, self._put(words))
-        return self._gather_program(bucket)(trace) if must_gather else trace, counts
-
-    def _sample(self, stages: int, biases: np.ndarray | None, banned: np.ndarray | None) -> SamplerOutput:
-        memory = self._memory
-        choice = self._choice
-        self._choice = None
-        assert memory is not None and choice is not None
-        if (sequences := choice.request_slots.shape[1]) not in self._no_extras:
-            shapes = self._programs.sampler_extras(sequences)
-            self._no_extras[sequences] = [self._put(np.zeros(extra.shape, extra.dtype)) for extra in shapes]
-        extras = zip((biases, banned), self._no_extras[sequences], strict=True)
-        arguments = choice, *(blank if given is None else self._put(given) for given, blank in extras)
-        last_tokens, draws = self._sampler_program(sequences, Stages(stages))(
-            memory.last_tokens, memory.page_table, memory.history, *arguments
-        )
-        self._memory = memory._replace(last_tokens=last_tokens)
-        return draws
-
-    def _copy_request_slot(self, words: np.ndarray) -> None:
-        self._memory = self._request_slot_program()(self._memory or self._blank_memory(), self._put(words))
-
-    def _head(self, hidden: np.ndarray) -> jax.Array:
-        return self._head_program()(self.weights.arrays, self._put(hidden))
+    def _current_state(self) -> DeviceState[jax.Array]:
+        """The state that the last program left, or a blank one at the start and after a failure."""
+        if self._state is not None:
+            return self._state
+        make_blank_state = self.compiler.get("the cache", self._programs.lower_blank_state)
+        return make_blank_state()
 
     def _put(self, rows: np.ndarray) -> jax.Array:
         return put(rows, self._programs.by_row)
 
-    def _blank_memory(self) -> DeviceState:
-        return self.compiler.get("the cache", self._programs.lower_blank_memory)()
-
-    def _forward_program(self, bucket: Bucket) -> jax.stages.Compiled:
-        name = f"the {bucket.tokens}-token step{' with adapters' * bucket.has_adapters}"
+    def _forward_program(self, bucket: Bucket) -> Compiled:
+        name = f"the {bucket.tokens}-token step"
+        if bucket.has_adapters:
+            name += " with adapters"
         return self.compiler.get(name, self._programs.lower_forward, bucket)
 
-    def _sampler_program(self, sequences: int, stages: Stages) -> jax.stages.Compiled:
-        name = f"the sampler for {sequences}" + ("" if stages == Stages.ALL else f" ({stages.name.lower()})")
+    def _sampler_program(self, sequences: int, stages: Stages) -> Compiled:
+        name = f"the sampler for {sequences}"
+        if stages != Stages.ALL:
+            name += f" ({stages.name.lower()})"
         return self.compiler.get(name, self._programs.lower_sampler, sequences, stages)
 
-    def _gather_program(self, bucket: Bucket) -> jax.stages.Compiled:
+    def _gather_program(self, bucket: Bucket) -> Compiled:
         return self.compiler.get(f"the {bucket.tokens}-token gather", self._programs.lower_gather, bucket)
 
-    def _request_slot_program(self) -> jax.stages.Compiled:
+    def _copy_program(self) -> Compiled:
         return self.compiler.get("the start from a prefix", self._programs.lower_request_slot_copy)
 
-    def _head_program(self) -> jax.stages.Compiled:
+    def _head_program(self) -> Compiled:
         return self.compiler.get("the output head", self._programs.lower_head)
+
+
+def _samples(batch: RowBatch[Request]) -> bool:
+    return bool(batch.decodes.sequences) or any(chunk.samples for chunk in batch.chunks)
+
+
+def _uses_adapters(batch: RowBatch[Request]) -> bool:
+    return any(request.rank_range for request in batch.sequences)
+
+
+def _needs_activations(batch: RowBatch[Request]) -> bool:
+    return any(chunk.sequence.needs_activations for chunk in batch.chunks)

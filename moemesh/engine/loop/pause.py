@@ -4,74 +4,85 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from moemesh.engine.requests.request import Request
+
+# What a pause does to unfinished requests: leaves them as they are, preempts them, or aborts them.
+type PauseMode = Literal["in_place", "retract", "abort"]
 
 PATIENCE_SECONDS = 10.0
 
 
 @dataclass(eq=False)
 class Hold:
-    """Keeps the requests that it affects from starting, but for those that must finish before its change.
+    """Keeps the requests that a change affects from starting, while those that must finish before it *drain*.
 
-    If it `relents`, a request that has waited `PATIENCE_SECONDS` joins those. That ends with the last of the requests
-    that it first found, so the change still gets its turn.
+    If it `has_patience_limit`, a request that has waited `PATIENCE_SECONDS` starts anyway, and must then finish too.
+    That is allowed only while one of the `first_to_finish` runs, so the change still gets its turn.
     """
 
     affects: Callable[[Request], bool]
-    relents: bool = False
+    has_patience_limit: bool = False
     must_finish: set[Request] = field(default_factory=set)
-    found: list[Request] = field(default_factory=list)
+    first_to_finish: list[Request] = field(default_factory=list)  # `must_finish` as it was when the hold began
     held_since: dict[Request, float] = field(default_factory=dict)
     is_drained: threading.Event = field(default_factory=threading.Event)
 
     def keeps_waiting(self, request: Request) -> bool:
+        """Whether a waiting request may not start. One that it lets through for lack of patience must finish."""
         if not self.affects(request):
             return False
-        if not self.relents:
+        if not self.has_patience_limit:
             return True
+
         now = time.monotonic()
-        if now - self.held_since.setdefault(request, now) < PATIENCE_SECONDS:
+        since = self.held_since.setdefault(request, now)
+        if now - since < PATIENCE_SECONDS:
             return True
-        if all(other.is_over for other in self.found):
+        if all(other.is_finished for other in self.first_to_finish):
             return True
         self.must_finish.add(request)
         return False
 
 
 class PauseState:
-    """Only the engine's thread uses it."""
+    """The pause, and the holds of the changes that wait. Only the engine's thread uses it."""
 
     def __init__(self) -> None:
         self.is_paused = False
         self._holds: list[Hold] = []
 
     @property
-    def is_shut(self) -> bool:
-        """A change goes ahead even in a pause, so the requests that it waits for must run."""
+    def stops_steps(self) -> bool:
+        """Whether no step may run. A change goes ahead even in a pause, so the requests that it waits for must run."""
         return self.is_paused and not any(hold.must_finish for hold in self._holds)
 
     def add(self, hold: Hold, requests: list[Request], *, lets_waiting_finish: bool) -> None:
-        affected = filter(hold.affects, requests)
-        hold.found = [request for request in affected if lets_waiting_finish or request.reused is not None]
-        hold.must_finish = set(hold.found)
+        """Begins a hold. The affected requests that have started must finish; with `lets_waiting_finish`, all must."""
+        affected = [request for request in requests if hold.affects(request)]
+        hold.first_to_finish = [request for request in affected if lets_waiting_finish or request.has_started]
+        hold.must_finish = set(hold.first_to_finish)
         self._holds.append(hold)
 
     def remove(self, hold: Hold) -> None:
         if hold in self._holds:
             self._holds.remove(hold)
 
-    def lets_start(self, request: Request) -> bool:
+    def may_start(self, request: Request) -> bool:
+        """Whether a waiting request may be scheduled. One that a change waits for always may."""
         is_free = not self.is_paused
         for hold in self._holds:
             if request in hold.must_finish:
                 return True
-            is_free = is_free and not hold.keeps_waiting(request)
+            if is_free and hold.keeps_waiting(request):
+                is_free = False
         return is_free
 
     def announce_drained(self) -> None:
+        """Sets `is_drained` for each hold whose requests have all finished."""
         for hold in self._holds:
-            if all(request.is_over for request in hold.must_finish):
+            if all(request.is_finished for request in hold.must_finish):
                 hold.must_finish.clear()
-                hold.found.clear()
+                hold.first_to_finish.clear()
                 hold.is_drained.set()

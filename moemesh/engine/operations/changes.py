@@ -93,7 +93,7 @@ def _commit(worker: Worker, change: PendingChange) -> int:
     try:
         worker.runner.execute(CommitChange())
     except Exception as error:  # only a failing device gets here, and the weights may now be mixed
-        worker.abort(f"a change to its weights failed: {error}", error)
+        worker.stop_with_error(f"a change to its weights failed: {error}", error)
         worker.weights.cluster.fail(error)
-        raise MoemeshError(worker.failure) from error
+        raise MoemeshError(worker.problem) from error
     return worker.weights.version

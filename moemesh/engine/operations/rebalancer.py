@@ -71,7 +71,7 @@ class Rebalancer:
         self.rebalances = self.moved_slots = 0
         self.error: str | None = None  # of the latest attempt
         if policy.is_automatic and self._seen.size:
-            worker.after_step = self._start_if_due
+            worker.loop.after_step = self._start_if_due
 
     def rebalance(
         self, load: np.ndarray, placement: Placement | None = None, max_moves: int | None = None
@@ -111,9 +111,9 @@ class Rebalancer:
         return int((old != table).sum())
 
     def _start_if_due(self) -> None:
-        if self._worker.steps >= self._due and not (self._thread and self._thread.is_alive()):
+        if self._worker.loop.steps >= self._due and not (self._thread and self._thread.is_alive()):
             totals = self._worker.expert_load.totals()
-            self._due = self._worker.steps + self._policy.every_steps
+            self._due = self._worker.loop.steps + self._policy.every_steps
             load = totals - self._seen
             self._seen = totals
             self._thread = threading.Thread(target=self._run, args=(load,), name="moemesh-rebalancer", daemon=True)

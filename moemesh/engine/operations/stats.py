@@ -26,7 +26,7 @@ class StatsReader:
     def memory_use(self) -> MemoryUse:
         """This follows from shapes alone, so it does not wait for the engine's thread."""
         programs = self._worker.runner.compiler.programs
-        return MemoryUse(weights=bytes_per_device(programs.weights), cache=bytes_per_device(programs.memory.cache))
+        return MemoryUse(weights=bytes_per_device(programs.weights), cache=bytes_per_device(programs.state.cache))
 
     def _read_stats(self) -> Stats:
         worker = self._worker
@@ -39,16 +39,16 @@ class StatsReader:
             page_size=scheduler.page_size,
             total_pages=sum(row.pages.count for row in scheduler.rows),
             free_pages=sum(row.pages.available for row in scheduler.rows),
-            cached_pages=sum(len(row.pages.idle) for row in scheduler.rows),
+            cached_pages=sum(len(row.pages.prefix_cache.idle) for row in scheduler.rows),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
-            steps=worker.steps,
+            steps=worker.loop.steps,
             prompt_tokens=scheduler.prompt_tokens,
-            cached_tokens=scheduler.reused_tokens,
-            generated_tokens=worker.generated_tokens,
-            drafted_tokens=worker.drafted_tokens,
-            accepted_tokens=worker.accepted_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            generated_tokens=worker.outputs.generated_tokens,
+            drafted_tokens=worker.outputs.drafted_tokens,
+            accepted_tokens=worker.outputs.accepted_tokens,
             busy_seconds=worker.busy_seconds,
             is_paused=worker.pause_state.is_paused,
             weight_version=worker.weights.version,
@@ -66,7 +66,7 @@ class StatsReader:
             stats=self._read_stats(),
             request_slots=scheduler.request_slots * len(scheduler.rows),
             waiting_uncached_tokens=self._waiting_uncached_tokens(),
-            preempted=sum(request.reused is not None for request in scheduler.waiting),
+            preempted=sum(request.has_started for request in scheduler.waiting),
             waiting_for_grammar=sum(request.is_held for request in scheduler.sequences),
             lora_rank=worker.runner.compiler.programs.lora_rank,
             lora_rank_used=sum(adapter.rank for adapter in adapters.values()),
@@ -79,6 +79,7 @@ class StatsReader:
         for request in scheduler.waiting:
             total += len(request.tokens)
             if cached < MOST_TOKENS_LOOKED_UP:
-                prefixes = [row.pages.find(request.cache_space, request.tokens) for row in scheduler.rows]
+                caches = [row.pages.prefix_cache for row in scheduler.rows]
+                prefixes = [cache.match(request.cache_namespace, request.tokens) for cache in caches]
                 cached += max(map(len, prefixes)) * scheduler.page_size
         return total - cached

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
-from moemesh.engine.cache.buffers import memory_buffers
+from moemesh.engine.cache.buffers import state_buffers
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.batch import PAGE_SIZE, Capacity
@@ -190,7 +190,7 @@ def adapter_pool_bytes(model: Decoder, rank: int) -> int:
 
 def cache_bytes(model: Decoder, capacity: Capacity) -> int:
     """The bytes on one device of the pages and the request slots."""
-    return _shard_bytes(memory_buffers(model, capacity), model.target.mesh)
+    return _shard_bytes(state_buffers(model, capacity), model.target.mesh)
 
 
 def _shard_bytes(buffers: PyTree, mesh: MeshShape) -> int:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moemesh.engine.requests.banned_tokens import Bans
+from moemesh.engine.requests.generation import GenerationRequest
 from moemesh.engine.requests.options import CHAT_OPTION_NAMES, NO_SPECULATION, ChatOptions, Options, resolve_options
+from moemesh.engine.requests.pooling import PoolingRequest
 from moemesh.engine.requests.prompts import PromptEncoder
-from moemesh.engine.requests.request import Generation, PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer, choose_tools
@@ -37,7 +38,7 @@ class Admission:
 
     def continuations(
         self, prompts: Sequence[Any], given: Mapping[str, Any], *, is_streamed: bool = False, may_think: bool = False
-    ) -> list[Generation]:
+    ) -> list[GenerationRequest]:
         """`n` generations for each prompt. With `may_think`, the prompts are those of chats, already encoded."""
         if used := [name for name in CHAT_OPTION_NAMES if given.get(name)]:
             raise InputError(f"{used[0]} needs a list of messages, not a plain prompt")
@@ -47,7 +48,7 @@ class Admission:
 
     def replies(
         self, conversations: Sequence[Any], given: Mapping[str, Any], *, is_streamed: bool = False
-    ) -> list[Generation]:
+    ) -> list[GenerationRequest]:
         """`n` generations for each conversation."""
         options = self._options(given, {})
         processor = self.prompts.need_processor("chat")
@@ -99,14 +100,14 @@ class Admission:
 
     def _generations(
         self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None, is_streamed: bool
-    ) -> list[Generation]:
+    ) -> list[GenerationRequest]:
         """`tools` is None for a plain continuation, whose text is not parsed."""
         if self.refusal:
             raise CheckpointError(self.refusal)
         end_tokens = options.stop_token_ids | (frozenset() if options.ignore_eos else self.eos_token_ids)
         bans = Bans.of(options, end_tokens, self.sampled_vocab_size)
         context = self.prompts.max_context
-        requests: list[Generation] = []
+        requests: list[GenerationRequest] = []
         constraints: dict[bool, Constraint | None] = {}  # a grammar depends on the prompt only through `thinks`
         for prompt in prompts:
             reply = None if tools is None else self._reply_format(prompt, tools, answer)
@@ -117,7 +118,7 @@ class Admission:
             for _ in range(options.n):
                 tokens = list(prompt)
                 speculates = options.speculate and not constraint and not options.return_experts
-                request = Generation(
+                request = GenerationRequest(
                     tokens=tokens,
                     max_length=max_length,
                     options=options,

@@ -12,35 +12,45 @@ from moemesh.text.grammars.constraint import token_bits
 
 @dataclass(frozen=True)
 class Bans:
+    """A request's masks. The end tokens are banned only until it has `min_tokens` new tokens."""
+
     min_tokens: int
-    early: np.ndarray  # uint32 [vocab / 32], until there are `min_tokens` new tokens
-    late: np.ndarray | None
+    early: np.ndarray  # uint32 [vocab / 32], until then
+    late: np.ndarray | None  # from then on
 
     @classmethod
     def of(cls, options: Options, end_tokens: Collection[int], vocab_size: int) -> "Bans | None":
-        """`vocab_size` counts the ids that can be sampled."""
+        """Returns None if the options ban nothing. `vocab_size` counts the ids that can be sampled."""
         suppressed = options.suppress_tokens
         if not suppressed and not options.min_tokens:
             return None
-        early = _mask({*suppressed, *end_tokens} if options.min_tokens else suppressed, vocab_size)
+
+        banned_early = set(suppressed)
+        if options.min_tokens:
+            banned_early.update(end_tokens)
+        early = _mask(banned_early, vocab_size)
         if _bans_all(early):
             raise InputError("suppress_tokens and min_tokens leave no token to choose")
-        return cls(options.min_tokens, early, _mask(suppressed, vocab_size) if suppressed else None)
+        late = _mask(suppressed, vocab_size) if suppressed else None
+        return cls(options.min_tokens, early, late)
 
     def after(self, new_tokens: int) -> np.ndarray | None:
+        """The mask for the token that follows this many new ones."""
         return self.early if new_tokens < self.min_tokens else self.late
 
 
 def join_masks(grammar: np.ndarray | None, bans: np.ndarray | None) -> np.ndarray | None:
-    """A grammar that allows nothing else overrules the bans."""
-    if grammar is None or bans is None:
-        return bans if grammar is None else grammar
+    """Bans what either mask bans. If that leaves no token, the grammar overrules the bans."""
+    if grammar is None:
+        return bans
+    if bans is None:
+        return grammar
     both = grammar | bans
     return grammar if _bans_all(both) else both
 
 
 def _mask(tokens: Collection[int], vocab_size: int) -> np.ndarray:
-    """The bits past the vocabulary are set too."""
+    """Bans these tokens, and sets the bits past the vocabulary too."""
     known = [token for token in tokens if token < vocab_size]
     return token_bits(known, vocab_size) | ~token_bits(slice(vocab_size), vocab_size)
 

@@ -9,27 +9,37 @@ LEAST_MATCH = 4  # tokens; in an MoE model a wrong guess is not free, since it b
 
 
 class Drafter:
+    """Guesses that a sequence goes on copying an earlier part of itself.
+
+    Args:
+        tokens: the sequence's own list, which grows.
+        longest: the most tokens to guess at once.
+    """
+
     def __init__(self, tokens: list[int], longest: int) -> None:
-        """`tokens` is the sequence's own list, which grows."""
         self._tokens = tokens
         self._longest = longest
+        # For each n-gram, the position after its latest occurrence.
         self._after = {tuple(tokens[end - NGRAM : end]): end for end in range(NGRAM, len(tokens) + 1)}
-        self._source = self._matched = 0  # the text before `_source` ends as the sequence does, for this many tokens
+        self._source = 0  # the position from which the guesses are copied
+        self._matched = 0  # how many tokens before that position are the same as the sequence's last
 
     def propose(self) -> list[int]:
-        """Call it after each new token. The longer a copy has run, the further it guesses."""
+        """Returns the guesses that follow a new token. The longer a copy has run, the further it guesses."""
         tokens = self._tokens
-        ngram = tuple(self._tokens[-NGRAM:])
-        if self._matched and tokens[self._source] == tokens[-1]:
-            self._source, self._matched = self._source + 1, self._matched + 1
+        ngram = tuple(tokens[-NGRAM:])
+        if self._matched and tokens[self._source] == tokens[-1]:  # the copy goes on
+            self._source += 1
+            self._matched += 1
         else:
             self._source = self._after.get(ngram, 0)
             self._matched = 0
-            while (
-                self._matched < min(self._source, self._longest)
-                and tokens[self._source - self._matched - 1] == tokens[-self._matched - 1]
-            ):
+            most = min(self._source, self._longest)
+            while self._matched < most and tokens[self._source - self._matched - 1] == tokens[-self._matched - 1]:
                 self._matched += 1
         self._after[ngram] = len(tokens)
-        count = min(self._matched - 1, self._longest) if self._matched >= LEAST_MATCH else 0
+
+        if self._matched < LEAST_MATCH:
+            return []
+        count = min(self._matched - 1, self._longest)
         return tokens[self._source : self._source + count]

@@ -1,4 +1,4 @@
-"""A sequence as the scheduler sees it, and the two forms that its work takes in a step."""
+"""A sequence as the scheduler sees it, and the batch that the scheduler makes of sequences for each step."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,70 +10,87 @@ NO_REQUEST_SLOT = -1
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """The host launches a step before it reads the one before, so a sampled token is *in flight* for a while."""
+
     tokens: list[int]  # the prompt, then the sampled tokens that have reached the host
     max_length: int  # nothing is sampled once the sequence is this long
-    cache_space: Hashable = field(default=(), init=False)  # as in `Lease`
-    runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that the host has not seen
-    is_held: bool = field(default=False, init=False)  # it keeps its place, but does not run, ahead or otherwise
-    is_over: bool = field(default=False, init=False)  # it has been removed
-    # These two mean nothing while it is in a `DecodeBatch`, which sets them as it leaves.
-    in_flight: int = field(default=0, init=False)  # tokens that launched steps will sample
-    cached: int = field(default=0, init=False)  # tokens whose cache entries launched steps will have written
-    reused: int | None = field(default=None, init=False)  # tokens that it found cached; None until it has started
+
+    # Its owner sets these.
+    cache_namespace: Hashable = field(default=(), init=False)  # as in `PrefixCache`
+    runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that is still in flight
+    is_held: bool = field(default=False, init=False)  # if so it keeps its place, but does not run
+    drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
+
+    # The scheduler sets these.
+    is_finished: bool = field(default=False, init=False)  # it has been removed, for whatever reason
+    cached_tokens: int | None = field(default=None, init=False)  # found in the prefix cache; None until it starts
     pages: list[int] = field(default_factory=list, init=False)
     request_slot: int = field(default=NO_REQUEST_SLOT, init=False)
-    drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
-    stops_to_save: list[int] = field(default_factory=list, init=False)  # where its recurrent state is worth keeping
+    save_points: list[int] = field(default_factory=list, init=False)  # lengths at which to save its recurrent state
+
+    # These two are stale while it is in a `DecodeBatch`, which sets them as it leaves.
+    tokens_in_flight: int = field(default=0, init=False)
+    computed_tokens: int = field(default=0, init=False)  # whose cache entries the launched steps will have written
 
     @property
-    def is_regular(self) -> bool:
-        """Whether it will always run ahead, and never be held or have drafts, so that it can join a `DecodeBatch`."""
+    def can_join_decode_batch(self) -> bool:
+        """Whether it will always run ahead, and never be held or have drafts."""
         return False
 
     @property
+    def has_started(self) -> bool:
+        """Whether it has ever been scheduled, even if it has been preempted since."""
+        return self.cached_tokens is not None
+
+    @property
     def length(self) -> int:
-        return len(self.tokens) + self.in_flight
+        return len(self.tokens) + self.tokens_in_flight
 
     @property
     def tokens_to_run(self) -> int:
-        """The last token that a sequence may sample is never run."""
-        must_wait = self.is_held or (
-            self.in_flight and (self.length == self.max_length or self.drafts or not self.runs_ahead)
-        )
-        return 0 if must_wait else self.length - self.cached
+        """How many of its tokens the next step could run."""
+        if self.is_held:
+            return 0
+        length = self.length
+        if self.tokens_in_flight:
+            is_last_token = length == self.max_length  # that one is sampled, but never run
+            if is_last_token or self.drafts or not self.runs_ahead:
+                return 0
+        return length - self.computed_tokens
 
-    def record(self, token: int) -> None:
+    def append_token(self, token: int) -> None:
+        """Takes a sampled token that has reached the host."""
         self.tokens.append(token)
-        self.in_flight -= 1
+        self.tokens_in_flight -= 1
 
 
 @dataclass(slots=True)
 class Chunk[S: Sequence]:
-    """The tokens of one sequence in one step."""
+    """The positions from `start` to `stop` of one sequence, in one step."""
 
     sequence: S
     start: int
     stop: int
-    samples: bool  # whether the step's draw is the sequence's next token
+    samples: bool  # whether the token that the step samples after it is the sequence's next
     draft: int | None = None  # its one token, if that is only a guess
 
 
 @dataclass(slots=True)
 class Decodes[S: Sequence]:
-    """Sequences that each run the token that they drew last, and draw the next. The shortest come first."""
+    """Sequences that each run the token that they sampled last, and sample the next. The shortest come first."""
 
     sequences: list[S]
     request_slots: np.ndarray  # int [sequences]
-    positions: np.ndarray  # of the token
-    pages: np.ndarray  # that hold that position
+    positions: np.ndarray  # int32 [sequences]: of the token that runs
+    pages: np.ndarray  # int32 [sequences]: the page that holds that position
 
     def __len__(self) -> int:
         return len(self.sequences)
 
 
 @dataclass(slots=True)
-class Work[S: Sequence]:
-    """What one data row runs in one step."""
+class RowBatch[S: Sequence]:
+    """What one data row runs in one step: its `DecodeBatch`, and a chunk of each other sequence that runs."""
 
     decodes: Decodes[S]
     chunks: list[Chunk[S]]
@@ -83,5 +100,5 @@ class Work[S: Sequence]:
         return self.decodes.sequences + [chunk.sequence for chunk in self.chunks]
 
     @property
-    def tokens(self) -> int:
+    def token_count(self) -> int:
         return len(self.decodes) + sum(chunk.stop - chunk.start for chunk in self.chunks)

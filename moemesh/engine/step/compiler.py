@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
-import jax
+from jax.stages import Compiled, Lowered
 
 from moemesh.engine.step.programs import Programs
 from moemesh.kernels.selection import OPERATIONS
@@ -14,13 +13,16 @@ UNUSED = "unused"
 
 
 class Compiler:
+    """Keeps an engine's compiled programs, each under the name that its progress bar shows."""
+
     def __init__(self, programs: Programs, progress: bool | None) -> None:
         self.programs = programs
+        self.compiled: dict[str, Compiled] = {}
+        self.seconds = 0.0  # spent on lowering and compiling
         self._progress = progress
-        self.seconds = 0.0
-        self.compiled: dict[str, jax.stages.Compiled] = {}
 
-    def get(self, name: str, lower: Callable[..., jax.stages.Lowered], *arguments: Any) -> jax.stages.Compiled:
+    def get[*Arguments](self, name: str, lower: Callable[[*Arguments], Lowered], *arguments: *Arguments) -> Compiled:
+        """The program of this name. The first call makes it from `lower(*arguments)`."""
         if name not in self.compiled:
             start = time.perf_counter()
             with bar_class(self._progress)(desc=f"Compiling {name}", total=2, unit="stage") as bar:
@@ -32,4 +34,8 @@ class Compiler:
 
     def kernels_run(self) -> dict[str, str]:
         """The version of each operation in the programs so far. Where shapes decide among several, "+" joins them."""
-        return {name: "+".join(sorted(self.programs.usage.get(name, [UNUSED]))) for name in OPERATIONS}
+        kernels = {}
+        for operation in OPERATIONS:
+            versions = self.programs.usage.get(operation, [UNUSED])
+            kernels[operation] = "+".join(sorted(versions))
+        return kernels

@@ -1,26 +1,44 @@
-"""A step's input: the scheduler's work as arrays, packed so that one transfer takes them to the devices."""
+"""A step's input: the scheduler's batches as arrays, packed so that one transfer takes them to the devices."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from moemesh.engine.requests.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests.request import Request
 from moemesh.engine.requests.sampling_settings import SETTINGS_WORDS
-from moemesh.engine.scheduling.sequences import Chunk, Decodes, Work
+from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT, Chunk, Decodes, RowBatch
 from moemesh.kernels.hopper import ALIGNMENT
-from moemesh.kernels.sequences import Sequences
-from moemesh.model.batch import Batch
 
-type Step = list[Work[Request]]  # of each data row
+type Step = list[RowBatch[Request]]  # one batch for each data row
 
-ON_DEVICE = -1  # in place of a token id: the one that the last step drew, which the host has not seen yet
+ON_DEVICE = -1  # in place of a token id: the one that the last step sampled, which the host has not seen yet
 SMALLEST_GPU_BUCKET = ALIGNMENT  # matmuls take rows in eights, so a smaller one would only add launches that pad
+_BUCKET_SIZES = (1, 4, 16, *(2**power for power in range(6, 20)))  # padding costs little in a small step
 _NO_SETTINGS = bytes(4 * SETTINGS_WORDS)
+
+
+class RowInput[A](NamedTuple):
+    """The fields of one data row's packed input, in their order there. `Sequences` and `Batch` describe most."""
+
+    sequence_count: A  # []
+    decode_count: A  # []
+    first_query: A  # [sequences]
+    queries: A  # [sequences]
+    length: A  # [sequences]
+    request_slots: A  # [sequences]
+    owners: A  # [tokens]
+    token_count: A  # []
+    token_ids: A  # [tokens]
+    positions: A  # [tokens]
+    places: A  # [tokens]
+    settings: A  # [sequences, SETTINGS_WORDS]: for the sampler
+    rank_ranges: A  # [sequences]: each one's part of the adapter pool
 
 
 @dataclass(frozen=True)
@@ -32,137 +50,178 @@ class Bucket:
     has_adapters: bool = False
 
     @property
-    def words(self) -> int:
-        """The length of the packed input."""
+    def packed_length(self) -> int:
+        """The number of int32 words in all the fields of a `RowInput`."""
         return 3 + 4 * self.tokens + (5 + SETTINGS_WORDS) * self.sequences
 
-    def unpack(self, words: Any) -> tuple[Batch, Any, Any]:
-        """Cuts int32 [words] into fields: views to fill on the host, and slices to read on the device.
-
-        Returns the batch, whose page table is kept on the devices; the settings [sequences, SETTINGS_WORDS];
-        and each sequence's `rank_range`.
-        """
+    def unpack[A: (np.ndarray, jax.Array)](self, packed: A) -> RowInput[A]:
+        """Cuts int32 [packed_length] into fields: views to fill on the host, or slices to read on the device."""
         used = 0
 
-        def take(*shape: int) -> Any:
+        def take(*shape: int) -> A:
             nonlocal used
             start = used
-            used = used + math.prod(shape)
-            return words[start:used].reshape(shape)
+            used += math.prod(shape)
+            return packed[start:used].reshape(shape)
 
-        tokens = self.tokens
-        each = self.sequences
-        sequences = Sequences(take(), take(), take(each), take(each), take(each), take(each), take(0), take(tokens))
-        batch = Batch(take(), take(tokens), take(tokens), take(tokens), sequences)
-        return batch, take(each, SETTINGS_WORDS), take(each)
+        return RowInput(
+            sequence_count=take(),
+            decode_count=take(),
+            first_query=take(self.sequences),
+            queries=take(self.sequences),
+            length=take(self.sequences),
+            request_slots=take(self.sequences),
+            owners=take(self.tokens),
+            token_count=take(),
+            token_ids=take(self.tokens),
+            positions=take(self.tokens),
+            places=take(self.tokens),
+            settings=take(self.sequences, SETTINGS_WORDS),
+            rank_ranges=take(self.sequences),
+        )
 
 
 def make_buckets(
     step_tokens: int, request_slots: int, *, has_adapters: bool = False, smallest: int = 1
 ) -> list[Bucket]:
-    """Padding costs little in a small step, so the small buckets are further apart. Adapters get every other size."""
-    wanted = {max(size, smallest) for size in (1, 4, 16, *(2**power for power in range(6, 20)))}
+    """The buckets in order of size, up to `step_tokens`. With adapters, every other size comes again for those."""
+    wanted = {max(size, smallest) for size in _BUCKET_SIZES}
     sizes = sorted(size for size in wanted if size < step_tokens)
-    plain = [Bucket(size, min(size, request_slots)) for size in (*sizes, step_tokens)]
-    return plain + [replace(bucket, has_adapters=True) for bucket in reversed(plain[::-2]) if has_adapters]
+    sizes.append(step_tokens)
+    buckets = [Bucket(size, min(size, request_slots)) for size in sizes]
+
+    if has_adapters:
+        every_other = buckets[::-2]  # from the largest down
+        buckets += [replace(bucket, has_adapters=True) for bucket in reversed(every_other)]
+    return buckets
 
 
-def in_batch_order(work: Work[Request]) -> Work[Request]:
-    """Decodes first, as attention needs them; and by length, which makes it faster."""
-    prefills = [chunk for chunk in work.chunks if chunk.stop - chunk.start > 1]
-    decodes = [chunk for chunk in work.chunks if chunk.stop - chunk.start == 1]
-    return Work(work.decodes, sorted(decodes, key=attrgetter("stop")) + prefills)
+def in_batch_order(batch: RowBatch[Request]) -> RowBatch[Request]:
+    """Puts the decodes first, as attention needs them, and sorts them by length, which makes it faster."""
+    prefills = [chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1]
+    decodes = [chunk for chunk in batch.chunks if chunk.stop - chunk.start == 1]
+    decodes.sort(key=attrgetter("stop"))
+    return RowBatch(batch.decodes, decodes + prefills)
 
 
 def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
-    """int32 [rows, words]"""
-    words = np.zeros((len(step), bucket.words), np.int32)
-    for row, work in zip(words, step, strict=True):
-        batch, settings, rank_ranges = bucket.unpack(row)
-        _fill_decodes(batch, work.decodes, page_size)
-        if work.chunks:
-            _add_chunks(batch, work.chunks, page_size)
-        packed = [request.settings for request in work.decodes.sequences]
-        packed += [chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in work.chunks]
-        settings[: len(packed)] = np.frombuffer(b"".join(packed), np.int32).reshape(-1, SETTINGS_WORDS)
+    """int32 [rows, packed_length]: the input of the forward pass."""
+    packed = np.zeros((len(step), bucket.packed_length), np.int32)
+    for row, batch in zip(packed, step, strict=True):
+        inputs = bucket.unpack(row)
+        _fill_decodes(inputs, batch.decodes, page_size)
+        if batch.chunks:
+            _add_chunks(inputs, batch.chunks, page_size)
+
+        settings = [request.settings for request in batch.decodes.sequences]
+        settings += [chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in batch.chunks]
+        words = np.frombuffer(b"".join(settings), np.int32)
+        inputs.settings[: len(settings)] = words.reshape(-1, SETTINGS_WORDS)
         if bucket.has_adapters:
-            rank_ranges[: len(packed)] = [request.rank_range for request in work.sequences]
-    return words
+            inputs.rank_ranges[: len(settings)] = [request.rank_range for request in batch.sequences]
+    return packed
 
 
 def pack_biases(step: Step, bucket: Bucket) -> np.ndarray | None:
     """int32 [rows, sequences, 2, MAX_LOGIT_BIASES]: token ids, then the bits of their biases. None if all are 0."""
-    each = {place: chunk.sequence.options.logit_bias for place, chunk in _samplers(step)}
-    given = {place: own for place, own in each.items() if own}
-    if not given:
-        return None
-    biases = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
-    for place, own in given.items():
-        token_ids, values = biases[place]
-        token_ids[: len(own)] = list(own)
-        values.view(np.float32)[: len(own)] = list(own.values())
-    return biases
+    packed = None
+    for row, column, chunk in _sampling_chunks(step):
+        biases = chunk.sequence.options.logit_bias
+        if not biases:
+            continue
+        if packed is None:
+            packed = np.zeros((len(step), bucket.sequences, 2, MAX_LOGIT_BIASES), np.int32)
+        token_ids, values = packed[row, column]
+        token_ids[: len(biases)] = list(biases)
+        values.view(np.float32)[: len(biases)] = list(biases.values())
+    return packed
 
 
 def pack_banned(step: Step, bucket: Bucket) -> np.ndarray | None:
-    """uint32 [rows, sequences, vocab / 32]: the tokens that may not be drawn. None if all may be."""
-    each = {place: chunk.sequence.banned(chunk.stop) for place, chunk in _samplers(step)}
-    masks = {place: mask for place, mask in each.items() if mask is not None}
-    if not masks:
-        return None
-    banned = np.zeros((len(step), bucket.sequences, len(next(iter(masks.values())))), np.uint32)
-    for place, mask in masks.items():
-        banned[place] = mask
-    return banned
+    """uint32 [rows, sequences, vocab / 32]: a bit for each token that may not be sampled. None if all may be."""
+    packed = None
+    for row, column, chunk in _sampling_chunks(step):
+        mask = chunk.sequence.banned(chunk.stop)
+        if mask is None:
+            continue
+        if packed is None:
+            packed = np.zeros((len(step), bucket.sequences, len(mask)), np.uint32)
+        packed[row, column] = mask
+    return packed
 
 
-def _samplers(step: Step) -> Iterator[tuple[tuple[int, int], Chunk[Request]]]:
-    """The chunks that sample, by row and column. Regular requests have no biases or masks."""
-    for row, work in enumerate(step):
-        for column, chunk in enumerate(work.chunks, len(work.decodes)):
+def _sampling_chunks(step: Step) -> Iterator[tuple[int, int, Chunk[Request]]]:
+    """Yields each chunk that samples, after its row and column. A decode batch has no biases or masks."""
+    for row, batch in enumerate(step):
+        for column, chunk in enumerate(batch.chunks, len(batch.decodes)):
             if chunk.samples:
-                yield (row, column), chunk
+                yield row, column, chunk
 
 
-def _fill_decodes(batch: Any, decodes: Decodes[Request], page_size: int) -> None:
-    sequences = batch.sequences
-    own = slice(len(decodes))
+def _fill_decodes(inputs: RowInput[np.ndarray], decodes: Decodes[Request], page_size: int) -> None:
+    """Starts a row's input with its decode batch, in which sequence i has token i, and marks the rest as padding."""
+    count = len(decodes)
+    indices = np.arange(count)
     positions = decodes.positions
-    sequences.request_slots[:], batch.places[:] = -1, -1  # for the padding
-    sequences.request_slots[own] = decodes.request_slots
-    sequences.length[own] = positions + 1
-    sequences.queries[own] = 1
-    sequences.first_query[own] = sequences.owners[own] = np.arange(len(decodes))
-    batch.token_ids[own] = ON_DEVICE
-    batch.positions[own] = positions
-    batch.places[own] = decodes.pages * page_size + positions % page_size
-    batch.size[...] = sequences.size[...] = sequences.decodes[...] = len(decodes)
+    inputs.request_slots[:] = NO_REQUEST_SLOT
+    inputs.places[:] = -1
+
+    inputs.sequence_count[...] = count
+    inputs.decode_count[...] = count
+    inputs.first_query[:count] = indices
+    inputs.queries[:count] = 1
+    inputs.length[:count] = positions + 1
+    inputs.request_slots[:count] = decodes.request_slots
+
+    inputs.token_count[...] = count
+    inputs.owners[:count] = indices
+    inputs.token_ids[:count] = ON_DEVICE
+    inputs.positions[:count] = positions
+    inputs.places[:count] = decodes.pages * page_size + positions % page_size
 
 
-def _add_chunks(batch: Any, chunks: list[Chunk[Request]], page_size: int) -> None:
-    sequences, first = batch.sequences, int(batch.size)  # so far, each sequence has one token
-    own = slice(first, first + len(chunks))
+def _add_chunks(inputs: RowInput[np.ndarray], chunks: list[Chunk[Request]], page_size: int) -> None:
+    """Appends the chunks' sequences and tokens to those of the decode batch."""
+    first = int(inputs.token_count)  # so far each sequence has one token, so both start here
     starts = np.array([chunk.start for chunk in chunks])
-    stops = sequences.length[own] = np.array([chunk.stop for chunk in chunks])
-    queries = sequences.queries[own] = stops - starts
-    sequences.request_slots[own] = [chunk.sequence.request_slot for chunk in chunks]
-    sequences.first_query[own] = first + np.cumsum(queries) - queries
-    sequences.size[...] = own.stop
-    sequences.decodes[...] = first + np.count_nonzero(queries == 1)
+    stops = np.array([chunk.stop for chunk in chunks])
+    queries = stops - starts
+    offsets = np.cumsum(queries) - queries  # [chunks]: where each starts among the chunks' tokens
 
+    sequences = slice(first, first + len(chunks))
+    inputs.sequence_count[...] = sequences.stop
+    inputs.decode_count[...] = first + np.count_nonzero(queries == 1)
+    inputs.first_query[sequences] = first + offsets
+    inputs.queries[sequences] = queries
+    inputs.length[sequences] = stops
+    inputs.request_slots[sequences] = [chunk.sequence.request_slot for chunk in chunks]
+
+    token_ids, touched_pages = _tokens_and_pages(chunks, page_size)
+    owners = np.repeat(np.arange(len(chunks)), queries)  # [tokens]: each one's chunk
+    positions = np.arange(len(owners)) + (starts - offsets)[owners]
+    opens_page = (positions % page_size == 0) | (positions == starts[owners])
+    pages = np.array(touched_pages)[np.cumsum(opens_page) - 1]  # [tokens]
+
+    tokens = slice(first, first + len(token_ids))
+    inputs.token_count[...] = tokens.stop
+    inputs.owners[tokens] = first + owners
+    inputs.token_ids[tokens] = token_ids
+    inputs.positions[tokens] = positions
+    inputs.places[tokens] = pages * page_size + positions % page_size
+
+
+def _tokens_and_pages(chunks: list[Chunk[Request]], page_size: int) -> tuple[list[int], list[int]]:
+    """The token ids of each chunk in turn, and likewise the pages that each touches."""
     token_ids: list[int] = []
-    pages: list[int] = []  # those that each chunk touches
+    pages: list[int] = []
     for chunk in chunks:
         request = chunk.sequence
-        unseen = ON_DEVICE if chunk.draft is None else chunk.draft
-        token_ids += request.tokens[chunk.start : chunk.stop] or [unseen]
+        known = request.tokens[chunk.start : chunk.stop]
+        if known:
+            token_ids += known
+        elif chunk.draft is not None:
+            token_ids.append(chunk.draft)
+        else:
+            token_ids.append(ON_DEVICE)
         pages += request.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]
-    tokens = slice(first, first + len(token_ids))
-    owner = np.repeat(np.arange(len(chunks)), queries)
-    positions = np.arange(len(owner)) + (stops - np.cumsum(queries))[owner]
-    opens_page = (positions % page_size == 0) | (positions == starts[owner])
-    batch.size[...] = tokens.stop
-    batch.token_ids[tokens] = token_ids
-    batch.positions[tokens] = positions
-    batch.places[tokens] = np.array(pages)[np.cumsum(opens_page) - 1] * page_size + positions % page_size
-    sequences.owners[tokens] = first + owner
+    return token_ids, pages

@@ -1,229 +1,223 @@
-"""The programs that run on the mesh.
+"""The programs that run on the mesh, with the shapes and shardings of their arguments.
 
 A step is a forward pass and then the sampler. They are two programs so that the host can work out which tokens
 a grammar allows while the forward pass runs.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Compiled, Lowered
+from jax.typing import DTypeLike
 
-from moemesh.engine.cache.buffers import DeviceState, memory_buffers
+from moemesh.engine.cache.buffers import DeviceState, state_buffers
 from moemesh.engine.requests.options import MAX_LOGIT_BIASES
 from moemesh.engine.requests.sampling_settings import SETTINGS_WORDS
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.engine.step.batch_invariance import cpu_options
+from moemesh.engine.step.forward import Activations, ForwardOutput, add_row_axis, forward_pass, set_unless_padding
 from moemesh.engine.step.gpu_options import gpu_options
-from moemesh.engine.step.inputs import ON_DEVICE, Bucket
+from moemesh.engine.step.inputs import Bucket
 from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, sample
 from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
-from moemesh.model.adapters import Adapters
+from moemesh.model.adapters import Factors
 from moemesh.model.batch import Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
-from moemesh.sharding.mesh import ALL_DEVICES, DATA, TENSOR
+from moemesh.sharding.mesh import DATA, TENSOR
+from moemesh.type_aliases import PyTree
 
-HEAD_ROWS = 64
-
-
-class Trace(NamedTuple):
-    """What a forward pass leaves on the devices, for the requests that ask for it."""
-
-    hidden: Any  # float32 [rows, tokens, hidden]
-    slots: Any  # int32 [rows, moe_layers, tokens padded for the tensor group, top_k]; None without experts
+HEAD_ROWS = 64  # the hidden states that each data row takes in one run of the output head alone
 
 
 class Programs:
     """Lowers the programs from shapes alone, so the model may be abstract and the devices absent.
 
-    Inputs and results have a leading axis of data rows.
+    Inputs and results have a leading axis of data rows. Inside a program, each row sees that axis with length 1.
     """
 
     def __init__(self, model: Decoder, mesh: Mesh, capacity: Capacity, sampled_vocab: int, lora_rank: int = 0) -> None:
         self.mesh = mesh
         self.shape = model.target.mesh
-        self._sampled_vocab = sampled_vocab
-        self._graph, state = nnx.split(model)
-        self._structure = jax.tree.structure(state)
-        self.weights = [self.abstract(variable.buffer) for variable in _variables(state)]
-        self._hidden_size = model.hidden_size
-        self._page_size = capacity.page_size
         self.kernels = model.target.kernels
-        self._cpu_options = cpu_options(model)
-        self.usage: Usage = {}  # of the programs lowered so far
-        self._buffers = memory_buffers(model, capacity)
-        self.memory = jax.tree.map(self.abstract, self._buffers)
-        self.lora_rank, self._factors = lora_rank, jax.tree.map(self.abstract, adapter_buffers(model, lora_rank))
+        self.lora_rank = lora_rank
+        self.usage: Usage = {}  # the kernels in the programs lowered so far
+
+        self._sampled_vocab = sampled_vocab
+        self._hidden_size = model.hidden_size
         self._moe_layers = model.moe_shape[0]
         self._top_k = model.moe.router.rule.top_k if model.moe else 0
+        self._cpu_options = cpu_options(model)
+
         self.by_row = NamedSharding(mesh, P(DATA))
         self.replicated = NamedSharding(mesh, P())
-        self._trace = Trace(self.by_row, NamedSharding(mesh, P(DATA, None, TENSOR)))
-        # Process 0 reads all rows' results, so across hosts each device gets a copy.
+        self._activation_shardings = Activations(self.by_row, NamedSharding(mesh, P(DATA, None, TENSOR)))
+        # Process 0 reads all rows' results, so across hosts each device gets a copy. `lower` knows this by identity.
         self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
 
-    def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
-        """(weights, adapters' factors, memory, words) -> (memory, a `SamplerInput`, a `Trace`, each slot's tokens)"""
+        # The shapes of the large arguments.
+        self._graph, variables = nnx.split(model)
+        self._structure = jax.tree.structure(variables)
+        weights = jax.tree.leaves(variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        self.weights = [self.abstract(weight.buffer) for weight in weights]
+        self._state_buffers = state_buffers(model, capacity)
+        self.state: DeviceState[ShapeDtypeStruct] = jax.tree.map(self.abstract, self._state_buffers)
+        self._factors = {}
+        for name, buffers in adapter_buffers(model, lora_rank).items():
+            self._factors[name] = Factors._make(self.abstract(buffer) for buffer in buffers)
 
-        def forward(weights: list[Array], factors: Any, memory: DeviceState, words: Array) -> tuple[Any, ...]:
+    def lower_forward(self, bucket: Bucket) -> Lowered:
+        """The first half of a step. It consumes the state, and returns the new one."""
+
+        def forward(
+            weights: list[Array], factors: dict[str, Factors] | None, state: DeviceState[Array], packed: Array
+        ) -> ForwardOutput:
             model = self.model(weights)
-            batch, settings, rank_ranges = bucket.unpack(words[0])
-            sequences = batch.sequences
-            adapters = factors and Adapters(factors, rank_ranges[sequences.owners])
-            drawn = memory.last_tokens[sequences.request_slots]  # only decodes use it, and they come first
-            drawn = jnp.pad(drawn, (0, bucket.tokens - bucket.sequences))
-            token_ids = jnp.where(batch.token_ids == ON_DEVICE, drawn, batch.token_ids)
-            history = _set(memory.history.ravel(), batch.places, token_ids).reshape(memory.history.shape)
-            own_page = jnp.where(batch.places < 0, -1, batch.positions // self._page_size)
-            page_table = _set(
-                memory.page_table,
-                (sequences.request_slots[sequences.owners], own_page),
-                batch.places // self._page_size,
-            )
-
-            sequences = sequences._replace(page_table=page_table[sequences.request_slots])
-            batch = batch._replace(token_ids=token_ids, sequences=sequences, adapters=adapters)
-            hidden, cache, slots = model(batch, memory.cache)
-            with jax.named_scope("head"):
-                last_query = sequences.first_query + sequences.queries - 1  # -1 for padding
-                logits = model.logits(hidden[last_query], sequences.size)[:, : self._sampled_vocab]
-            choice = SamplerInput(logits, settings, sequences.length, sequences.request_slots)
-            counts = None if slots is None else _count(slots, model.target.slots(model.moe_shape[1]))
-            return (
-                DeviceState(cache, page_table, history, memory.last_tokens),
-                *_as_row((choice, Trace(hidden, slots))),
-                counts,
-            )
+            inputs = bucket.unpack(packed[0])
+            return forward_pass(model, factors, state, inputs, self._sampled_vocab)
 
         factors = self._factors if bucket.has_adapters else None
-        arguments = self.weights, factors, self.memory, self._rows_of((bucket.words,))
-        results = _shardings(self.memory), self.by_row, self._trace, self.replicated
-        return self.lower(forward, arguments, results, donate=(2,))
+        packed = self._rows_of((bucket.packed_length,))
+        results = ForwardOutput._make(
+            [shardings_of(self.state), self.by_row, self._activation_shardings, self.replicated]
+        )
+        return self.lower(forward, (self.weights, factors, self.state, packed), results, donate=(2,))
 
-    def lower_sampler(self, sequences: int, stages: Stages = Stages.ALL) -> jax.stages.Lowered:
-        """(last tokens, page table, history, a `SamplerInput`, biases, banned tokens) -> (last tokens, draws)"""
+    def lower_sampler(self, sequences: int, stages: Stages = Stages.ALL) -> Lowered:
+        """The second half of a step. It consumes the state's `last_tokens`, and returns the new ones."""
 
-        def sampler(last_tokens: Array, page_table: Array, history: Array, *inputs: Any) -> tuple[Array, SamplerOutput]:
-            choice, biases, banned = jax.tree.map(lambda x: x[0], inputs)
-            draws = sample(choice, biases, banned, page_table, history, stages, self.kernels)
-            return _set(last_tokens, choice.request_slots, draws.tokens), _as_row(draws)
+        def sampler(
+            last_tokens: Array, page_table: Array, history: Array, inputs: SamplerInput, biases: Array, banned: Array
+        ) -> tuple[Array, SamplerOutput]:
+            inputs = jax.tree.map(lambda array: array[0], inputs)
+            output = sample(inputs, biases[0], banned[0], page_table, history, stages, self.kernels)
+            last_tokens = set_unless_padding(last_tokens, inputs.request_slots, output.tokens)
+            return last_tokens, add_row_axis(output)
 
         logits = self._rows_of((sequences, self._sampled_vocab), jnp.float32)
-        each = self._rows_of((sequences,))
-        choice = SamplerInput(logits, self._rows_of((sequences, SETTINGS_WORDS)), each, each)
-        memory = self.memory.last_tokens, self.memory.page_table, self.memory.history
-        arguments = *memory, choice, *self.sampler_extras(sequences)
+        settings = self._rows_of((sequences, SETTINGS_WORDS))
+        per_sequence = self._rows_of((sequences,))
+        inputs = SamplerInput._make([logits, settings, per_sequence, per_sequence])
+        biases, banned = self.sampler_extras(sequences)
+        arguments = (self.state.last_tokens, self.state.page_table, self.state.history, inputs, biases, banned)
         return self.lower(sampler, arguments, (self.by_row, self._for_host), donate=(0,))
 
-    def sampler_extras(self, sequences: int) -> tuple[Any, Any]:
-        """The shapes of the biases and the banned tokens."""
-        banned = self._rows_of((sequences, -(-self._sampled_vocab // 32)), jnp.uint32)
-        return self._rows_of((sequences, 2, MAX_LOGIT_BIASES)), banned
+    def sampler_extras(self, sequences: int) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
+        """The shapes of the sampler's biases and banned tokens."""
+        mask_words = -(-self._sampled_vocab // 32)
+        biases = self._rows_of((sequences, 2, MAX_LOGIT_BIASES))
+        banned = self._rows_of((sequences, mask_words), jnp.uint32)
+        return biases, banned
 
-    def lower_request_slot_copy(self) -> jax.stages.Lowered:
-        """(memory, the words of a `RequestSlotCopy`) -> memory"""
+    def lower_request_slot_copy(self) -> Lowered:
+        """Makes one `RequestSlotCopy` in each row. A row whose target is -1 changes nothing."""
 
-        def copy_request_slot(memory: DeviceState, words: Array) -> DeviceState:
-            source = words[0, 0]
-            target = words[0, 1]
-            pages = words[0, 2:]
-            request_slot = jnp.maximum(target, 0)
+        def copy_request_slot(state: DeviceState[Array], packed: Array) -> DeviceState[Array]:
+            source = packed[0, 0]
+            target = packed[0, 1]
+            pages = packed[0, 2:]
+            written = jnp.maximum(target, 0)
 
-            def copy_state(buffer: Buffer, states: Array) -> Array:
+            def copy_state(buffer: Buffer, array: Array) -> Array:
                 if not buffer.is_per_request:
-                    return states
-                return lax.dynamic_update_index_in_dim(
-                    states, states[:, jnp.where(source < 0, request_slot, source)], request_slot, 1
-                )
+                    return array
+                read = jnp.where(source < 0, written, source)  # without a source, it is copied onto itself
+                return lax.dynamic_update_index_in_dim(array, array[:, read], written, 1)
 
-            cache = jax.tree.map(copy_state, self._buffers.cache, memory.cache)
-            return memory._replace(cache=cache, page_table=_set(memory.page_table, target, pages))
+            cache = jax.tree.map(copy_state, self._state_buffers.cache, state.cache)
+            page_table = set_unless_padding(state.page_table, target, pages)
+            return state._replace(cache=cache, page_table=page_table)
 
-        words = self._rows_of((2 + self.memory.page_table.shape[1],))
-        return self.lower(copy_request_slot, (self.memory, words), _shardings(self.memory), donate=(0,))
+        packed = self._rows_of((2 + self.state.page_table.shape[1],))
+        return self.lower(copy_request_slot, (self.state, packed), shardings_of(self.state), donate=(0,))
 
-    def lower_head(self) -> jax.stages.Lowered:
-        """(weights, hidden states [rows, HEAD_ROWS, hidden]) -> logits [rows, HEAD_ROWS, vocab]"""
+    def lower_head(self) -> Lowered:
+        """The output head alone: from hidden states [rows, HEAD_ROWS, hidden] to logits [rows, HEAD_ROWS, vocab]."""
 
         def head(weights: list[Array], hidden: Array) -> Array:
-            return self.model(weights).logits(hidden[0], jnp.int32(HEAD_ROWS))[None]
+            logits = self.model(weights).logits(hidden[0], jnp.int32(HEAD_ROWS))
+            return logits[None]
 
         hidden = self._rows_of((HEAD_ROWS, self._hidden_size), jnp.float32)
         return self.lower(head, (self.weights, hidden), self._for_host)
 
-    def lower_gather(self, bucket: Bucket) -> jax.stages.Lowered:
-        """Brings a forward pass's `Trace` to process 0."""
+    def lower_gather(self, bucket: Bucket) -> Lowered:
+        """Brings a forward pass's `Activations` from all hosts to process 0."""
         hidden = self._rows_of((bucket.tokens, self._hidden_size), jnp.float32)
-        shape = self.shape.rows, self._moe_layers, bucket.tokens + -bucket.tokens % self.shape.tp, self._top_k
-        slots = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._trace.slots) if self._moe_layers else None
-        return jax.jit(lambda trace: trace, out_shardings=self.replicated).lower(Trace(hidden, slots))
+        slots = None
+        if self._moe_layers:
+            padded_tokens = bucket.tokens + -bucket.tokens % self.shape.tp
+            shape = (self.shape.rows, self._moe_layers, padded_tokens, self._top_k)
+            slots = ShapeDtypeStruct(shape, jnp.int32, sharding=self._activation_shardings.slots)
+        gather = jax.jit(lambda activations: activations, out_shardings=self.replicated)
+        return gather.lower(Activations(hidden, slots))
 
-    def lower_blank_memory(self) -> jax.stages.Lowered:
+    def lower_blank_state(self) -> Lowered:
+        """Makes the state, all zeros, on the devices."""
+
         def blank(buffer: Buffer) -> Array:
             return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self.kernels.attention)
 
-        def blank_memory() -> DeviceState:
-            return jax.tree.map(blank, self._buffers)
+        def blank_state() -> DeviceState[Array]:
+            return jax.tree.map(blank, self._state_buffers)
 
-        return self.lower(blank_memory, (), _shardings(self.memory))
+        return self.lower(blank_state, (), shardings_of(self.state))
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(gpu_options() if self.mesh.devices.flat[0].platform == "gpu" else self._cpu_options)
+    def lower(
+        self,
+        function: Callable[..., PyTree],
+        arguments: tuple[PyTree, ...],
+        result_shardings: PyTree,
+        donate: tuple[int, ...] = (),
+    ) -> Lowered:
+        """Lowers a function that each device runs on its own shards. `arguments` holds shapes with shardings."""
+        in_specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
+        out_specs = jax.tree.map(self._computed_spec, result_shardings)
+        sharded = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def lower(self, function: Any, arguments: tuple, results: Any, donate: tuple[int, ...] = ()) -> jax.stages.Lowered:
-        inputs = jax.tree.map(lambda array: array.sharding.spec, arguments)
-        outputs = jax.tree.map(lambda sharding: P(DATA) if sharding is self._for_host else sharding.spec, results)
-        sharded = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         # GPU kernels read the architecture from the default device. The other settings are the caller's to
         # change for their own code, and must not change ours.
+        local_devices = self.mesh.local_devices
+        device = local_devices[0] if local_devices else self.mesh.devices.flat[0]
         with (
-            jax.default_device(next(iter(self.mesh.local_devices), self.mesh.devices.flat[0])),
+            jax.default_device(device),
             jax.enable_x64(False),
             jax.numpy_rank_promotion("allow"),
             recording(self.usage),
         ):
-            return jax.jit(sharded, out_shardings=results, donate_argnums=donate).lower(*arguments)
+            return jax.jit(sharded, out_shardings=result_shardings, donate_argnums=donate).lower(*arguments)
+
+    def compile(self, lowered: Lowered) -> Compiled:
+        if self.mesh.devices.flat[0].platform == "gpu":
+            return lowered.compile(gpu_options())
+        return lowered.compile(self._cpu_options)
 
     def model(self, weights: list[Array]) -> Decoder:
+        """Rebuilds the model around the arrays that a program was given, in the order of `weight_arrays`."""
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
-    def abstract(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
+    def abstract(self, buffer: Buffer) -> ShapeDtypeStruct:
+        """A buffer's shape, with its sharding on this mesh."""
         return buffer.abstract(self.shape).update(sharding=NamedSharding(self.mesh, buffer.spec))
 
-    def _rows_of(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> Any:
-        return jax.ShapeDtypeStruct((self.shape.rows, *shape), dtype, sharding=self.by_row)
+    def _computed_spec(self, sharding: NamedSharding) -> P:
+        """How a result is split as it is computed. One for the host is computed by row, and may then be gathered."""
+        return P(DATA) if sharding is self._for_host else sharding.spec
+
+    def _rows_of(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((self.shape.rows, *shape), dtype, sharding=self.by_row)
 
 
-def weights(model: Decoder) -> list[Array]:
+def weight_arrays(model: Decoder) -> list[Array]:
     """The model's arrays as a flat list, which is the quickest tree to pass to a program."""
     return jax.tree.leaves(nnx.state(model))
 
 
-def _count(slots: Array, count: int) -> Array:
-    """[layers, count]: how often each slot is among all devices' `slots` [layers, tokens, top_k]."""
-    places = jnp.arange(len(slots))[:, None, None], slots
-    counts = jnp.zeros((len(slots), count), jnp.int32).at[places].add(1, mode="drop", wrap_negative_indices=False)
-    return lax.psum(counts, ALL_DEVICES)
-
-
-def _variables(state: Any) -> list[Any]:
-    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-
-
-def _shardings(abstract: Any) -> Any:
-    return jax.tree.map(lambda array: array.sharding, abstract)
-
-
-def _as_row(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x[None], tree)
-
-
-def _set(array: Array, index: Any, values: Array) -> Array:
-    """Skips the indices of -1, which padding has."""
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+def shardings_of(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)

@@ -56,7 +56,7 @@ class SglangService:
             self._service.start(job)
 
             async for delta in job:
-                cached_tokens = job.requests[delta.index].reused or 0
+                cached_tokens = job.requests[delta.index].cached_tokens or 0
                 may_be_large = request.return_logprob and delta.completion is not None
                 if may_be_large:
                     responses = await self._threads.run(writer.to, delta, cached_tokens)

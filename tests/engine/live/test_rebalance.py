@@ -56,12 +56,12 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
         want = engine.generate([5, 6], adapter="x", **LONG)
         got = []
         stream = engine.stream([5, 6], adapter="x", **LONG)
-        engine._core._worker.after_step = lambda: setattr(engine._core._worker.pause_state, "is_paused", True)
+        engine._core._worker.loop.after_step = lambda: setattr(engine._core._worker.pause_state, "is_paused", True)
         for seed in range(20):
             engine.resume()
             got += next(stream).logprobs
             assert engine.rebalance(random_placement(engine, seed)).moved_slots and engine.stats().running
-        engine._core._worker.after_step = lambda: None
+        engine._core._worker.loop.after_step = lambda: None
         engine.resume()
         got += [delta.logprobs[0] for delta in stream]
     assert_close([[*step.top.values()] for step in got], [[*step.top.values()] for step in want.logprobs])
@@ -70,7 +70,9 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
 def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
     move = ExpertMover.move_layer
     steps = []
-    monkeypatch.setattr(ExpertMover, "move_layer", lambda *own: steps.append(engine._core._worker.steps) or move(*own))
+    monkeypatch.setattr(
+        ExpertMover, "move_layer", lambda *own: steps.append(engine._core._worker.loop.steps) or move(*own)
+    )
     next(stream := engine.stream([5], n=50, **LONG))
     engine.rebalance(random_placement(engine, 2))
     stream.close()

@@ -12,7 +12,7 @@ from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
 from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.updates import split_arrays
-from moemesh.engine.step.programs import weights
+from moemesh.engine.step.programs import weight_arrays
 from tests.engine.live.conftest import MESH
 from tests.support import (
     MODELS,
@@ -35,7 +35,7 @@ EXPERTS = "model.layers.1.block_sparse_moe.input_linear.weight"
 
 
 def bits(engine):
-    return [np.asarray(array).tobytes() for array in weights(engine.model)]
+    return [np.asarray(array).tobytes() for array in weight_arrays(engine.model)]
 
 
 def fresh_bits(engine, folder, tensors, model="granitemoe"):
@@ -153,5 +153,5 @@ def test_an_update_holds_no_second_copy_on_the_devices_and_fifty_leak_nothing(en
     monkeypatch.setattr(jax, "device_put", lambda *a, **k: (device_put(*a, **k), peaks.append(live_bytes()))[0])
     for number in range(50):
         engine.update_weights(SECOND if number % 2 else FIRST)
-    assert max(peaks) <= before + max(array.nbytes for array in weights(engine.model))
+    assert max(peaks) <= before + max(array.nbytes for array in weight_arrays(engine.model))
     assert live_bytes() <= before

@@ -11,7 +11,7 @@ import requests
 import moemesh
 from moemesh import RpcError
 from moemesh.engine.loop import pause
-from moemesh.engine.requests.request import Generation
+from moemesh.engine.requests.generation import GenerationRequest
 from moemesh.serve import threads
 from moemesh.serve.proto import moemesh_pb2 as proto
 from tests.serve.conftest import LOCAL, post_and_keep_open
@@ -41,18 +41,18 @@ def server(engine):
 @pytest.fixture
 def start_endless(engine, pool, monkeypatch):
     """Starts a request that sits out every step after its first token, until it is closed or aborted."""
-    accept = Generation.accept
+    on_token = GenerationRequest.on_token
 
     def sit_out(self, *arguments):
         self.is_held = self.tokens[0] == ENDLESS_PROMPT
-        return accept(self, *arguments)
+        return on_token(self, *arguments)
 
     def start(**options):
         stream = engine.stream([ENDLESS_PROMPT], ignore_eos=True, logit_bias={0: 0}, **options)
         next(stream)
         return stream
 
-    monkeypatch.setattr(Generation, "accept", sit_out)
+    monkeypatch.setattr(GenerationRequest, "on_token", sit_out)
     return start
 
 

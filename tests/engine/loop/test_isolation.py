@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moemesh import MoemeshError
-from moemesh.engine.loop.model_runner import Launched
-from moemesh.engine.requests.request import Generation, PoolingRequest
+from moemesh.engine.loop.launched_step import LaunchedStep
+from moemesh.engine.requests.generation import GenerationRequest
+from moemesh.engine.requests.pooling import PoolingRequest
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.streaming.stream import TextStream
@@ -42,8 +43,8 @@ def break_for(monkeypatch, victim, owner, method, error):
         (Constraint, "accept", {"regex": "a+"}, Panic),
         (Constraint, "update", {"regex": "a{9}"}, Panic),
         (Drafter, "propose", {"speculate": True}, IndexError),
-        (Generation, "read", {"return_experts": True}, MemoryError),
-        (PoolingRequest, "read", None, MemoryError),
+        (GenerationRequest, "on_activations", {"return_experts": True}, MemoryError),
+        (PoolingRequest, "on_activations", None, MemoryError),
     ],
 )
 def test_the_neighbour_finishes_and_the_cache_stays(engine, monkeypatch, owner, method, options, error):
@@ -94,7 +95,7 @@ def test_callers_who_always_have_a_message_waiting_do_not_stop_the_steps(engine)
 
     def post_again():
         if not is_done.is_set():
-            worker._post(post_again)
+            worker._mailbox.post(post_again)
 
     with ThreadPoolExecutor() as pool:
         post_again()
@@ -111,7 +112,7 @@ def test_a_step_that_fails_under_a_pause_fails_its_requests_and_not_the_pause(en
 
     def pause_after_a_failure(function):
         with monkeypatch.context() as patch:
-            patch.setattr(Launched, "tokens", property(lambda self: 1 / 0))
+            patch.setattr(LaunchedStep, "read_tokens", lambda self: 1 / 0)
             return function()
 
     call = worker.call

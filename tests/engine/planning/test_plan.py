@@ -18,7 +18,7 @@ from moemesh.engine.planning.plan import plan
 from moemesh.engine.planning.roofline import Traffic
 from moemesh.engine.planning.sizing import Limits, choose_sizes, weight_bytes
 from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION, GPUS
-from moemesh.engine.step.programs import weights
+from moemesh.engine.step.programs import weight_arrays
 from moemesh.model.config import Config
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
@@ -57,7 +57,7 @@ def test_without_devices_it_names_the_smallest_mesh(capsys):
 )
 def test_it_counts_the_weights_that_load_puts_on_a_device(model, settings, packed):
     with load_tiny(model, **settings) as engine:
-        loaded = sum(array.addressable_shards[0].data.nbytes for array in weights(engine.model))
+        loaded = sum(array.addressable_shards[0].data.nbytes for array in weight_arrays(engine.model))
     report = plan(MODELS / model, dtype="float32", **{"tp": 1} | settings)
     assert report["weight_bytes_per_device"] == loaded
     assert report["weight_formats"] == ["float32", packed]

@@ -17,19 +17,19 @@ request = st.tuples(
 )
 
 
-class Regular(Sequence):
-    is_regular = True
+class Batchable(Sequence):
+    can_join_decode_batch = True
 
 
-def as_chunks(work):
-    decodes = work.decodes
+def as_chunks(batch):
+    decodes = batch.decodes
     chunks = []
     for sequence, request_slot, position, page in zip(
         *attrgetter("sequences", "request_slots", "positions", "pages")(decodes), strict=True
     ):
         assert (request_slot, page) == (sequence.request_slot, sequence.pages[position // PAGE_SIZE])
         chunks.append(Chunk(sequence, int(position), int(position) + 1, True))
-    return chunks + work.chunks
+    return chunks + batch.chunks
 
 
 def next_token(space, context):
@@ -40,7 +40,7 @@ def guesses(sequence):
     """Up to three, of which some are wrong."""
     tokens = list(sequence.tokens)
     for _ in range(tokens[-1] % 4):
-        tokens.append(next_token(sequence.cache_space, tokens) + (tokens[-1] % 5 == 0))
+        tokens.append(next_token(sequence.cache_namespace, tokens) + (tokens[-1] % 5 == 0))
     return tokens[len(sequence.tokens) :]
 
 
@@ -56,7 +56,8 @@ class FakeDevice:
 
     def run(self, copies, chunks):
         for source, target, pages in copies:
-            self.page_tables[target], self.states[target] = dict(enumerate(pages)), self.states.get(source)
+            self.page_tables[target] = dict(enumerate(pages))
+            self.states[target] = self.states.get(source)
         for sequence, start, stop, draft in map(attrgetter("sequence", "start", "stop", "draft"), chunks):
             tokens = sequence.tokens[start:stop] or [
                 self.last_tokens[sequence.request_slot] if draft is None else draft
@@ -64,7 +65,7 @@ class FakeDevice:
             for position, token in zip(range(start, stop), tokens, strict=True):
                 page = sequence.pages[position // PAGE_SIZE]
                 self.page_tables.setdefault(sequence.request_slot, {})[position // PAGE_SIZE] = page
-                self.places[page, position % PAGE_SIZE] = sequence.cache_space, token
+                self.places[page, position % PAGE_SIZE] = sequence.cache_namespace, token
             if self.is_recurrent:
                 self.states[sequence.request_slot] = [*(self.states[sequence.request_slot] if start else []), *tokens]
         results = []
@@ -75,9 +76,9 @@ class FakeDevice:
             spaces, context = zip(
                 *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
             )
-            assert set(spaces) == {sequence.cache_space}
+            assert set(spaces) == {sequence.cache_namespace}
             assert not self.is_recurrent or self.states[sequence.request_slot] == list(context)
-            self.last_tokens[sequence.request_slot] = next_token(sequence.cache_space, context)
+            self.last_tokens[sequence.request_slot] = next_token(sequence.cache_namespace, context)
             results.append((chunk, self.last_tokens[sequence.request_slot]))
         return results
 
@@ -91,14 +92,14 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
     scheduler = Scheduler(rows=rows, request_slots=request_slots, **sizes)
     devices = [FakeDevice(saved_states) for _ in range(rows)]
     in_flight = []
-    kinds = [Sequence if new in (5, 7, 10, 12) else Regular for _, _, new, _, _ in requests]
+    kinds = [Sequence if new in (5, 7, 10, 12) else Batchable for _, _, new, _, _ in requests]
     sequences = [
         kind(list(prompt), len(prompt) + new) for kind, (_, prompt, new, _, _) in zip(kinds, requests, strict=True)
     ]
     for clock in range(500):
         for sequence, (arrival, _, new, cancel, space) in zip(sequences, requests, strict=True):
             if clock == arrival:
-                sequence.cache_space = space
+                sequence.cache_namespace = space
                 sequence.runs_ahead = new != 5
                 scheduler.add(sequence)
             if clock == cancel:
@@ -107,17 +108,19 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
             scheduler.flush_prefixes()
         if clock > 20 and not scheduler.sequences:
             break
-        step = [as_chunks(work) for work in scheduler.schedule()]
+        step = [as_chunks(batch) for batch in scheduler.schedule()]
         scheduler.check_integrity()
         assert all(sum(chunk.stop - chunk.start for chunk in chunks) <= step_tokens for chunks in step)
         runs = zip(devices, scheduler.rows, step, strict=True)
         launched = [result for device, row, chunks in runs for result in device.run(row.copies, chunks)]
         for chunk, token in in_flight:
-            if chunk.sequence not in scheduler or (chunk.draft is not None and not scheduler.confirm(chunk)):
+            if chunk.sequence not in scheduler or (chunk.draft is not None and not scheduler.verify_draft(chunk)):
                 continue
             if chunk.samples:
-                chunk.sequence.record(token)
-                chunk.sequence.drafts = [] if saved_states or chunk.sequence.is_regular else guesses(chunk.sequence)
+                chunk.sequence.append_token(token)
+                chunk.sequence.drafts = (
+                    [] if saved_states or chunk.sequence.can_join_decode_batch else guesses(chunk.sequence)
+                )
             if chunk.stop + chunk.samples == chunk.sequence.max_length:
                 scheduler.remove(chunk.sequence)
         in_flight = launched
@@ -133,27 +136,27 @@ def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded(
     scheduler = Scheduler(rows=2, pages=500, page_size=4, request_slots=9, step_tokens=999)
     for sequence in [Sequence([1] * 9, 999), *(Sequence([2] * 200 + [n], 999) for n in range(6))]:
         scheduler.add(sequence)
-    other_row, its_row = ([chunk.start for chunk in work.chunks] for work in scheduler.schedule())
+    other_row, its_row = ([chunk.start for chunk in batch.chunks] for batch in scheduler.schedule())
     assert (other_row, its_row) == ([0, 0], [0, 200, 200, 200, 200])
 
 
 def test_a_long_prefill_does_not_hold_up_decodes():
     scheduler = Scheduler(rows=1, pages=100, page_size=4, request_slots=4, step_tokens=8)
-    short = Regular([0], 50)
-    long = Regular([0] * 100, 101)
+    short = Batchable([0], 50)
+    long = Batchable([0] * 100, 101)
     scheduler.add(short)
     scheduler.add(long)
     for _ in range(5):
         (chunks,) = map(as_chunks, scheduler.schedule())
         assert [(chunk.sequence, chunk.stop - chunk.start) for chunk in chunks] == [(short, 1), (long, 7)]
-        short.record(0)
+        short.append_token(0)
 
 
 def test_sequences_are_spread_over_the_rows():
     scheduler = Scheduler(rows=3, pages=100, page_size=4, request_slots=4, step_tokens=8)
     for _ in range(6):
         scheduler.add(Sequence([0], 2))
-    assert [work.tokens for work in scheduler.schedule()] == [2, 2, 2]
+    assert [batch.token_count for batch in scheduler.schedule()] == [2, 2, 2]
 
 
 def test_a_sequence_that_may_not_start_keeps_its_place_and_holds_up_nobody():
@@ -162,6 +165,6 @@ def test_a_sequence_that_may_not_start_keeps_its_place_and_holds_up_nobody():
     held.is_held = True
     for sequence in (barred, held, free):
         scheduler.add(sequence)
-    (work,) = scheduler.schedule(lambda sequence: sequence is not barred)
-    assert (work.sequences, list(scheduler.waiting)) == ([free], [barred, held])
+    (batch,) = scheduler.schedule(lambda sequence: sequence is not barred)
+    assert (batch.sequences, list(scheduler.waiting)) == ([free], [barred, held])
     assert scheduler.prompt_tokens == 2  # or a long queue would lower the share of cached tokens

@@ -1,0 +1,91 @@
+"""One data row's pages of the KV cache. Each is free, or owned by one sequence, or held by the prefix cache."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+from moemesh.engine.cache.prefix_cache import PrefixCache, RadixNode
+
+
+@dataclass(eq=False)
+class Allocation:
+    """The pages of one sequence. The first of them are the shared ones of `path`, and the rest are its own."""
+
+    root: RadixNode  # of the tree as it was when the sequence started, so that a flush also hides its later pages
+    namespace: Hashable
+    path: list[RadixNode]
+    pages: list[int]
+
+    @property
+    def own_pages(self) -> list[int]:
+        return self.pages[len(self.path) :]
+
+
+class PagePool:
+    """Hands out page numbers. When none is free, it evicts an idle one from the prefix cache."""
+
+    def __init__(self, count: int, page_size: int, state_slots: range) -> None:
+        self.count = count
+        self.page_size = page_size
+        self.prefix_cache = PrefixCache(page_size, state_slots)
+        self._free = list(reversed(range(count)))
+
+    @property
+    def available(self) -> int:
+        """The number of pages that no sequence uses, whether or not they still hold a prefix."""
+        return len(self._free) + len(self.prefix_cache.idle)
+
+    def allocate(self, namespace: Hashable, path: list[RadixNode]) -> Allocation:
+        """Starts a sequence's allocation with the cached pages that it matched."""
+        for node in path:
+            self.prefix_cache.acquire(node)
+        pages = [node.page for node in path]
+        return Allocation(self.prefix_cache.root, namespace, path, pages)
+
+    def extend(self, allocation: Allocation, count: int) -> None:
+        """Adds pages to an allocation. That many must be `available`."""
+        for _ in range(count):
+            page = self._free.pop() if self._free else self.prefix_cache.evict()
+            allocation.pages.append(page)
+
+    def publish(self, allocation: Allocation, tokens: list[int], written: int, *, is_ending: bool = False) -> None:
+        """Puts the full pages of the first `written` tokens in the prefix cache, for other sequences to share.
+
+        Another sequence may have published the same tokens meanwhile. The devices go on reading our page, so only an
+        allocation that is ending can swap it for theirs.
+        """
+        path = allocation.path
+        stop = min(written, len(tokens))
+        for key in self.prefix_cache.page_keys(allocation.namespace, tokens, len(path), stop):
+            parent = path[-1] if path else allocation.root
+            page = allocation.pages[len(path)]
+            if key not in parent.children:
+                parent.children[key] = RadixNode(parent, key, page)
+            elif is_ending:
+                self._free.append(page)
+            else:
+                return
+            node = parent.children[key]
+            self.prefix_cache.acquire(node)
+            path.append(node)
+
+    def release(self, allocation: Allocation) -> None:
+        """Frees an allocation's own pages. Its published ones stay cached."""
+        self._free += reversed(allocation.own_pages)
+        self.prefix_cache.release(allocation.path)
+
+    def flush(self) -> None:
+        """Empties the prefix cache. What running sequences publish later will not be found either."""
+        self.prefix_cache.start_new_tree()
+        while self.prefix_cache.idle:
+            self._free.append(self.prefix_cache.evict())
+
+    def check_integrity(self, allocations: Collection[Allocation]) -> None:
+        """Asserts that each page is accounted for exactly once."""
+        used_nodes = []
+        own_pages = []
+        for allocation in allocations:
+            used_nodes += allocation.path
+            own_pages += allocation.own_pages
+        cached_pages = [node.page for node in (*set(used_nodes), *self.prefix_cache.idle)]
+        assert sorted(self._free + own_pages + cached_pages) == list(range(self.count))
+        self.prefix_cache.check_integrity(used_nodes)

@@ -1,0 +1,90 @@
+"""Hands a finished step's output to its requests, and removes those that it has finished."""
+
+from collections.abc import Iterable
+
+from moemesh.engine.loop.failures import blame_request, fail_request
+from moemesh.engine.loop.grammar_masks import GrammarMasks
+from moemesh.engine.loop.launched_step import LaunchedStep, RowOutput
+from moemesh.engine.requests.request import Request, StepOutput
+from moemesh.engine.scheduling.scheduler import Scheduler
+from moemesh.engine.scheduling.sequences import RowBatch
+from moemesh.errors import MoemeshError
+from moemesh.kernels.sampling import NO_TOKEN
+
+
+class OutputProcessor:
+    """Only the engine's thread calls it. Whatever a request's own code raises fails that request alone."""
+
+    def __init__(self, scheduler: Scheduler[Request], masks: GrammarMasks) -> None:
+        self.generated_tokens = 0
+        self.drafted_tokens = 0  # guesses of `speculate`
+        self.accepted_tokens = 0  # of those, the right ones
+        self._scheduler = scheduler
+        self._masks = masks
+
+    def process(self, launched: LaunchedStep, tokens: list[list[int]]) -> None:
+        """Takes a step with its sampled tokens, [rows][sequences]."""
+        for row, batch in enumerate(launched.step):
+            self._process_row(batch, tokens[row], RowOutput(launched, row))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Ends the requests with what they have so far."""
+        for request in requests:
+            if request not in self._scheduler:
+                continue
+            try:
+                request.abort()
+            except BaseException as error:
+                blame_request(self._scheduler, request, error)
+            self._scheduler.remove(request)
+
+    def _process_row(self, batch: RowBatch[Request], tokens: list[int], output: StepOutput) -> None:
+        """Skips the requests that finished, or were cancelled, after the step was launched."""
+        for column, request in enumerate(batch.decodes.sequences):
+            if not request.is_finished:
+                self._give_token(request, tokens[column], output, column)
+
+        next_token = len(batch.decodes)  # where the next chunk starts among the batch's tokens
+        for column, chunk in enumerate(batch.chunks, len(batch.decodes)):
+            request = chunk.sequence
+            first_token = next_token
+            next_token += chunk.stop - chunk.start
+            if request.is_finished:
+                continue
+
+            if chunk.draft is not None:
+                self.drafted_tokens += 1
+                if not self._scheduler.verify_draft(chunk):
+                    continue
+                self.accepted_tokens += 1
+            if request.needs_activations:
+                self._give_activations(request, chunk.start, output, slice(first_token, next_token))
+            if chunk.samples and not request.is_finished:
+                self._give_token(request, tokens[column], output, column)
+
+    def _give_token(self, request: Request, token: int, output: StepOutput, column: int) -> None:
+        if token == NO_TOKEN:
+            not_a_number = MoemeshError("the model's logits hold NaN; its weights may be damaged")
+            fail_request(self._scheduler, request, not_a_number)
+            return
+        request.append_token(token)
+        self.generated_tokens += 1
+
+        try:
+            is_finished = request.on_token(token, output, column)
+        except BaseException as error:
+            blame_request(self._scheduler, request, error)
+            return
+        if is_finished:
+            self._scheduler.remove(request)
+        elif request.constraint is not None:
+            self._masks.update(request)
+
+    def _give_activations(self, request: Request, start: int, output: StepOutput, own_tokens: slice) -> None:
+        try:
+            is_finished = request.on_activations(start, output, own_tokens)
+        except BaseException as error:
+            blame_request(self._scheduler, request, error)
+            return
+        if is_finished:
+            self._scheduler.remove(request)

@@ -1,0 +1,113 @@
+"""The forward pass as one data row's devices run it: from the packed input to the logits that the sampler needs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from moemesh.engine.cache.buffers import DeviceState
+from moemesh.engine.step.inputs import ON_DEVICE, RowInput
+from moemesh.engine.step.sampler import SamplerInput
+from moemesh.kernels.sequences import Sequences
+from moemesh.model.adapters import Adapters, Factors
+from moemesh.model.batch import Batch
+from moemesh.model.decoder import Decoder
+from moemesh.sharding.mesh import ALL_DEVICES
+
+
+class Activations[Leaf](NamedTuple):
+    """What a forward pass leaves on the devices for each token, for the requests that ask for it."""
+
+    hidden: Leaf  # float32 [rows, tokens, hidden]: the final hidden states
+    slots: Leaf | None  # int32 [rows, moe_layers, tokens padded for the tensor group, top_k]; None without experts
+
+
+class ForwardOutput(NamedTuple):
+    state: DeviceState[Array]
+    sampler_input: SamplerInput  # with a leading axis of rows
+    activations: Activations[Array]
+    slot_counts: Array | None  # int32 [moe_layers, slots]: the tokens that each slot got; None without experts
+
+
+def forward_pass(
+    model: Decoder,
+    factors: dict[str, Factors] | None,
+    state: DeviceState[Array],
+    inputs: RowInput[Array],
+    sampled_vocab: int,
+) -> ForwardOutput:
+    """Runs the model on one row's tokens. `factors` are the adapter pool's, in a step that has adapters."""
+    adapters = None
+    if factors:
+        adapters = Adapters(factors, inputs.rank_ranges[inputs.owners])
+    token_ids = _with_last_tokens(inputs, state.last_tokens)
+    history, page_table = _record_places(state, inputs, token_ids)
+
+    sequences = Sequences(
+        size=inputs.sequence_count,
+        decodes=inputs.decode_count,
+        first_query=inputs.first_query,
+        queries=inputs.queries,
+        length=inputs.length,
+        request_slots=inputs.request_slots,
+        page_table=page_table[inputs.request_slots],
+        owners=inputs.owners,
+    )
+    batch = Batch(inputs.token_count, token_ids, inputs.positions, inputs.places, sequences, adapters)
+    hidden, cache, slots = model(batch, state.cache)
+
+    with jax.named_scope("head"):
+        last_query = inputs.first_query + inputs.queries - 1  # -1 for padding
+        logits = model.logits(hidden[last_query], inputs.sequence_count)  # [sequences, vocab]
+        logits = logits[:, :sampled_vocab]
+
+    slot_counts = None
+    if slots is not None:
+        _, experts = model.moe_shape
+        slot_counts = _count_slots(slots, model.target.slots(experts))
+
+    return ForwardOutput(
+        state=DeviceState(cache, page_table, history, state.last_tokens),
+        sampler_input=add_row_axis(SamplerInput(logits, inputs.settings, inputs.length, inputs.request_slots)),
+        activations=add_row_axis(Activations(hidden, slots)),
+        slot_counts=slot_counts,
+    )
+
+
+def add_row_axis[Tree](tree: Tree) -> Tree:
+    """Gives each array of one data row a leading axis of length 1, along which the rows' results are joined."""
+    return jax.tree.map(lambda array: array[None], tree)
+
+
+def set_unless_padding(array: Array, index: Array | tuple[Array, Array], values: Array) -> Array:
+    """`array[index] = values`, but for the indices of -1, which padding has."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _with_last_tokens(inputs: RowInput[Array], last_tokens: Array) -> Array:
+    """int32 [tokens]: the token ids, with each `ON_DEVICE` replaced by what its sequence sampled last."""
+    sampled = last_tokens[inputs.request_slots]  # [sequences]
+    # Only decodes need it. They come first, so a decode's token has the index of its sequence.
+    sampled = jnp.pad(sampled, (0, len(inputs.token_ids) - len(sampled)))
+    return jnp.where(inputs.token_ids == ON_DEVICE, sampled, inputs.token_ids)
+
+
+def _record_places(state: DeviceState[Array], inputs: RowInput[Array], token_ids: Array) -> tuple[Array, Array]:
+    """Returns the history with this step's tokens, and the page table with the pages that they go to."""
+    page_size = state.history.shape[1]
+    history = set_unless_padding(state.history.ravel(), inputs.places, token_ids)
+    history = history.reshape(state.history.shape)
+
+    columns = jnp.where(inputs.places < 0, -1, inputs.positions // page_size)  # [tokens]
+    request_slots = inputs.request_slots[inputs.owners]  # [tokens]
+    page_table = set_unless_padding(state.page_table, (request_slots, columns), inputs.places // page_size)
+    return history, page_table
+
+
+def _count_slots(slots: Array, slot_count: int) -> Array:
+    """int32 [layers, slot_count]: how often each slot is among all devices' `slots` [layers, tokens, top_k]."""
+    layers = jnp.arange(len(slots))[:, None, None]
+    counts = jnp.zeros((len(slots), slot_count), jnp.int32)
+    counts = counts.at[layers, slots].add(1, mode="drop", wrap_negative_indices=False)
+    return lax.psum(counts, ALL_DEVICES)
