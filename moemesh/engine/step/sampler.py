@@ -15,14 +15,16 @@ import numpy as np
 from jax import Array, lax
 
 from moemesh.engine.requests.options import MAX_LOGPROBS
-from moemesh.engine.requests.sampling_settings import SETTINGS_TYPES
+from moemesh.engine.requests.sampling_settings import FILTERS, PENALTIES, SETTINGS_DTYPE, SamplingSettings
 from moemesh.kernels.sampling import NO_TOKEN, best_token, skip_unless, top_tokens, widest_gap
-from moemesh.kernels.selection import Kernels
+from moemesh.kernels.selection import Kernels, KernelVersion
 
-GREEDY_BELOW = 1e-6  # of temperature
-_DRAW_BLOCK = 256
+GREEDY_BELOW = 1e-6  # a temperature below this counts as 0
+_DRAW_BLOCK = 256  # tokens of the vocabulary
+# The pages of a sequence's history that the penalties read at a time.
 _HISTORY_PAGES = 32
 _HISTORY_PAGES_ON_GPU = 4096
+_NEED_ALL_STAGES = (*PENALTIES, "wants_logprobs")
 
 
 class Stages(IntEnum):
@@ -32,41 +34,6 @@ class Stages(IntEnum):
     TEMPERATURE = 1
     FILTERS = 2  # top-k, top-p and min-p
     ALL = 3  # biases, grammars, penalties and logprobs
-
-
-class Settings(NamedTuple):
-    """Each is [sequences]. Zeros switch a stage off, so padding asks for nothing."""
-
-    temperature: Array
-    top_k: Array
-    tail: Array  # 1 - top_p
-    min_p: Array
-    presence_penalty: Array
-    frequency_penalty: Array
-    extra_repetition_penalty: Array  # repetition_penalty - 1
-    prompt_length: Array
-    wants_logprobs: Array
-    key: Array  # uint32 [sequences, 2]
-
-
-_SETTINGS_RECORD = np.dtype(list(zip([*Settings._fields, "rest_of_key"], SETTINGS_TYPES, strict=True)))
-_PENALTIES = ("presence_penalty", "frequency_penalty", "extra_repetition_penalty")
-
-
-def stages_for(packed: Iterable[bytes]) -> Stages:
-    """What sequences with these settings need, if they have no biases or grammars."""
-    settings = np.frombuffer(b"".join(packed), _SETTINGS_RECORD)
-    if any(settings[name].any() for name in (*_PENALTIES, "wants_logprobs")):
-        return Stages.ALL
-    drawn = settings[settings["temperature"] >= GREEDY_BELOW]
-    if any(drawn[name].any() for name in ("top_k", "tail", "min_p")):
-        return Stages.FILTERS
-    return Stages.TEMPERATURE if len(drawn) else Stages.GREEDY
-
-
-def _unpack_settings(words: Array) -> Settings:
-    *fields, high, low = (column.view(np.dtype(kind)) for column, kind in zip(words.T, SETTINGS_TYPES, strict=True))
-    return Settings._make([*fields, jnp.stack([high, low], axis=1)])
 
 
 class SamplerInput(NamedTuple):
@@ -87,8 +54,20 @@ class SamplerOutput(NamedTuple):
     top_logprobs: Array | None = None
 
 
+def stages_for(packed: Iterable[bytes]) -> Stages:
+    """Returns the stages that sequences with these packed settings need, if they have no biases or grammars."""
+    settings = np.frombuffer(b"".join(packed), SETTINGS_DTYPE)
+    if any(settings[name].any() for name in _NEED_ALL_STAGES):
+        return Stages.ALL
+
+    not_greedy = settings[settings["temperature"] >= GREEDY_BELOW]
+    if any(not_greedy[name].any() for name in FILTERS):
+        return Stages.FILTERS
+    return Stages.TEMPERATURE if len(not_greedy) else Stages.GREEDY
+
+
 def sample(
-    choice: SamplerInput,
+    inputs: SamplerInput,
     biases: Array,
     banned: Array,
     page_table: Array,
@@ -96,7 +75,7 @@ def sample(
     stages: Stages,
     kernels: Kernels,
 ) -> SamplerOutput:
-    """SamplerOutput a token from each row of logits.
+    """Draws a token from each row of logits. Biases, penalties and bans apply first, then temperature and filters.
 
     Args:
         biases: int32 [sequences, 2, biases], token ids and the bits of the float32 to add to their logits.
@@ -104,103 +83,150 @@ def sample(
         page_table: int32 [request_slots, pages].
         history: int32 [pages, page_size], the token at each place in the cache.
     """
-    logits = choice.logits
-    settings = _unpack_settings(choice.settings)
+    logits = inputs.logits
+    settings = _unpack_settings(inputs.settings)
+    keys = jnp.stack([settings.key_high, settings.key_low], axis=1)  # uint32 [sequences, 2]
     rows = jnp.arange(len(logits))
     is_greedy = settings.temperature < GREEDY_BELOW
-    has_penalty = jnp.stack([getattr(settings, name) for name in _PENALTIES]).any(0)
+    has_penalty = jnp.stack(settings.penalties()).any(0)
     when = partial(skip_unless, static_loops=kernels.static_loops)
     find_best = partial(best_token, static_loops=kernels.static_loops)
 
     def draw_from(adjusted: Array) -> Array:
         largest, best = find_best(adjusted)
+        if stages == Stages.GREEDY:
+            return best
 
         def draw() -> Array:
+            # How far each logit lies below the largest, in units of the temperature.
             gaps = jnp.abs(largest[:, None] - adjusted) / jnp.maximum(settings.temperature, GREEDY_BELOW)[:, None]
             filtered = _filter(gaps, settings, kernels.sampler) if stages >= Stages.FILTERS else -gaps
-            return jnp.where(is_greedy | (best == NO_TOKEN), best, _draw(filtered, settings.key, choice.length))
+            takes_best = is_greedy | (best == NO_TOKEN)
+            return jnp.where(takes_best, best, _draw(filtered, keys, inputs.length))
 
-        return best if stages == Stages.GREEDY else when(~is_greedy.all(), draw, lambda: best)
+        return when(~is_greedy.all(), draw, lambda: best)
 
     def draw_from_adjusted() -> Array:
-        def penalize() -> Array:
-            lengths = jnp.where(has_penalty, choice.length, 0)
-            pages = _HISTORY_PAGES_ON_GPU if kernels.static_loops else _HISTORY_PAGES
-            return _penalize(biased, settings, choice._replace(length=lengths), page_table, history, pages)
+        biased = _add_biases(logits, rows, biases)
 
-        biased = logits.at[rows[:, None], biases[:, 0]].add(biases[:, 1].view(jnp.float32), mode="drop")
-        adjusted = when(has_penalty.any(), penalize, lambda: biased)
-        bits = banned[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
-        return draw_from(jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, -jnp.inf, adjusted))
+        def penalize() -> Array:
+            lengths = jnp.where(has_penalty, inputs.length, 0)  # so that no other sequence's history is read
+            pages = _HISTORY_PAGES_ON_GPU if kernels.static_loops else _HISTORY_PAGES
+            return _penalize(biased, settings, inputs._replace(length=lengths), page_table, history, pages)
+
+        penalized = when(has_penalty.any(), penalize, lambda: biased)
+        return draw_from(_ban(penalized, banned))
 
     if stages < Stages.ALL:
         return SamplerOutput(draw_from(logits))
+
     is_plain = is_greedy.all() & ~has_penalty.any() & ~biases[:, 1].any() & ~banned.any()
     tokens = when(~is_plain, draw_from_adjusted, lambda: find_best(logits)[1])
 
-    def with_logprobs() -> SamplerOutput:
-        logprobs = jax.nn.log_softmax(logits)
-        count = min(MAX_LOGPROBS, logits.shape[1])
-        top_logprobs, likeliest = top_tokens(logprobs, count, static_loops=kernels.static_loops)
-        return SamplerOutput(tokens, logprobs[rows, tokens], likeliest, top_logprobs)
+    with_logprobs = partial(_with_logprobs, logits, rows, tokens, kernels)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_logprobs))
+    without_logprobs = zeros._replace(tokens=tokens)
+    return when(settings.wants_logprobs.any(), with_logprobs, lambda: without_logprobs)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_logprobs))._replace(tokens=tokens)
-    return when(settings.wants_logprobs.any(), with_logprobs, lambda: blank)
+
+def _unpack_settings(words: Array) -> SamplingSettings[Array]:
+    """Gives each column of int32 [sequences, SETTINGS_WORDS] its own type."""
+    columns = [column.view(SETTINGS_DTYPE[index]) for index, column in enumerate(words.T)]
+    return SamplingSettings(*columns)
+
+
+def _add_biases(logits: Array, rows: Array, biases: Array) -> Array:
+    """Unused places in `biases` have a token id beyond the vocabulary, and are dropped."""
+    biased_logits = logits.at[rows[:, None], biases[:, 0]]
+    return biased_logits.add(biases[:, 1].view(jnp.float32), mode="drop")
+
+
+def _ban(logits: Array, banned: Array) -> Array:
+    sequences, vocab_size = logits.shape
+    bits = (banned[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1  # [sequences, vocab / 32, 32]
+    is_banned = bits.reshape(sequences, -1)[:, :vocab_size] == 1
+    return jnp.where(is_banned, -jnp.inf, logits)
 
 
 def _penalize(
-    logits: Array, settings: Settings, choice: SamplerInput, page_table: Array, history: Array, pages: int
+    logits: Array,
+    settings: SamplingSettings[Array],
+    inputs: SamplerInput,
+    page_table: Array,
+    history: Array,
+    pages: int,
 ) -> Array:
-    """The repetition penalty covers the prompt too; the other two cover only generated tokens.
+    """Applies the penalties. That for repetition covers the prompt too; the other two cover only generated tokens."""
+    in_prompt, generated = _count_tokens(inputs, settings.prompt_length, page_table, history, pages)
 
-    The history is read `pages` at a time.
+    has_occurred = in_prompt + generated > 0
+    repetition = jnp.where(has_occurred, 1 + settings.extra_repetition_penalty[:, None], 1)
+    logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = logits - settings.frequency_penalty[:, None] * generated
+    return logits - settings.presence_penalty[:, None] * (generated > 0)
+
+
+def _count_tokens(inputs: SamplerInput, prompt_length: Array, page_table: Array, history: Array, pages: int) -> Array:
+    """Returns int32 [2, sequences, vocab]: how often each token occurs in the prompt, and how often after it.
+
+    The history is read in blocks of `pages` pages.
     """
-    rows = jnp.arange(len(logits))[:, None]
+    sequences, vocab_size = inputs.logits.shape
+    rows = jnp.arange(sequences)[:, None]
     pages = min(pages, page_table.shape[1])
-    block = pages * history.shape[1]
+    block_size = pages * history.shape[1]
 
     def count_block(index: Array | int, counts: Array) -> Array:
         columns = index * pages + jnp.arange(pages)
-        tokens = history[page_table.at[choice.request_slots[:, None], columns].get(mode="clip")].reshape(
-            len(logits), block
-        )
-        positions = index * block + jnp.arange(block)
-        tokens = jnp.where(positions < choice.length[:, None], tokens, logits.shape[1])
-        is_generated = (positions >= settings.prompt_length[:, None]).astype(jnp.int32)
+        page_ids = page_table.at[inputs.request_slots[:, None], columns].get(mode="clip")  # [sequences, pages]
+        tokens = history[page_ids].reshape(sequences, block_size)
+        positions = index * block_size + jnp.arange(block_size)
+        tokens = jnp.where(positions < inputs.length[:, None], tokens, vocab_size)  # dropped, past a sequence's end
+        is_generated = (positions >= prompt_length[:, None]).astype(jnp.int32)
         return counts.at[is_generated, rows, tokens].add(1, mode="drop")
 
-    counts = jnp.zeros((2, *logits.shape), jnp.int32)
+    counts = jnp.zeros((2, sequences, vocab_size), jnp.int32)
     if pages == page_table.shape[1]:
-        in_prompt, generated = count_block(0, counts)
-    else:
-        in_prompt, generated = lax.fori_loop(0, -(-choice.length.max() // block), count_block, counts)
-    repetition = jnp.where(in_prompt + generated > 0, 1 + settings.extra_repetition_penalty[:, None], 1)
-    logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    return (
-        logits - settings.frequency_penalty[:, None] * generated - settings.presence_penalty[:, None] * (generated > 0)
-    )
+        return count_block(0, counts)
+    blocks = -(-inputs.length.max() // block_size)  # rounded up
+    return lax.fori_loop(0, blocks, count_block, counts)
 
 
-def _filter(gaps: Array, settings: Settings, version: str) -> Array:
-    """The logits that top-k, top-p and min-p leave, of which the largest is 0."""
+def _filter(gaps: Array, settings: SamplingSettings[Array], version: KernelVersion) -> Array:
+    """Returns the logits that top-k, top-p and min-p leave, of which the largest is 0. The others are -inf."""
     widest = widest_gap(gaps, settings.top_k, settings.tail, version=version)
     is_kept = (gaps <= widest[:, None]) & (jnp.exp(-gaps) >= settings.min_p[:, None])
     return jnp.where(is_kept, -gaps, -jnp.inf)
 
 
 def _draw(logits: Array, keys: Array, positions: Array) -> Array:
-    """SamplerOutput a block of tokens and then a token in it, which needs far fewer random numbers than one stage.
+    """Draws a block of tokens and then a token in it, which needs far fewer random numbers than one draw over all.
 
     The noise depends only on the request's key and the position, never on the rest of the batch.
     """
-    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _DRAW_BLOCK)), constant_values=-jnp.inf)
-    blocks = padded.reshape(len(logits), -1, _DRAW_BLOCK)
+    sequences, vocab_size = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _DRAW_BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(sequences, -1, _DRAW_BLOCK)
+    block_count = blocks.shape[1]
 
-    def noise(key: Array, position: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, (blocks.shape[1] + _DRAW_BLOCK,), jnp.float32)
+    def gumbel_noise(key_data: Array, position: Array) -> Array:
+        request_key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        key = jax.random.fold_in(request_key, position)
+        return jax.random.gumbel(key, (block_count + _DRAW_BLOCK,), jnp.float32)
 
-    block_noise, token_noise = jnp.split(jax.vmap(noise)(keys, positions), [blocks.shape[1]], axis=1)
-    block = jnp.argmax(jnp.log(jnp.exp(blocks).sum(2)) + block_noise, axis=1)  # the largest logit is 0
-    token = jnp.argmax(blocks[jnp.arange(len(logits)), block] + token_noise, axis=1)
+    noise = jax.vmap(gumbel_noise)(keys, positions)
+    block_noise, token_noise = jnp.split(noise, [block_count], axis=1)
+
+    block_logits = jnp.log(jnp.exp(blocks).sum(2))  # it cannot overflow, since the largest logit is 0
+    block = jnp.argmax(block_logits + block_noise, axis=1)
+    token_logits = blocks[jnp.arange(sequences), block]  # [sequences, _DRAW_BLOCK]
+    token = jnp.argmax(token_logits + token_noise, axis=1)
     return (block * _DRAW_BLOCK + token).astype(jnp.int32)
+
+
+def _with_logprobs(logits: Array, rows: Array, tokens: Array, kernels: Kernels) -> SamplerOutput:
+    """Adds the log-probabilities of the drawn tokens and of the likeliest, from the logits as the model gave them."""
+    logprobs = jax.nn.log_softmax(logits)
+    count = min(MAX_LOGPROBS, logits.shape[1])
+    top_logprobs, likeliest = top_tokens(logprobs, count, static_loops=kernels.static_loops)
+    return SamplerOutput(tokens, logprobs[rows, tokens], likeliest, top_logprobs)
