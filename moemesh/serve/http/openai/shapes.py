@@ -1,7 +1,6 @@
 """The parts of requests and answers that OpenAI's routes have in common."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from moemesh import checks
 from moemesh.engine.requests.options import OPTION_NAMES
@@ -12,16 +11,26 @@ from moemesh.serve.http.encoding import LazyArray, array_of
 from moemesh.serve.service import Service
 from moemesh.text.grammars.schemas import read_schema
 from moemesh.text.tokenizers.base import TokenizerBackend
-from moemesh.type_aliases import JsonObject
+from moemesh.type_aliases import Json, JsonObject
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
-SAMPLING_FIELDS = (*(name for name in OPTION_NAMES if name != "logprobs"), "lora_path")
+# Each option is a field of the same name. Only `logprobs` is left to the routes, since each spells it in its own way.
+_OPTION_FIELDS = tuple(name for name in OPTION_NAMES if name != "logprobs")
+SAMPLING_FIELDS = (*_OPTION_FIELDS, "lora_path")
+_FORMAT_TYPES = ("text", "json_object", "json_schema")
 
 
-def adapter_of(service: Service, body: JsonObject) -> Any:
-    """SGLang's clients name it as `lora_path`. Beside another name, that may also be the place of its files."""
-    given = service.adapter_for(body.get("model")), body.get("adapter"), body.get("lora_path")
-    name, *others = [name for name in given if name is not None] or [None]
+def adapter_of(service: Service, body: JsonObject) -> Json:
+    """Returns the adapter that a request names, unchecked, or None.
+
+    SGLang's clients name it as `lora_path`. Beside another name, that may also be the place of its files.
+    """
+    candidates = (service.adapter_for(body.get("model")), body.get("adapter"), body.get("lora_path"))
+    names = [name for name in candidates if name is not None]
+    if not names:
+        return None
+
+    name, *others = names
     for other in others:
         if other == name:
             continue
@@ -31,37 +40,48 @@ def adapter_of(service: Service, body: JsonObject) -> Any:
     return name
 
 
-def sampling_options(service: Service, body: JsonObject, wanted_format: Any) -> JsonObject:
-    """Each of the engine's options is a field of the same name. A large schema takes long, so keep it off the loop."""
-    options = {name: body[name] for name in OPTION_NAMES if name in body and name != "logprobs"}
+def sampling_options(service: Service, body: JsonObject, wanted_format: Json) -> JsonObject:
+    """Returns a request's sampling options, unchecked. A large schema takes long, so call it off the event loop."""
+    options = {name: body[name] for name in _OPTION_FIELDS if name in body}
     options["adapter"] = adapter_of(service, body)
-    if options.get("top_p") == 0:  # only the likeliest token
-        options["top_p"] = 1e-9
+
+    # OpenAI allows these values, and the engine does not.
+    if options.get("top_p") == 0:
+        options["top_p"] = 1e-9  # only the likeliest token
     if type(options.get("seed")) is int:
         options["seed"] %= 2**64
+
     from_format = _format_options(wanted_format)
     if "json_schema" in options and "json_schema" in from_format:
-        own, other = (read_schema("json_schema", given["json_schema"]) for given in (options, from_format))
-        if own != other:
+        own_schema = read_schema("json_schema", options["json_schema"])
+        format_schema = read_schema("json_schema", from_format["json_schema"])
+        if own_schema != format_schema:
             raise InputError("json_schema contradicts the format that the request also has; give one of them")
     return options | from_format
 
 
-def _format_options(wanted: Any) -> JsonObject:
-    """From a `response_format`, or from the Responses API's flatter `text.format`."""
+def _format_options(wanted: Json) -> JsonObject:
+    """Returns the options that a `response_format`, or the Responses API's flatter `text.format`, stands for."""
     if wanted is None:
         return {}
-    kinds = ("text", "json_object", "json_schema")
-    if (kind := checks.choice("the format's type", as_object("the format", wanted).get("type"), kinds)) != kinds[2]:
-        return {} if kind == "text" else {"json_mode": True}
-    if (schema := as_object("json_schema", wanted.get("json_schema", wanted)).get("schema")) is None:
+    wanted = as_object("the format", wanted)
+    format_type = checks.choice("the format's type", wanted.get("type"), _FORMAT_TYPES)
+    if format_type == "text":
+        return {}
+    if format_type == "json_object":
+        return {"json_mode": True}
+
+    details = as_object("json_schema", wanted.get("json_schema", wanted))
+    if details.get("schema") is None:
         raise InputError("a format of type json_schema needs a schema")
-    return {"json_schema": schema}
+    return {"json_schema": details["schema"]}
 
 
 def token_text(tokenizer: TokenizerBackend | None, token_id: int, *, first: bool = False) -> str:
-    """Part of a character is spelt out, as OpenAI does."""
-    raw = tokenizer.token_bytes(token_id, first=first) if tokenizer else f"token_id:{token_id}".encode()
+    """Returns a token's text. One that holds only part of a character is spelt out in bytes, as OpenAI does."""
+    if tokenizer is None:
+        return f"token_id:{token_id}"
+    raw = tokenizer.token_bytes(token_id, first=first)
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -69,11 +89,14 @@ def token_text(tokenizer: TokenizerBackend | None, token_id: int, *, first: bool
 
 
 def chat_logprobs(tokenizer: TokenizerBackend | None, steps: Sequence[TokenLogprob]) -> list[JsonObject] | LazyArray:
+    """Returns log-probabilities in the shape of the chat and Responses routes."""
+
     def entry(token_id: int, logprob: float) -> JsonObject:
         raw = list(tokenizer.token_bytes(token_id)) if tokenizer else None
         return {"token": token_text(tokenizer, token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": raw}
 
     def with_alternatives(step: TokenLogprob) -> JsonObject:
-        return entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top.items()]}
+        alternatives = [entry(token_id, logprob) for token_id, logprob in step.top.items()]
+        return entry(step.token_id, step.logprob) | {"top_logprobs": alternatives}
 
     return array_of(with_alternatives, steps)
