@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -100,26 +99,20 @@ def _readable(figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def selftest(arguments: argparse.Namespace) -> None:
-    from moemesh.diagnostics.selftest import SelfTest, measure_ceilings, trial_row
-    from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE
-    from moemesh.engine.runtime.devices import find_devices
-    from moemesh.kernels.selection import select_kernels
+    from moemesh.diagnostics.ceilings import measure_ceilings
+    from moemesh.diagnostics.selftest import SelfTest, trial_row
 
-    os.environ.update(ONLY_THE_MEMORY_IN_USE)  # the trials run in child processes, on the same GPU
-    devices = find_devices(arguments.devices)
-    usual_scale = 2 if devices[0].platform == "cpu" else 16
-    scale = checks.integer("scale", usual_scale if arguments.scale is None else arguments.scale, 1, 32)
-    kernels = select_kernels(devices[0], "bfloat16", arguments.kernels or "auto")
-    ceilings = measure_ceilings(scale)
+    test = SelfTest.on_these_devices(arguments.devices, arguments.kernels or "auto", arguments.scale)
+    ceilings = measure_ceilings(test.scale)
     if not arguments.json:
         print(f"Ceilings: {ceilings.bytes_per_second / 1e9:,.1f} GB/s, {ceilings.flops_per_second / 1e12:.2f} TFLOP/s")
     results = []
-    for result in SelfTest(devices, kernels, scale).results():
+    for result in test.results():
         results.append({"name": result.name, **asdict(result)})
         if not arguments.json:
             print(trial_row(result, ceilings), result.problem or "", flush=True)
     if arguments.json:
-        print(json.dumps({"device": devices[0].device_kind, "ceiling": asdict(ceilings), "results": results}))
+        print(json.dumps({"device": test.devices[0].device_kind, "ceiling": asdict(ceilings), "results": results}))
     if failed := [result["name"] for result in results if result["problem"]]:
         raise MoemeshError(f"the self-test failed for {'; '.join(failed)}")
 

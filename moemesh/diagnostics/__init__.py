@@ -1,1 +1,1 @@
-"""The stages of `moemesh gpu-check`, and its report."""
+"""The commands that check and time moemesh on a machine: `bench`, `selftest` and `gpu-check`."""

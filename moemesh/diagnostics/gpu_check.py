@@ -8,22 +8,24 @@ from dataclasses import dataclass
 
 import jax
 
+from moemesh.diagnostics.ceilings import Ceilings, measure_ceilings
 from moemesh.diagnostics.logits import SMALL_MODELS, Candidate, Reference, SmallModel
 from moemesh.diagnostics.report import Machine, Report
-from moemesh.diagnostics.selftest import MOST_CHILDREN, Ceilings, measure_ceilings
-from moemesh.diagnostics.shapes import QWEN3_30B_A3B, Fields
-from moemesh.diagnostics.speed import Stopwatch, standard_loads
+from moemesh.diagnostics.selftest import GPU_SCALE, MOST_CHILDREN
+from moemesh.diagnostics.shapes import QWEN3_30B_A3B, KernelVersions
+from moemesh.diagnostics.speed import Stopwatch, standard_scenarios
 from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE, Child, ChildError
 from moemesh.engine.runtime.compile_cache import enable_compilation_cache
 from moemesh.engine.runtime.devices import find_devices, gpu_advice
-from moemesh.engine.trials.pool import Result, TrialPool, spare_children
+from moemesh.engine.trials.pool import TrialPool, TrialResult, spare_children
 from moemesh.engine.trials.startup import Passes, fingerprint
 from moemesh.errors import MoemeshError
 from moemesh.kernels.selection import MOSAIC, XLA, select_kernels
+from moemesh.type_aliases import JsonObject
 
 CALL_SECONDS = 300
-FULL_SCALE = 16
-SMALL_QWEN: Fields = {
+MOST_START_UP_CHILDREN = 8
+SMALL_QWEN: JsonObject = {
     "num_hidden_layers": 2,
     "hidden_size": 128,
     "moe_intermediate_size": 64,
@@ -47,15 +49,17 @@ class Probe:
 
 @dataclass(frozen=True)
 class GpuCheck:
+    """Runs the stages and fills the report. A stage that fails is noted there, and the others still run."""
+
     report: Report
     stages: Collection[str]
     layers: int | None = None  # of the timed model
     is_small: bool = False
-    tell: Callable[[str], object] = print
+    tell: Callable[[str], object] = print  # is given a line as each stage ends
 
     def run(self) -> None:
         enable_compilation_cache()
-        machine = self._look()
+        machine = self._probe_machine()
         self._try_at_start_up(machine)
         with ThreadPoolExecutor() as threads:  # these stages mostly compile
             models = SMALL_MODELS if "logits" in self.stages else ()
@@ -67,7 +71,7 @@ class GpuCheck:
         if "speed" in self.stages:
             self._time_steps()
 
-    def _look(self) -> Machine:
+    def _probe_machine(self) -> Machine:
         try:
             with Child[Probe](ONLY_THE_MEMORY_IN_USE) as child:
                 child.create(Probe)
@@ -83,14 +87,15 @@ class GpuCheck:
         return machine
 
     def _try_at_start_up(self, machine: Machine) -> None:
-        """The trials that `load` runs. The later stages' engines find the kernels that passed remembered."""
+        """Runs the trials that `load` would. Passes are remembered, so the later stages' engines skip them."""
         passes = Passes(machine.fingerprint)
         versions = {operation: version for operation, version in machine.kernels.items() if version == MOSAIC}
         if "kernels" not in self.stages:
             versions = {operation: MOSAIC for operation in versions if not passes.has(operation, MOSAIC)}
         if versions:
             with self._stage("start-up trials"):
-                self._run_pool(TrialPool(versions, children=spare_children(8)), self.report.start_up_trials)
+                pool = TrialPool(versions, children=spare_children(MOST_START_UP_CHILDREN))
+                self._run_pool(pool, self.report.start_up_trials)
                 passes.add(versions, self.report.start_up_trials)
 
     def _time_kernels(self, machine: Machine) -> None:
@@ -99,7 +104,7 @@ class GpuCheck:
             pool = TrialPool(versions, self._scale, is_timed=True, children=spare_children(MOST_CHILDREN))
             self._run_pool(pool, self.report.trials)
 
-    def _run_pool(self, pool: TrialPool, results: list[Result]) -> None:
+    def _run_pool(self, pool: TrialPool, results: list[TrialResult]) -> None:
         for result in pool.results():
             results.append(result)
             if result.problem:
@@ -114,11 +119,13 @@ class GpuCheck:
             Child[Reference]({"JAX_PLATFORMS": "cpu"}) as reference,
             Child[Candidate](ONLY_THE_MEMORY_IN_USE) as candidate,
         ):
-            is_ready = threads.submit(reference.create, Reference, model)
+            reference_created = threads.submit(reference.create, Reference, model)
             candidate.create(Candidate, model)
             observed = candidate.call(Candidate.observe, seconds=CALL_SECONDS)
-            self._note_kernels(stage, *candidate.call(Candidate.kernels, seconds=CALL_SECONDS))
-            is_ready.result()
+            kernels = candidate.call(Candidate.kernels, seconds=CALL_SECONDS)
+            self._note_kernels(stage, kernels)
+
+            reference_created.result()
             for phase, observations in observed.items():
                 agreement = reference.call(Reference.compare, observations, seconds=CALL_SECONDS)
                 self.report.logits[f"{model.name}: {phase}"] = agreement
@@ -126,40 +133,49 @@ class GpuCheck:
                     self._fail(f"{stage}, {phase}: {agreement.problem}")
 
     def _time_steps(self) -> None:
-        config = QWEN3_30B_A3B | (SMALL_QWEN if self.is_small else {})
-        config["num_hidden_layers"] = self.layers or config["num_hidden_layers"]
-        loads = standard_loads(4, 16, 64) if self.is_small else standard_loads()
+        config = dict(QWEN3_30B_A3B)
+        description = "Qwen3-30B-A3B's shape"
+        scenarios = standard_scenarios()
+        if self.is_small:
+            config |= SMALL_QWEN
+            description += ", scaled down"
+            scenarios = standard_scenarios(batch=4, step_tokens=16, decode_steps=64)
+        if self.layers:
+            config["num_hidden_layers"] = self.layers
         report = self.report
-        report.timed_model = f"Qwen3-30B-A3B's shape{', scaled down' * self.is_small}"
-        report.timed_model += f", {config['num_hidden_layers']} layers"
-        with Child[Stopwatch]({}) as child:
-            if not self._succeeds("loading the timed model", child.create, Stopwatch, config, loads):
-                return
-            for load in loads:
-                with self._stage(f"speed, {load.name}"):
-                    report.timings[load] = child.call(Stopwatch.time, load, seconds=CALL_SECONDS)
-                    self._note_kernels("speed", *child.call(Stopwatch.kernels, seconds=CALL_SECONDS))
-            # Only now, since the profiler may leave launches slower.
-            for load in list(report.timings):
-                with self._stage(f"profile, {load.name}"):
-                    report.profiles[load] = child.call(Stopwatch.profile, load, seconds=CALL_SECONDS)
+        report.timed_model = f"{description}, {config['num_hidden_layers']} layers"
 
-    def _note_kernels(self, stage: str, chosen: dict[str, str], ran: dict[str, str]) -> None:
+        with Child[Stopwatch]({}) as child:
+            is_loaded = False
+            with self._stage("loading the timed model"):
+                child.create(Stopwatch, config, scenarios)
+                is_loaded = True
+            if not is_loaded:
+                return
+
+            for scenario in scenarios:
+                with self._stage(f"speed, {scenario.name}"):
+                    report.timings[scenario] = child.call(Stopwatch.time, scenario, seconds=CALL_SECONDS)
+                    kernels = child.call(Stopwatch.kernels, seconds=CALL_SECONDS)
+                    self._note_kernels("speed", kernels)
+
+            # Only now, since the profiler may leave launches slower.
+            for scenario in list(report.timings):
+                with self._stage(f"profile, {scenario.name}"):
+                    report.profiles[scenario] = child.call(Stopwatch.profile, scenario, seconds=CALL_SECONDS)
+
+    def _note_kernels(self, stage: str, kernels: KernelVersions) -> None:
+        """Records which kernels a stage ran. One that `load` replaced with XLA is a failure."""
         assert self.report.machine is not None
-        replaced = [name for name, version in self.report.machine.kernels.items() if chosen[name] != version]
+        expected = self.report.machine.kernels
+        replaced = [operation for operation in expected if kernels.chosen[operation] != expected[operation]]
         if replaced and stage not in self.report.kernels_run:
             self._fail(f"{stage}: XLA replaced the kernels for {', '.join(replaced)}")
-        self.report.kernels_run[stage] = ran
+        self.report.kernels_run[stage] = kernels.ran
 
     @property
     def _scale(self) -> int:
-        return 1 if self.is_small else FULL_SCALE
-
-    def _succeeds(self, stage: str, function: Callable[..., object], *arguments: object) -> bool:
-        with self._stage(stage):
-            function(*arguments)
-            return True
-        return False
+        return 1 if self.is_small else GPU_SCALE
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

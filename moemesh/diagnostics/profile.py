@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import jax
+from jax.profiler import ProfileData, ProfileEvent
 
 from moemesh.errors import MoemeshError
 
@@ -17,6 +18,8 @@ _CONTROL_FLOW = re.compile(r"while|cond|call|end: ")  # on a CPU, these spans co
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of a kernel on the device."""
+
     kernel: str  # with its grid, which tells apart the uses of one kernel
     source: str  # the scope in the model
     start: float  # seconds
@@ -25,7 +28,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class KernelTime:
-    """In one step."""
+    """How often one kernel runs in a step, and for how long in all."""
 
     kernel: str
     source: str
@@ -35,53 +38,85 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """Of one step."""
+    """Where the device's time goes in one step."""
 
     busy_seconds: float  # in which any kernel ran
     kernels: list[KernelTime]  # the costliest first
 
     @classmethod
-    def of(cls, launches: list[Launch], steps: int) -> "Profile":
+    def of(cls, launches: list[Launch], steps: int) -> Self:
+        """Averages the launches of so many steps. They must be in the order of their starts."""
         by_kernel = defaultdict(list)
-        busy = 0.0
-        reached = 0.0
         for launch in launches:
             by_kernel[launch.kernel].append(launch)
-            busy += max(launch.end - max(launch.start, reached), 0)
-            reached = max(reached, launch.end)
-        kernels = [
-            KernelTime(kernel, own[0].source, len(own) / steps, sum(one.end - one.start for one in own) / steps)
-            for kernel, own in by_kernel.items()
-        ]
-        return cls(busy / steps, sorted(kernels, key=lambda kernel: -kernel.seconds))
+
+        kernels = []
+        for kernel, runs in by_kernel.items():
+            seconds = sum(run.end - run.start for run in runs)
+            kernels.append(KernelTime(kernel, runs[0].source, len(runs) / steps, seconds / steps))
+        kernels.sort(key=lambda kernel: -kernel.seconds)
+        return cls(_busy_seconds(launches) / steps, kernels)
+
+
+def _busy_seconds(launches: list[Launch]) -> float:
+    """Time in which launches overlap counts once."""
+    busy = 0.0
+    counted_until = 0.0
+    for launch in launches:
+        start = max(launch.start, counted_until)
+        busy += max(launch.end - start, 0)
+        counted_until = max(counted_until, launch.end)
+    return busy
 
 
 def record_launches(run: Callable[[], object]) -> list[Launch]:
-    """What the device does during a call, in order."""
+    """Profiles a call, and returns what the device did during it, in order."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             run()
-        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    launches = sorted(read_launches(data, jax.default_backend()), key=lambda launch: launch.start)
+        path = next(Path(folder).rglob("*.xplane.pb"))
+        data = ProfileData.from_file(str(path))
+
+    launches = list(read_launches(data, jax.default_backend()))
     if not launches:
-        lines = sorted({f"{plane.name} {line.name}" for plane in data.planes for line in plane.lines})
+        lines = _line_names(data)
         raise MoemeshError(f"the profile holds no kernels; on a GPU it needs CUPTI. Its lines are {lines}")
-    return launches
+    return sorted(launches, key=lambda launch: launch.start)
 
 
-def read_launches(data: Any, platform: str) -> Iterator[Launch]:
+def read_launches(data: ProfileData, platform: str) -> Iterator[Launch]:
+    """Yields the kernels' runs in a profile."""
+    for event in _device_events(data, platform):
+        stats = dict(event.stats)
+        if platform != "gpu" and ("hlo_op" not in stats or _CONTROL_FLOW.match(event.name)):
+            continue
+
+        kernel = event.name
+        details = str(stats.get("kernel_details", ""))
+        if grid := re.search(r" grid:\S+", details):
+            kernel += grid[0]
+        source = stats.get("name") or stats.get("tf_op") or stats.get("hlo_op", "")
+        start = event.start_ns / 1e9
+        yield Launch(kernel, str(source), start, start + event.duration_ns / 1e9)
+
+
+def _device_events(data: ProfileData, platform: str) -> Iterator[ProfileEvent]:
     """A GPU's plane has a line for each stream; any other lines there repeat their events."""
-    plane_name, line_name = ("/device:GPU", "Stream") if platform == "gpu" else ("/host:CPU", "")
+    plane_prefix = "/device:GPU" if platform == "gpu" else "/host:CPU"
+    line_prefix = "Stream" if platform == "gpu" else ""
     for plane in data.planes:
-        lines = [line for line in plane.lines if plane.name.startswith(plane_name) and line.name.startswith(line_name)]
-        for event in (event for line in lines for event in line.events):
-            stats = dict(event.stats)
-            if platform != "gpu" and ("hlo_op" not in stats or _CONTROL_FLOW.match(event.name)):
-                continue
-            grid = re.search(r" grid:\S+", str(stats.get("kernel_details", "")))
-            source = str(stats.get("name") or stats.get("tf_op") or stats.get("hlo_op", ""))
-            start = event.start_ns / 1e9
-            yield Launch(event.name + (grid[0] if grid else ""), source, start, start + event.duration_ns / 1e9)
+        if not plane.name.startswith(plane_prefix):
+            continue
+        for line in plane.lines:
+            if line.name.startswith(line_prefix):
+                yield from line.events
+
+
+def _line_names(data: ProfileData) -> list[str]:
+    names: set[str] = set()
+    for plane in data.planes:
+        names.update(f"{plane.name} {line.name}" for line in plane.lines)
+    return sorted(names)

@@ -1,16 +1,16 @@
-"""The configs of the models that the check runs, with random weights."""
+"""The configs of the models that `moemesh gpu-check` runs, with random weights."""
 
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Unpack
 
 from moemesh.engine.engine import Engine
 from moemesh.engine.loading.load import load
+from moemesh.keywords import LoadKeywords
+from moemesh.type_aliases import JsonObject
 
-type Fields = dict[str, Any]
-
-QWEN3_30B_A3B: Fields = {
+QWEN3_30B_A3B: JsonObject = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -26,7 +26,7 @@ QWEN3_30B_A3B: Fields = {
     "max_position_embeddings": 40960,
     "rope_theta": 1e6,
 }
-MXFP4_EXPERTS: Fields = {
+MXFP4_EXPERTS: JsonObject = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
     "config_groups": {"experts": {"weights": {"group_size": 32}}},
@@ -35,7 +35,7 @@ MXFP4_EXPERTS: Fields = {
 
 # The small models have shapes that the GPU kernels take. Only their last layer has experts, so a token whose choice
 # among them is a near tie changes no other token's logits.
-SMALL_GQA: Fields = QWEN3_30B_A3B | {
+SMALL_GQA: JsonObject = QWEN3_30B_A3B | {
     "vocab_size": 1024,
     "hidden_size": 512,
     "intermediate_size": 512,
@@ -47,7 +47,7 @@ SMALL_GQA: Fields = QWEN3_30B_A3B | {
     "num_experts": 16,
     "num_experts_per_tok": 4,
 }
-SMALL_HYBRID: Fields = {
+SMALL_HYBRID: JsonObject = {
     "model_type": "kimi_linear",
     "vocab_size": 1024,
     "hidden_size": 512,
@@ -84,8 +84,20 @@ SMALL_HYBRID: Fields = {
 }
 
 
-def load_shape(config: Fields, **settings: Any) -> Engine:
-    """On one device, with nothing that the check does not use."""
+class KernelVersions(NamedTuple):
+    """An engine's version of each operation."""
+
+    chosen: dict[str, str]  # by `load`, after its trials
+    ran: dict[str, str]
+
+
+def load_shape(config: JsonObject, **settings: Unpack[LoadKeywords]) -> Engine:
+    """Loads a model of this config with random weights, on one device, with nothing that the check does not use."""
+    fixed = LoadKeywords(devices=1, random_weights=True, prefix_cache=False, lora_rank=0)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return load(folder, devices=1, random_weights=True, prefix_cache=False, lora_rank=0, **settings)
+        return load(folder, **(fixed | settings))
+
+
+def kernel_versions(engine: Engine) -> KernelVersions:
+    return KernelVersions(chosen=engine.model.target.kernels.versions, ran=engine.stats().kernels)

@@ -10,12 +10,12 @@ import pytest
 
 from moemesh.cli import main
 from moemesh.diagnostics import gpu_check
+from moemesh.diagnostics.ceilings import Ceilings
 from moemesh.diagnostics.logits import SMALL_MODELS, Candidate, Reference
 from moemesh.diagnostics.profile import KernelTime, Profile, read_launches
 from moemesh.diagnostics.report import Machine, Report
-from moemesh.diagnostics.selftest import Ceilings
-from moemesh.diagnostics.shapes import QWEN3_30B_A3B
-from moemesh.diagnostics.speed import Load, Timing
+from moemesh.diagnostics.shapes import QWEN3_30B_A3B, KernelVersions
+from moemesh.diagnostics.speed import Scenario, Timing
 
 H100 = Machine("NVIDIA H100 80GB HBM3", "gpu", "0.11.2", "", {"route": "mosaic_gpu"})
 # Times are in picoseconds. The copy overlaps the second matmul, and the last line repeats the first.
@@ -48,8 +48,8 @@ def test_a_gpus_trace_is_summed_by_kernel_and_step():
 
 
 def test_the_report_gives_shares_of_the_measured_and_the_published_limit(tmp_path):
-    decode = Load("decode", 1, 32, 8, target=0.6)
-    prefill = Load("prefill", 1, 2048, 0)
+    decode = Scenario("decode", 1, 32, 8, target=0.6)
+    prefill = Scenario("prefill", 1, 2048, 0)
     timings = {decode: Timing(0.004, 1, 36, 8, 6.7e9, 6e9), prefill: Timing(0.1, 2048, 2048, 128, 60e9, 39.56e12)}
     Report(tmp_path, H100, Ceilings(2.5e12, 800e12), timings=timings, profiles={decode: Profile(0.003, [])}).save()
     text = (tmp_path / "report.txt").read_text()
@@ -59,8 +59,8 @@ def test_the_report_gives_shares_of_the_measured_and_the_published_limit(tmp_pat
 
 def test_a_replaced_kernel_is_a_failure(tmp_path):
     check = gpu_check.GpuCheck(Report(tmp_path, H100), ["speed"])
-    check._note_kernels("logits", {"route": "mosaic_gpu"}, {"route": "mosaic_gpu"})
-    check._note_kernels("speed", {"route": "xla"}, {"route": "xla"})
+    check._note_kernels("logits", KernelVersions({"route": "mosaic_gpu"}, {"route": "mosaic_gpu"}))
+    check._note_kernels("speed", KernelVersions({"route": "xla"}, {"route": "xla"}))
     assert list(check.report.problems) == ["speed: XLA replaced the kernels for route"]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
 from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE, Child, ChildError
-from moemesh.engine.trials.runner import Heading, TrialRunner
+from moemesh.engine.trials.runner import TrialInfo, TrialRunner
 from moemesh.kernels.selection import MOSAIC, XLA
 from moemesh.kernels.trials import trial_modules
 
@@ -19,7 +19,9 @@ CORES_PER_CHILD = 2
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
+    """How one version of an operation did on one set of inputs."""
+
     operation: str
     case: str
     version: str
@@ -49,26 +51,34 @@ class TrialPool:
     modules: Sequence[str] = field(default_factory=trial_modules)
     kernel_seconds: float = KERNEL_SECONDS
 
-    def results(self) -> Iterator[Result]:
-        """In the order in which they finish. Raises `ChildError` if a child cannot start."""
+    def results(self) -> Iterator[TrialResult]:
+        """Runs the trials, and yields each as it finishes. Raises `ChildError` if a child cannot start."""
         progress = _Progress({module: itertools.count() for module in self.modules})
         for number in range(self.children):
             # Each child begins with another module, since it must make the inputs of the trials that it passes over.
             first = number % len(self.modules)
             modules = [*self.modules[first:], *self.modules[:first]]
-            threading.Thread(target=_Lane(self, progress).work, args=(modules,), daemon=True).start()
+            lane = _Lane(self, progress)
+            threading.Thread(target=lane.work, args=(modules,), daemon=True).start()
+
         try:
-            for _ in range(self.children):
-                while (outcome := progress.outcomes.get()) is not None:
-                    if isinstance(outcome, Exception):
-                        raise outcome
+            working_lanes = self.children
+            while working_lanes:
+                outcome = progress.outcomes.get()
+                if outcome is None:
+                    working_lanes -= 1
+                elif isinstance(outcome, Exception):
+                    raise outcome
+                else:
                     yield outcome
         finally:
-            progress.finished.update(self.modules)
+            progress.finished.update(self.modules)  # stops any lanes that are still working
 
 
 def spare_children(most: int) -> int:
-    return max(min(most, (os.cpu_count() or 1) // CORES_PER_CHILD), 1)
+    """The number of children that this machine has cores for, from 1 to `most`."""
+    cores = os.cpu_count() or 1
+    return max(min(most, cores // CORES_PER_CHILD), 1)
 
 
 @dataclass
@@ -79,11 +89,11 @@ class _Progress:
     finished: set[str] = field(default_factory=set)  # modules
     failed: set[str] = field(default_factory=set)  # operations
     device: threading.Lock = field(default_factory=threading.Lock)
-    outcomes: SimpleQueue[Result | Exception | None] = field(default_factory=SimpleQueue)  # None ends a lane's
+    outcomes: SimpleQueue[TrialResult | Exception | None] = field(default_factory=SimpleQueue)  # None: a lane is done
 
 
 class _Lane:
-    """A thread's series of children."""
+    """Runs trials one after another in a child, and starts a new child if that one dies. Each has its own thread."""
 
     def __init__(self, pool: TrialPool, progress: _Progress) -> None:
         self._pool = pool
@@ -91,11 +101,13 @@ class _Lane:
         self._child: Child[TrialRunner] | None = None
 
     def work(self, modules: list[str]) -> None:
+        """Takes trials from these modules, in order, until no lane has any left to take."""
         progress = self._progress
         try:
             for module in modules:
                 while module not in progress.finished:
-                    if result := self._try_next(module):
+                    result = self._try_next(module)
+                    if result is not None:
                         progress.outcomes.put(result)
         except Exception as error:  # the caller's thread raises it
             progress.outcomes.put(error)
@@ -103,59 +115,76 @@ class _Lane:
             self._end_child()
             progress.outcomes.put(None)
 
-    def _try_next(self, module: str) -> Result | None:
+    def _try_next(self, module: str) -> TrialResult | None:
+        """Runs the module's next trial. Returns None if there is none, or if it is not wanted."""
         pool = self._pool
         progress = self._progress
         child = self._living_child()
+        index = next(progress.next_index[module])
         try:
-            heading = child.call(TrialRunner.find, module, next(progress.next_index[module]), seconds=COMPILE_SECONDS)
+            trial = child.call(TrialRunner.find, module, index, seconds=COMPILE_SECONDS)
         except ChildError as error:
             progress.finished.add(module)
-            return Result(module, "its inputs", XLA, str(error), error.log)
-        if heading is None:
+            return TrialResult(module, "its inputs", XLA, str(error), error.log)
+        if trial is None:
             progress.finished.add(module)
             return None
-        version = pool.versions.get(heading.operation)
-        if version is None or (heading.operation in progress.failed and not pool.tries_after_failure):
+
+        version = pool.versions.get(trial.operation)
+        is_given_up = trial.operation in progress.failed and not pool.tries_after_failure
+        if version is None or is_given_up:
             return None
+
         try:
-            result = self._try(child, heading, version)
+            result = self._try(child, trial, version)
         except ChildError as error:
-            result = Result(heading.operation, heading.case, version, str(error), error.log)
+            result = TrialResult(trial.operation, trial.case, version, str(error), error.log)
         if result.problem:
-            progress.failed.add(heading.operation)
+            progress.failed.add(trial.operation)
         return result
 
-    def _try(self, child: Child[TrialRunner], heading: Heading, version: str) -> Result:
+    def _try(self, child: Child[TrialRunner], trial: TrialInfo, version: str) -> TrialResult:
         with _blaming_xla(version):
             child.call(TrialRunner.compile, XLA, seconds=COMPILE_SECONDS)
-        if version != XLA and child.call(TrialRunner.compile, version, seconds=COMPILE_SECONDS) == {XLA}:
-            version = XLA  # the fast version does not take these shapes
-        result = Result(heading.operation, heading.case, version)
-        patience = self._pool.kernel_seconds if version == MOSAIC else COMPILE_SECONDS
+        if version != XLA:
+            versions_held = child.call(TrialRunner.compile, version, seconds=COMPILE_SECONDS)
+            if versions_held == {XLA}:  # the fast version does not take these shapes
+                version = XLA
+        result = TrialResult(trial.operation, trial.case, version)
 
         with self._on_device():
             with _blaming_xla(version):
                 child.call(TrialRunner.run, XLA, seconds=COMPILE_SECONDS)
             if version != XLA:
-                child.call(TrialRunner.run, version, seconds=patience)
+                child.call(TrialRunner.run, version, seconds=self._timeout(version))
             if self._pool.is_timed:
-                seconds = child.call(TrialRunner.time, version, seconds=patience)
-                result = replace(
-                    result,
-                    seconds=seconds,
-                    xla_seconds=None if version == XLA else child.call(TrialRunner.time, XLA, seconds=COMPILE_SECONDS),
-                    bytes_per_second=heading.bytes_moved / seconds or None,
-                    flops_per_second=heading.flops / seconds or None,
-                )
+                result = self._with_timings(result, child, trial)
         if version == XLA:
             return result
+
         error = child.call(TrialRunner.error, version, seconds=COMPILE_SECONDS)
-        problem = None if error <= heading.tolerance else f"differs from its XLA version by {error:.2g}"
+        problem = None if error <= trial.tolerance else f"differs from its XLA version by {error:.2g}"
         return replace(result, error=error, problem=problem)
+
+    def _with_timings(self, result: TrialResult, child: Child[TrialRunner], trial: TrialInfo) -> TrialResult:
+        seconds = child.call(TrialRunner.time, result.version, seconds=self._timeout(result.version))
+        xla_seconds = None
+        if result.version != XLA:
+            xla_seconds = child.call(TrialRunner.time, XLA, seconds=COMPILE_SECONDS)
+        return replace(
+            result,
+            seconds=seconds,
+            xla_seconds=xla_seconds,
+            bytes_per_second=trial.bytes_moved / seconds if trial.bytes_moved else None,
+            flops_per_second=trial.flops / seconds if trial.flops else None,
+        )
+
+    def _timeout(self, version: str) -> float:
+        return self._pool.kernel_seconds if version == MOSAIC else COMPILE_SECONDS
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
+        """Waits for this lane's turn on the device."""
         with self._progress.device:
             try:
                 yield
@@ -178,6 +207,7 @@ class _Lane:
 
 @contextmanager
 def _blaming_xla(version: str) -> Iterator[None]:
+    """Rewords a failure of the XLA version, so that it is not taken for one of the version on trial."""
     try:
         yield
     except ChildError as error:
