@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moemesh.engine.default_engine import generate
     from moemesh.engine.engine import Engine
     from moemesh.engine.loading.load import load
-    from moemesh.engine.training import Lora
+    from moemesh.engine.training.lora import Lora
     from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
     from moemesh.serve.server import Server
     from moemesh.sharding import Placement
@@ -48,7 +48,7 @@ _IMPORTED_ON_USE = {
     **dict.fromkeys(("Client", "ModelInfo", "RpcError"), "moemesh.serve.rpc.client"),
     "Server": "moemesh.serve.server",
     "Engine": "moemesh.engine.engine",
-    "Lora": "moemesh.engine.training",
+    "Lora": "moemesh.engine.training.lora",
     "Placement": "moemesh.sharding",
     "generate": "moemesh.engine.default_engine",
     "load": "moemesh.engine.loading.load",
