@@ -1,11 +1,10 @@
-"""Training a LoRA adapter on a loaded model. The loop and the optimiser are the caller's."""
+"""The public `Lora`: a loss and its gradients. The training loop and the optimiser are the caller's."""
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +17,19 @@ from moemesh.convert.peft import Pair, write_adapter
 from moemesh.defaults import MAX_RANK
 from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.live.adapter_pool import as_stored
-from moemesh.engine.requests.prompts import as_list, is_conversation
+from moemesh.engine.requests.prompts import Messages, Prompt
 from moemesh.engine.step.adapter_buffers import adapter_buffers
-from moemesh.errors import InputError, brief
+from moemesh.engine.training.examples import encode_examples
+from moemesh.engine.training.targets import find_modules, peft_name
+from moemesh.errors import InputError
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters, Factors
 from moemesh.model.batch import PAGE_SIZE, Batch, Capacity
-from moemesh.model.matrix import Matrix, matrices_of
-from moemesh.model.weights import Source
 from moemesh.sharding.mesh import DATA, put
 
 type Params = dict[str, dict[str, Array]]  # "a" and "b" of each target, stacked over its layers
-
-SHORTEST = 32  # examples are padded to this, times a power of two
-# Spellings that checkpoints have, and transformers' modules do not.
-_ONLY_IN_CHECKPOINTS = ("{expert}", "_linear.", "router.layer", "block_sparse_moe", "blocks.", "language_model.model")
+type LossAndGradients = tuple[Array, Params]
+type _ForEachFactor[T] = dict[str, tuple[T, T]]  # a and b, by `Matrix.name`
 
 
 class Lora:
@@ -53,133 +50,141 @@ class Lora:
         self.alpha = checks.number("alpha", 2 * rank if alpha is None else alpha, 0, 1e6, above=True)
         if self._programs.mesh.is_multi_process:
             raise InputError("training needs a mesh within one process")
-        matrices = [matrix for matrix in matrices_of(engine.model) if matrix.axes[-2].name != "experts"]  # no routers
-        targets = [targets] if isinstance(targets, str) else list(targets) or ["no target"]
-        checks.known_names("target", targets, dict.fromkeys(map(_target_of, matrices)))
-        # An expert's gate and up projections are one target, as they are one parameter in transformers.
-        self._groups: dict[str, list[Matrix]] = {}
-        for matrix in (matrix for matrix in matrices if _target_of(matrix) in targets):
-            self._groups.setdefault(_module_name(matrix, matrix.weight.origin.layers[0]), []).append(matrix)
-        self._groups = {name: sorted(group, key=lambda m: _spelling(m).part) for name, group in self._groups.items()}
+
+        self._modules = find_modules(engine.model, targets)
         self._accumulate = jax.jit(self._add_loss_and_gradients, out_shardings=self.sharding)
 
     def init(self, seed: int = 0) -> Params:
-        """float32, on the mesh. They change nothing at first, since each b is zero."""
+        """Makes new parameters, in float32 on the mesh. They change nothing at first, since each b is zero."""
         random = np.random.default_rng(checks.integer("seed", seed, 0, 2**64 - 1))
         params = {}
-        for name, (first, *others) in self._groups.items():
-            leading = len(first.weight.origin.layers), *[self._core.model.moe_shape[1]] * first.is_routed
-            out, in_ = (axis.size for axis in first.axes[-2:])
-            a = random.uniform(-1, 1, (*leading, self.rank, in_)) / math.sqrt(in_)
-            params[name] = {"a": a, "b": np.zeros((*leading, out * (1 + len(others)), self.rank))}
-        return jax.tree.map(lambda x: put(x.astype(np.float32), self.sharding), params)
+        for name, matrices in self._modules.items():
+            first = matrices[0]
+            stack = [len(first.weight.origin.layers)]  # [layers], or [layers, experts]
+            if first.is_routed:
+                stack.append(self._core.model.moe_shape[1])
+            out_features = first.axes[-2].size * len(matrices)
+            in_features = first.axes[-1].size
 
-    def loss_and_gradients(self, params: Params, examples: Sequence[tuple[Any, Any]]) -> tuple[Array, Params]:
+            a = random.uniform(-1, 1, (*stack, self.rank, in_features)) / math.sqrt(in_features)
+            b = np.zeros((*stack, out_features, self.rank))
+            params[name] = {"a": a, "b": b}
+        return jax.tree.map(lambda factor: put(factor.astype(np.float32), self.sharding), params)
+
+    def loss_and_gradients(
+        self, params: Params, examples: Sequence[tuple[Prompt | Messages, Prompt]]
+    ) -> LossAndGradients:
         """The mean cross-entropy of the completions' tokens, and its gradients.
 
         Args:
             examples: pairs of a prompt (text, token ids or messages) and its completion (text or token ids).
                 Text that answers messages gets an end token.
         """
-        if not isinstance(examples, list | tuple) or not examples:
-            raise InputError(f"examples must be a list of pairs of a prompt and its completion, not {brief(examples)}")
-        encoded = list(map(self._encode, examples))
         rows = self._programs.shape.rows
-        length = max(SHORTEST, 2 ** math.ceil(math.log2(max(len(tokens) - 1 for tokens, _ in encoded))))
-        tokens = np.zeros((len(encoded) + -len(encoded) % rows, length + 1), np.int32)
-        shares = np.zeros((len(tokens), length), np.float32)  # of the loss, for the token that follows each
-        for row, (own, prompt_length) in enumerate(encoded):
-            tokens[row, : len(own)] = own
-            shares[row, prompt_length - 1 : len(own) - 1] = 1
-        shares /= shares.sum()
+        tokens, loss_weights = encode_examples(self._core.prompts, examples, rows)
         params = jax.device_put(params, self.sharding)
-        total = jax.device_put((np.float32(0), jax.tree.map(jnp.zeros_like, params)), self.sharding)
-
-        def arguments(first: int) -> tuple[Any, ...]:
-            table = self._core.placement.physical_to_logical
-            own = slice(first, first + rows)
-            return total, params, weights, table, tokens[own], shares[own]
+        no_gradients = jax.tree.map(jnp.zeros_like, params)
+        total = jax.device_put((np.float32(0), no_gradients), self.sharding)
 
         with self._core.unchanging_weights() as weights:
-            self._accumulate.lower(*arguments(0)).compile()  # here, so that serving does not wait for it
+            table = self._core.placement.physical_to_logical
+            # It is compiled on this thread, so that serving does not wait for that.
+            self._accumulate.lower(total, params, weights, table, tokens[:rows], loss_weights[:rows]).compile()
+
+            # Each launch runs one example on each data row. A serving step can run between any two.
             for first in range(0, len(tokens), rows):
-                total = jax.block_until_ready(
-                    self._core.call_between_steps(partial(self._accumulate, *arguments(first)))
-                )
+                part = slice(first, first + rows)
+                launch = partial(self._accumulate, total, params, weights, table, tokens[part], loss_weights[part])
+                total = jax.block_until_ready(self._core.call_between_steps(launch))
         return total
 
     def export(self, params: Params, folder: str | os.PathLike[str]) -> Path:
         """Writes a new folder in PEFT's format, which `Engine.load_adapter` takes too."""
+        pairs: dict[str, Pair] = {}
+        for name, matrices in self._modules.items():
+            a = np.asarray(params[name]["a"], np.float32)
+            b = np.asarray(params[name]["b"], np.float32)
+            for entry, layer in enumerate(matrices[0].weight.origin.layers):
+                pairs[peft_name(matrices[0], layer)] = (a[entry], b[entry])
+        return write_adapter(folder, pairs, self.alpha, self._core.facts.name)
 
-        def pairs() -> Iterator[tuple[str, Pair]]:
-            for name, (first, *_) in self._groups.items():
-                a, b = (np.asarray(params[name][side], np.float32) for side in "ab")
-                for entry, layer in enumerate(first.weight.origin.layers):
-                    # PEFT looks for KDA's forget gate where transformers has moved it.
-                    module = _module_name(first, layer).replace("self_attn.f_", "self_attn.forget_gate.f_")
-                    yield module, (a[entry], b[entry])
+    def _add_loss_and_gradients(
+        self,
+        total: LossAndGradients,
+        params: Params,
+        weights: list[Array],
+        table: Array,  # [moe_layers, slots]: the expert in each slot
+        tokens: Array,  # [rows, length + 1]
+        loss_weights: Array,  # [rows, length]
+    ) -> LossAndGradients:
+        addition = jax.value_and_grad(self._loss)(params, weights, table, tokens, loss_weights)
+        return jax.tree.map(jnp.add, total, addition)
 
-        return write_adapter(folder, dict(pairs()), self.alpha, self._core.facts.name)
+    def _loss(self, params: Params, weights: list[Array], table: Array, tokens: Array, loss_weights: Array) -> Array:
+        factors, factor_specs = self._stored_factors(params, table)
+        weight_specs = [weight.sharding.spec for weight in self._programs.weights]
+        each_rows_loss = jax.shard_map(
+            self._row_loss,
+            mesh=self._programs.mesh,
+            in_specs=(weight_specs, factor_specs, P(DATA), P(DATA)),
+            out_specs=P(DATA),
+            check_vma=False,
+        )
+        return each_rows_loss(weights, factors, tokens, loss_weights).sum()
 
-    def _encode(self, example: Any) -> tuple[list[int], int]:
-        if not isinstance(example, list | tuple) or len(example) != 2:
-            raise InputError(f"an example is a pair of a prompt and its completion, not {brief(example)}")
-        prompt, completion = map(as_list, example)
-        prompts = self._core.prompts
-        tokens = prompts.encode_chat(prompt, None, {}) if is_conversation(prompt) else prompts.encode(prompt)
-        if isinstance(completion, str):
-            tokenizer = prompts.need_tokenizer("a text completion")
-            ends = [*tokenizer.eos_token_ids[-1:]] if is_conversation(prompt) else []
-            completion = tokenizer.encode(completion, add_special_tokens=False, token_limit=prompts.max_context) + ends
-        return prompts.encode(tokens + prompts.encode(completion), new_tokens=0), len(tokens)
-
-    def _add_loss_and_gradients(self, total: Any, params: Params, *inputs: Any) -> Any:
-        return jax.tree.map(jnp.add, total, jax.value_and_grad(self._loss)(params, *inputs))
-
-    def _loss(self, params: Params, weights: list[Array], table: Array, tokens: Array, shares: Array) -> Array:
-        programs = self._programs
+    def _stored_factors(self, params: Params, table: Array) -> tuple[_ForEachFactor[Array], _ForEachFactor[P]]:
+        """Lays the parameters out as the adapter pool would hold them, and says how each is sharded."""
         buffers = adapter_buffers(self._core.model, self.rank)
+        mesh_shape = self._programs.shape
         factors = {}
         specs = {}
-        for name, group in self._groups.items():
-            parts = jnp.split(params[name]["b"] * (self.alpha / self.rank), len(group), axis=-2)
-            for matrix, b in zip(group, parts, strict=True):
-                sides = list(zip((params[name]["a"], b), buffers[matrix.name][:2], strict=True))
-                factors[matrix.name] = [as_stored(x, buffer.axes, programs.shape, table) for x, buffer in sides]
-                specs[matrix.name] = [buffer.spec for _, buffer in sides]
+        for name, matrices in self._modules.items():
+            a = params[name]["a"]
+            scaled_b = params[name]["b"] * (self.alpha / self.rank)
+            for matrix, b in zip(matrices, jnp.split(scaled_b, len(matrices), axis=-2), strict=True):
+                buffer = buffers[matrix.name]
+                stored_a = as_stored(a, buffer.a.axes, mesh_shape, table)
+                stored_b = as_stored(b, buffer.b.axes, mesh_shape, table)
+                factors[matrix.name] = (stored_a, stored_b)
+                specs[matrix.name] = (buffer.a.spec, buffer.b.spec)
+        return factors, specs
 
-        def row_loss(weights: list[Array], factors: Any, tokens: Array, shares: Array) -> Array:
-            model = programs.model(weights)
-            (tokens,) = tokens
-            (shares,) = shares
-            batch = _whole_sequence(tokens[:-1], Adapters({name: Factors(*x) for name, x in factors.items()}, None))
-            buffers = model.cache_buffers(Capacity(len(shares) // PAGE_SIZE, PAGE_SIZE, 1, len(shares)))
-            cache = jax.tree.map(lambda x: jnp.zeros(x.shard_shape(programs.shape), x.dtype), buffers)
-            logits = model.logits(model(batch, cache)[0], batch.size)
-            return -(jax.nn.log_softmax(logits)[batch.positions, tokens[1:]] * shares).sum(keepdims=True)
+    def _row_loss(
+        self, weights: list[Array], factors: _ForEachFactor[Array], tokens: Array, loss_weights: Array
+    ) -> Array:
+        """[1]: one data row's part of the loss. It runs the row's example whole, in a cache of its own."""
+        model = self._programs.model(weights)
+        (tokens,) = tokens  # [length + 1]
+        (loss_weights,) = loss_weights  # [length]
+        length = len(loss_weights)
 
-        inputs = [weight.sharding.spec for weight in programs.weights], specs, P(DATA), P(DATA)
-        sharded = jax.shard_map(row_loss, mesh=programs.mesh, in_specs=inputs, out_specs=P(DATA), check_vma=False)
-        return sharded(weights, factors, tokens, shares).sum()
+        adapters = Adapters({name: Factors(a, b) for name, (a, b) in factors.items()}, ranges=None)
+        batch = _whole_sequence(tokens[:-1], adapters)
+        capacity = Capacity(pages=length // PAGE_SIZE, page_size=PAGE_SIZE, request_slots=1, context=length)
+        mesh_shape = self._programs.shape
+        buffers = model.cache_buffers(capacity)
+        cache = jax.tree.map(lambda buffer: jnp.zeros(buffer.shard_shape(mesh_shape), buffer.dtype), buffers)
+
+        hidden = model(batch, cache)[0]  # [length, hidden]
+        logprobs = jax.nn.log_softmax(model.logits(hidden, batch.size))  # [length, vocab]
+        next_token_logprobs = logprobs[batch.positions, tokens[1:]]  # [length]
+        return -(next_token_logprobs * loss_weights).sum(keepdims=True)
 
 
 def _whole_sequence(token_ids: Array, adapters: Adapters) -> Batch:
-    """Padding follows the real tokens, so it changes nothing in them."""
+    """A batch that is one prefill. Its padding follows the real tokens, so it changes nothing in them."""
     size = jnp.int32(len(token_ids))
     zero = jnp.zeros(1, jnp.int32)
     positions = jnp.arange(len(token_ids))
-    pages = jnp.arange(len(token_ids) // PAGE_SIZE)[None]
-    sequences = Sequences(jnp.int32(1), jnp.int32(0), zero, size[None], size[None], zero, pages, 0 * positions)
-    return Batch(size, token_ids, positions, positions, sequences, adapters, is_training=True)
-
-
-def _spelling(matrix: Matrix) -> Source:
-    return min(matrix.sources, key=lambda source: sum(part in source.name for part in _ONLY_IN_CHECKPOINTS))
-
-
-def _module_name(matrix: Matrix, layer: int) -> str:
-    return _spelling(matrix).name.format(layer=layer).removesuffix(".weight")
-
-
-def _target_of(matrix: Matrix) -> str:
-    return "experts" if matrix.is_routed else _module_name(matrix, 0).rpartition(".")[2]
+    pages = jnp.arange(len(token_ids) // PAGE_SIZE)[None]  # [1, pages]
+    sequences = Sequences(
+        size=jnp.int32(1),
+        decodes=jnp.int32(0),
+        first_query=zero,
+        queries=size[None],
+        length=size[None],
+        request_slots=zero,
+        page_table=pages,
+        owners=0 * positions,
+    )
+    return Batch(size, token_ids, positions, places=positions, sequences=sequences, adapters=adapters, is_training=True)
