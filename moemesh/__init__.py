@@ -45,7 +45,9 @@ __all__ = [
 
 # Importing JAX takes a second, which `moemesh --help` and the text package should not pay.
 _IMPORTED_ON_USE = {
-    **dict.fromkeys(("Client", "ModelInfo", "RpcError"), "moemesh.serve.rpc.client"),
+    "Client": "moemesh.serve.rpc.client",
+    "ModelInfo": "moemesh.serve.rpc.client",
+    "RpcError": "moemesh.serve.rpc.client",
     "Server": "moemesh.serve.server",
     "Engine": "moemesh.engine.engine",
     "Lora": "moemesh.engine.training.lora",
@@ -58,7 +60,8 @@ _IMPORTED_ON_USE = {
 def __getattr__(name: str) -> Any:
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'moemesh' has no attribute {name!r}")
-    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)
+    module = importlib.import_module(_IMPORTED_ON_USE[name])
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,8 @@ from pathlib import PurePath
 
 from moemesh.redaction import without_secrets
 
-LONGEST_URL = 2**16
+LONGEST_URL = 2**16  # a longer text is not searched for secrets
+LONGEST_QUOTE = 300  # characters of another library's error
 
 
 class MoemeshError(Exception):
@@ -33,13 +34,17 @@ class WeightsChanged(MoemeshError):
 
 
 class _Brief(reprlib.Repr):
-    """Secrets go before the cut, which could leave the end of a URL without its start."""
+    """Removes a URL's secrets before it shortens the text, because the shortened URL might not be recognised."""
 
     def repr_str(self, x: str, level: int) -> str:
-        return super().repr_str(without_secrets(x) if len(x) <= LONGEST_URL else x, level)
+        if len(x) <= LONGEST_URL:
+            x = without_secrets(x)
+        return super().repr_str(x, level)
 
     def repr_instance(self, x: object, level: int) -> str:
-        return self.repr1(str(x), level) if isinstance(x, PurePath) else super().repr_instance(x, level)
+        if isinstance(x, PurePath):
+            return self.repr1(str(x), level)
+        return super().repr_instance(x, level)
 
 
 def brief(value: object) -> str:
@@ -51,5 +56,8 @@ def brief(value: object) -> str:
 
 
 def one_line(error: BaseException | str) -> str:
-    """Another library's error, as the end of one of our messages."""
-    return " ".join(without_secrets(str(error)).split())[:300] or type(error).__name__
+    """Another library's error, on one short line and without secrets, to end one of our messages with."""
+    words = without_secrets(str(error)).split()
+    if not words:
+        return type(error).__name__
+    return " ".join(words)[:LONGEST_QUOTE]

@@ -1,10 +1,11 @@
-"""What the engine returns."""
+"""The public types that the engine, and the gRPC client, return."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from moemesh.errors import brief
 from moemesh.text.reply import ToolCall
+from moemesh.type_aliases import JsonObject
 
 type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
@@ -20,6 +21,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
+    """All that one request generated."""
+
     text: str  # without the stop string or token
     token_ids: list[int]  # the new tokens, up to and including the one that ended it
     finish_reason: FinishReason
@@ -29,22 +32,30 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop: str | int | None = None  # the stop string or end token that ended it
     reasoning_tokens: int = 0
-    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which did not have to run
-    weight_version: int = 0  # the updates that the engine had taken
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, those that the prefix cache had
+    weight_version: int = 0  # how many updates the weights had had when it ran
     # With `return_experts`, int32 [tokens, moe_layers, top_k]: of the prompt and all new tokens but the last.
-    experts: Any = field(default=None, compare=False)
+    experts: Any = field(default=None, compare=False)  # a NumPy array, but `import moemesh` does not import NumPy
 
     def __repr__(self) -> str:
-        parts = {name: getattr(self, name) for name in ("reasoning", "tool_calls", "weight_version")}
-        shown = "".join(f", {name}={brief(value)}" for name, value in parts.items() if value)
-        content = repr(self.text) if self.text or self.tool_calls else f"token_ids={brief(self.token_ids)}"
-        counts = f"prompt_tokens={self.prompt_tokens}, completion_tokens={self.completion_tokens}"
-        return f"Completion({content}{shown}, finish_reason={self.finish_reason!r}, {counts})"
+        has_content = self.text or self.tool_calls
+        parts = [repr(self.text) if has_content else f"token_ids={brief(self.token_ids)}"]
+        if self.reasoning:
+            parts.append(f"reasoning={brief(self.reasoning)}")
+        if self.tool_calls:
+            parts.append(f"tool_calls={brief(self.tool_calls)}")
+        if self.weight_version:
+            parts.append(f"weight_version={self.weight_version}")
+        parts.append(f"finish_reason={self.finish_reason!r}")
+        parts.append(f"prompt_tokens={self.prompt_tokens}")
+        parts.append(f"completion_tokens={self.completion_tokens}")
+        return f"Completion({', '.join(parts)})"
 
     @property
-    def message(self) -> dict[str, Any]:
+    def message(self) -> JsonObject:
         """The reply as a message in OpenAI's shape, to add to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text or (None if self.tool_calls else "")}
+        only_calls = self.tool_calls and not self.text
+        message: JsonObject = {"role": "assistant", "content": None if only_calls else self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
@@ -78,7 +89,7 @@ class Delta:
 
 @dataclass(frozen=True, kw_only=True)
 class Rebalance:
-    """The utilisations are those of the load that it was planned for."""
+    """What a rebalance did. The utilisations are those of the load that it was planned for."""
 
     moved_slots: int
     utilization_before: float
@@ -94,7 +105,7 @@ class Stats:
     expert_bytes_read: list[int]  # from the checkpoint, for each device
     page_size: int
     total_pages: int
-    free_pages: int  # that no request uses
+    free_pages: int  # the pages that no request uses
     cached_pages: int  # of those, the ones that still hold a prefix
     running: int
     waiting: int
@@ -111,8 +122,11 @@ class Stats:
     utilization: dict[int, float]  # mean over largest device load, in the last 10, 100 and 1,000 steps
     rebalances: int
     moved_slots: int
-    rebalance_error: str | None  # of the latest attempt
+    rebalance_error: str | None  # why the latest attempt failed, if it did
 
     @property
     def tokens_per_second(self) -> float:
-        return self.generated_tokens / self.busy_seconds if self.busy_seconds else 0.0
+        """The rate of generation while the engine was busy."""
+        if not self.busy_seconds:
+            return 0.0
+        return self.generated_tokens / self.busy_seconds
