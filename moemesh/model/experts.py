@@ -7,8 +7,8 @@ from jax import Array
 
 from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
 from moemesh.model.batch import Site
-from moemesh.model.feed_forward import Activation
 from moemesh.model.matrix import Matrix, multiply
+from moemesh.model.mlp import Activation
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.mesh import Axis
 

@@ -9,8 +9,8 @@ from moemesh.kernels.exchange import SumNorm
 from moemesh.model.batch import Site
 from moemesh.model.config import Config
 from moemesh.model.experts import ExpertNames, Experts
-from moemesh.model.feed_forward import FeedForward, read_activation
 from moemesh.model.layers import Linear, RMSNorm, project
+from moemesh.model.mlp import FeedForward, read_activation
 from moemesh.model.router import Router
 from moemesh.model.weights import Scope
 from moemesh.sharding.exchange import Exchange, own_share

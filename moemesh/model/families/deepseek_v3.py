@@ -5,8 +5,8 @@ from dataclasses import replace
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.experts import ExpertNames
-from moemesh.model.feed_forward import FeedForward
 from moemesh.model.latent_attention import LatentAttention
+from moemesh.model.mlp import FeedForward
 from moemesh.model.moe import Bottleneck, SparseMoE
 from moemesh.model.router import Router
 from moemesh.model.weights import Scope

@@ -3,7 +3,7 @@
 from moemesh.model.attention import Attention
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.feed_forward import FeedForward
+from moemesh.model.mlp import FeedForward
 from moemesh.model.weights import Scope
 
 

@@ -4,7 +4,7 @@ from moemesh.kernels.route import RouteRule
 from moemesh.model.attention import Attention
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.feed_forward import FeedForward
+from moemesh.model.mlp import FeedForward
 from moemesh.model.moe import SparseMoE
 from moemesh.model.router import Router
 from moemesh.model.weights import Scope
