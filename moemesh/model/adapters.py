@@ -11,42 +11,69 @@ from jax import Array
 
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.precision import einsum
+from moemesh.kernels.selection import KernelVersion
+
+_STOP_BITS = 16  # a range of the rank is one int32, with its start in the high bits and its stop in the low
+_STOP_MASK = 2**_STOP_BITS - 1
 
 
 class Factors(NamedTuple):
+    """The LoRA factors of one matrix."""
+
     a: Array  # [layers, rank, in], or [layers, slots, rank, in]
     b: Array  # [layers, out, rank], or [layers, slots, out, rank]
-    is_used: Array | None = None  # int32 [layers]: 0 where they are all zeros, and need not be read
+    is_used: Array | None = None  # int32 [layers]: 0 where they are all zeros and need not be read. None in training
+
+    def of_layer(self, layer: Array | int) -> tuple[Array, Array]:
+        """One layer's a and b."""
+        return self.a[layer], self.b[layer]
 
 
 class Adapters(NamedTuple):
+    """The loaded adapters, and which of them each row of the input uses."""
+
     factors: dict[str, Factors]  # by `Matrix.name`
     ranges: Array | None  # int32 [rows], from `rank_range`. None in training, where all rows use the whole rank
 
-    def own_part(self, narrow: Array) -> Array:
+    def for_rows(self, ranges: Array | None) -> "Adapters":
+        """The same adapters for other rows, such as the tokens that arrive at an expert."""
+        return Adapters(self.factors, ranges)
+
+    def keep_own_range(self, low_rank: Array) -> Array:
         """Zeroes what lies outside each row's range in [rows, ..., rank]."""
         if self.ranges is None:
-            return narrow
-        rank = jnp.arange(narrow.shape[-1])
-        ranges = self.ranges.reshape(-1, *[1] * (narrow.ndim - 1))
-        return jnp.where((rank >= ranges >> 16) & (rank < ranges & 0xFFFF), narrow, 0)
+            return low_rank
+        rank = jnp.arange(low_rank.shape[-1])  # [rank]
+        ones = (1,) * (low_rank.ndim - 1)
+        ranges = self.ranges.reshape(-1, *ones)  # [rows, ..., 1]
+        is_from_start = rank >= (ranges >> _STOP_BITS)
+        is_before_stop = rank < (ranges & _STOP_MASK)
+        return jnp.where(is_from_start & is_before_stop, low_rank, 0)
 
-    def change(self, name: str, x: Array, layer: Array | int, sizes: Array, version: str) -> Array:
-        """What they add to `grouped_matmul` of x [rows, in] by one matrix."""
+    def delta(self, name: str, x: Array, layer: Array | int, sizes: Array, version: KernelVersion) -> Array:
+        """What the adapters add to the `grouped_matmul` of x [rows, in] by the matrix `name`: [rows, out]."""
         a, b, is_used = self.factors[name]
         if is_used is None:
-            return _differentiable_change(x, a[layer], b[layer], sizes)
-        (narrow,) = grouped_matmul(x, [a], layer, sizes * is_used[layer], version=version)
-        return grouped_matmul(self.own_part(narrow), [b], layer, sizes * is_used[layer], version=version)[0]
+            return _differentiable_delta(x, a[layer], b[layer], sizes)
+        (low_rank,) = grouped_matmul(x, [a], layer, sizes * is_used[layer], version=version)  # [rows, rank]
+        low_rank = self.keep_own_range(low_rank)
+        (delta,) = grouped_matmul(low_rank, [b], layer, sizes * is_used[layer], version=version)  # [rows, out]
+        return delta
 
 
 def rank_range(start: int, stop: int) -> int:
-    return start << 16 | stop
+    """Packs an adapter's range of the rank into one word, which can travel with a token."""
+    return start << _STOP_BITS | stop
 
 
-def _differentiable_change(x: Array, a: Array, b: Array, sizes: Array) -> Array:
-    """`grouped_matmul` has no gradient for its weights. These are small enough to gather for each row."""
+def _differentiable_delta(x: Array, a: Array, b: Array, sizes: Array) -> Array:
+    """`grouped_matmul` has no gradient for its weights. The factors are small enough to gather for each row."""
     if a.ndim == 2:
-        return einsum("rk,ok->ro", einsum("ri,ki->rk", x, a, jnp.float32), b, jnp.float32)
-    group = jnp.minimum((jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)).sum(1), len(sizes) - 1)
-    return ((x[:, None] * a[group]).sum(2)[:, None] * b[group]).sum(2)
+        low_rank = einsum("ri,ki->rk", x, a, jnp.float32)  # [rows, rank]
+        return einsum("rk,ok->ro", low_rank, b, jnp.float32)  # [rows, out]
+
+    rows = jnp.arange(len(x))[:, None]  # [rows, 1]
+    is_past_group = rows >= jnp.cumsum(sizes)  # [rows, groups]
+    group = jnp.minimum(is_past_group.sum(1), len(sizes) - 1)  # [rows]
+    low_rank = (x[:, None] * a[group]).sum(2)  # [rows, rank]
+    return (low_rank[:, None] * b[group]).sum(2)  # [rows, out]

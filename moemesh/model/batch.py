@@ -1,11 +1,11 @@
-"""What the forward pass is told about the tokens that it runs on."""
+"""What the forward pass is told about the tokens that it runs on, and about the room that they have in the cache."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
-from moemesh.kernels.selection import DIFFERENTIABLE
+from moemesh.kernels.selection import DIFFERENTIABLE, KernelVersion
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters
 
@@ -18,22 +18,21 @@ class Batch(NamedTuple):
     size: Array  # int32 []: the tokens that are not padding
     token_ids: Array  # int32 [tokens]
     positions: Array  # int32 [tokens]
-    places: Array  # int32 [tokens]: page * page_size + offset in the cache; -1 for padding
+    places: Array  # int32 [tokens]: page * page_size + offset in the cache (vLLM's slot mapping); -1 for padding
     sequences: Sequences
     adapters: Adapters | None = None
-    is_training: bool = False  # it is then one whole sequence
+    is_training: bool = False  # the batch is then one whole sequence
+
+    def kernel_version(self, serving_version: KernelVersion) -> KernelVersion:
+        """The version of a kernel to run: the one chosen for serving, or in training the one that has gradients."""
+        return DIFFERENTIABLE if self.is_training else serving_version
 
 
-class Site(NamedTuple):
-    """Where a module is called: on which batch, and for which entry of its stack of layers."""
+class LayerContext(NamedTuple):
+    """What every module is told when it is called: the batch, and which layer of its stacked weights to use."""
 
     batch: Batch
-    layer: Array | int = 0
-    plan: Any = None  # for a mixer: what its `plan` made of the batch, once for all layers
-
-    def version(self, usual: str) -> str:
-        """Of a kernel."""
-        return DIFFERENTIABLE if self.batch.is_training else usual
+    layer: Array | int = 0  # counted among the layers that the module serves, not among all the model's
 
 
 @dataclass(frozen=True)

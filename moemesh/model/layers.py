@@ -1,14 +1,13 @@
 """The small layers that all others are made of. Activations are float32 between matmuls."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from moemesh.kernels.matmul import grouped_matmul
-from moemesh.kernels.residual import rms_normalize
-from moemesh.model.batch import Site
+from moemesh.kernels.residual import Norm, rms_normalize
+from moemesh.model.batch import LayerContext
 from moemesh.model.matrix import Matrix, multiply
 from moemesh.model.weights import Scope, Source
 from moemesh.sharding.mesh import TENSOR, Axis
@@ -16,37 +15,60 @@ from moemesh.sharding.tensor_group import join_shares, sum_parts
 
 
 class Linear(Matrix):
-    """x @ weight.T + bias. If the input axis is split over devices, their products are summed."""
+    """x @ weight.T + bias. If the input axis is split over devices, their products are summed.
+
+    `name` is that of the matrix within `scope`. `dtype` and `quantize` are as for `Matrix`.
+    """
 
     def __init__(
-        self, scope: Scope, out: Axis, in_: Axis, *, bias: bool = False, name: str = "weight", **storage: Any
+        self,
+        scope: Scope,
+        out: Axis,
+        in_: Axis,
+        *,
+        bias: bool = False,
+        name: str = "weight",
+        dtype: DTypeLike | None = None,
+        quantize: bool = True,
     ) -> None:
-        super().__init__(scope, scope.sources(name), out, in_, **storage)
+        super().__init__(scope, scope.sources(name), out, in_, dtype=dtype, quantize=quantize)
         self.bias = nnx.data(scope.weight("bias", out, dtype=jnp.float32) if bias else None)
         self.sums_parts = in_.shards(scope.target.mesh) > 1  # an owner that clears this takes the sum itself
-        self.wire_dtype = jnp.dtype(scope.target.dtype)
+        self.wire_dtype = jnp.dtype(scope.target.dtype)  # in which the products travel to be summed
 
-    def __call__(self, x: Array, site: Site) -> Array:
-        return project(x, site, self)[0]
+    def __call__(self, x: Array, context: LayerContext) -> Array:
+        (y,) = project(x, context, self)  # [tokens, out]
+        return y
 
 
-def project(x: Array, site: Site, *linears: Linear) -> list[Array]:
-    """Applies several layers to one input [tokens, in], in a single kernel call."""
-    products = multiply(x, linears, site.layer, site.batch.size[None], site.batch.adapters)
-    results = []
-    for linear, y in zip(linears, products, strict=True):
-        y = sum_parts(y, linear.wire_dtype) if linear.sums_parts else y
-        results.append(y if linear.bias is None else y + linear.bias[site.layer])
-    return results
+def project(x: Array, context: LayerContext, *linears: Linear) -> list[Array]:
+    """Applies several linear layers to one input [tokens, in], in a single kernel call."""
+    sizes = context.batch.size[None]  # [1]: all the tokens are one group
+    products = multiply(x, linears, context.layer, sizes, context.batch.adapters)
+
+    outputs = []
+    for linear, y in zip(linears, products, strict=True):  # y is [tokens, out]
+        if linear.sums_parts:
+            y = sum_parts(y, linear.wire_dtype)
+        if linear.bias is not None:
+            y = y + linear.bias[context.layer]
+        outputs.append(y)
+    return outputs
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, width: int, epsilon: float, *, published: Any = jnp.bfloat16) -> None:
+    """Normalises the last axis. `published` is the type that its weight has in published checkpoints."""
+
+    def __init__(self, scope: Scope, width: int, epsilon: float, *, published: DTypeLike = jnp.bfloat16) -> None:
         self.weight = scope.weight("weight", Axis("width", width), dtype=jnp.float32, published=published, fill=1.0)
         self.epsilon = epsilon
 
-    def __call__(self, x: Array, site: Site) -> Array:
-        return rms_normalize(x, self.epsilon) * self.weight[site.layer]
+    def __call__(self, x: Array, context: LayerContext) -> Array:
+        return rms_normalize(x, self.epsilon) * self.weight[context.layer]
+
+    def for_kernels(self, dtype: DTypeLike) -> Norm:
+        """This norm as the residual stream's kernels take it, which round its results to `dtype`."""
+        return Norm(self.weight[...], self.epsilon, dtype)
 
 
 class Vocabulary(nnx.Module):
@@ -58,13 +80,15 @@ class Vocabulary(nnx.Module):
         self.version = scope.target.kernels.grouped_matmul
 
     def embed(self, token_ids: Array) -> Array:
-        table = self.weight[...]  # [1, this device's tokens, hidden]
-        own = token_ids - lax.axis_index(TENSOR) * table.shape[1]
-        is_here = (own >= 0) & (own < table.shape[1])
-        rows = jnp.where(is_here[:, None], table[0, own].astype(jnp.float32), 0)
+        """Looks up float32 [tokens, hidden]. Each device gives the rows that it has, and zeros for the others."""
+        table = self.weight[...]  # [1, this device's share of the vocabulary, hidden]
+        local_vocab = table.shape[1]
+        local_ids = token_ids - lax.axis_index(TENSOR) * local_vocab  # [tokens]
+        is_here = (local_ids >= 0) & (local_ids < local_vocab)  # [tokens]
+        rows = jnp.where(is_here[:, None], table[0, local_ids].astype(jnp.float32), 0)  # [tokens, hidden]
         return sum_parts(rows, table.dtype)
 
     def score(self, hidden: Array, rows: Array) -> Array:
-        """Logits [len(hidden), vocab]; zeros past the first `rows`."""
-        (logits,) = grouped_matmul(hidden, [self.weight[...]], 0, rows[None], version=self.version)
-        return join_shares(logits, self.size, jnp.float32, axis=1)  # rounding would make ties
+        """Computes the logits [len(hidden), vocab] of the first `rows` of `hidden`. The others are zeros."""
+        (local_logits,) = grouped_matmul(hidden, [self.weight[...]], 0, rows[None], version=self.version)
+        return join_shares(local_logits, self.size, jnp.float32, axis=1)  # in float32, as rounding would make ties

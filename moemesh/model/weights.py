@@ -1,19 +1,19 @@
 """How a module declares a weight: its axes, and where in a checkpoint it comes from."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED
 from moemesh.kernels.selection import Kernels
-from moemesh.model.batch import Capacity
 from moemesh.model.quantization import Quantization
 from moemesh.sharding.mesh import Axis, MeshShape, partition_spec, stored_shape
 from moemesh.sharding.placement import slots_needed
@@ -21,24 +21,27 @@ from moemesh.sharding.placement import slots_needed
 
 @dataclass(frozen=True)
 class Target:
-    """What a model is built for."""
+    """What a model is built for: everything that shapes it, besides its config."""
 
     dtype: DTypeLike = jnp.bfloat16
     mesh: MeshShape = field(default_factory=MeshShape)
     kernels: Kernels = field(default_factory=Kernels)
     redundant_experts: int = 0
-    placed_slots: int | None = None  # the slots of a placement that the user gave
+    placed_slots: int | None = None  # the slots in each layer of a placement that the user gave
     exchange: str = PADDED
-    quantization: Quantization | None = None  # `build_model` reads it from the config
+    quantization: Quantization | None = None  # of the checkpoint; `build_model` reads it from the config
     quantize: str | None = None  # the format that experts are given as they are loaded
 
     def slots(self, experts: int) -> int:
-        return self.placed_slots or slots_needed(experts, self.mesh.devices, self.redundant_experts)
+        """How many slots a layer with this many experts has, on all the devices together."""
+        if self.placed_slots:
+            return self.placed_slots
+        return slots_needed(experts, self.mesh.devices, self.redundant_experts)
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array on the mesh."""
+    """Describes an array on the mesh, whether or not it exists yet. The names of its axes say how it is split."""
 
     axes: tuple[Axis, ...]
     dtype: jnp.dtype
@@ -47,11 +50,8 @@ class Buffer:
     def spec(self) -> PartitionSpec:
         return partition_spec(self.axes)
 
-    @property
-    def is_per_request(self) -> bool:
-        return any(axis.name == "request_slots" for axis in self.axes)
-
     def abstract(self, mesh: MeshShape) -> jax.ShapeDtypeStruct:
+        """A stand-in for the whole array, padding included, that takes no memory."""
         return jax.ShapeDtypeStruct(stored_shape(self.axes, mesh), self.dtype)
 
     def shard_shape(self, mesh: MeshShape) -> tuple[int, ...]:
@@ -74,17 +74,30 @@ class Source:
     parts: int = 1
     shape: tuple[int, ...] | None = None  # if the tensor has its own; the weight is then its first elements
 
+    @property
+    def is_per_expert(self) -> bool:
+        """Whether each expert has a tensor of its own."""
+        return "{expert}" in self.name
+
+
+class RowFunction(Protocol):
+    """Maps a matrix to one with as many rows. It runs on NumPy at loading, and on JAX in an update on the devices."""
+
+    def __call__[Rows: (np.ndarray, jax.Array)](self, matrix: Rows, /) -> Rows: ...
+
 
 @dataclass(frozen=True)
 class Derive:
-    """For a weight that is computed, row by row, from a matrix of floats in the checkpoint."""
+    """How a weight is computed, row by row, from a matrix of floats in the checkpoint."""
 
     columns: int  # of that matrix
-    function: Callable[[Any], Any]
+    function: RowFunction
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a weight's values come from."""
+
     sources: tuple[Source, ...]  # the first that the checkpoint has is used
     layers: tuple[int, ...]  # the model's layer for each entry of the stack
     dtype: jnp.dtype  # in published checkpoints; any float type is accepted for another
@@ -94,14 +107,14 @@ class Origin:
 
 
 class Weight(nnx.Param):
-    """A parameter stacked as [layers, ...], or [layers, slots, ...] for experts. Abstract until loaded."""
+    """A parameter stacked as [layers, ...], or [layers, slots, ...] for experts. It is abstract until it is loaded."""
 
     buffer: Buffer
     origin: Origin
 
 
 class PlacementTable(nnx.Variable):
-    """One of the arrays of `replica_lookup`, by its index there. As a variable, it can change freely."""
+    """One of the arrays of `replica_lookup`, by its index there. As a variable, it can change without compiling."""
 
     buffer: Buffer
     index: int
@@ -109,37 +122,45 @@ class PlacementTable(nnx.Variable):
 
 @dataclass(frozen=True)
 class Scope:
-    """A place among the checkpoint's names, and the layers that the modules built there serve.
+    """A prefix of the checkpoint's names, and the layers that the modules built there serve.
 
     `scope / "name"` goes down a level, and `scope / ("name", "other")` does so for a level with two spellings.
     """
 
     target: Target
-    paths: tuple[str, ...] = ("",)
+    paths: tuple[str, ...] = ("",)  # each spelling of the prefix
     layers: tuple[int, ...] = (0,)
-    layer_names: tuple[str, ...] = ("layers.{layer}",)
+    layer_names: tuple[str, ...] = ("layers.{layer}",)  # each spelling of the level that `in_layers` goes down
 
     def __truediv__(self, names: str | tuple[str, ...]) -> "Scope":
-        spellings = [names] if isinstance(names, str) else dict.fromkeys(names)
-        return replace(self, paths=tuple(f"{path}.{name}".lstrip(".") for path in self.paths for name in spellings))
+        spellings = [names] if isinstance(names, str) else list(dict.fromkeys(names))  # without repeats
+        paths = []
+        for path in self.paths:
+            for name in spellings:
+                paths.append(f"{path}.{name}".lstrip("."))
+        return replace(self, paths=tuple(paths))
 
     def in_layers(self, layers: Iterable[int]) -> "Scope":
+        """Goes down into these layers. A module built there stacks its weights for all of them."""
         return replace(self / self.layer_names, layers=tuple(layers))
 
     def split_layers(self, layers: range, chosen: Collection[int]) -> tuple["Scope", "Scope"]:
-        """The scope of the chosen layers, and that of the others."""
-        return self.in_layers(sorted(chosen)), self.in_layers(layer for layer in layers if layer not in chosen)
+        """Returns the scope of the chosen layers, and that of the others."""
+        others = [layer for layer in layers if layer not in chosen]
+        return self.in_layers(sorted(chosen)), self.in_layers(others)
 
-    def sources(self, name: str, **details: Any) -> list[Source]:
-        return [Source(path, **details) for path in (self / name).paths]
+    def sources(
+        self, name: str, *, part: int = 0, parts: int = 1, shape: tuple[int, ...] | None = None
+    ) -> list[Source]:
+        """Each spelling of a tensor in this scope. The other arguments are the fields of `Source`."""
+        return [Source(path, part, parts, shape) for path in (self / name).paths]
 
     def buffer(self, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
-        """An array with these axes for each of the layers."""
-        return Buffer((Axis("layers", len(self.layers)), *axes), jnp.dtype(dtype or self.target.dtype))
-
-    def state_buffer(self, capacity: Capacity, *axes: Axis, dtype: DTypeLike | None = None) -> Buffer:
-        """An array with these axes for each of the layers and each running sequence."""
-        return self.buffer(Axis("request_slots", capacity.request_slots * self.target.mesh.rows), *axes, dtype=dtype)
+        """Declares an array [layers, *axes], by default in the model's type."""
+        if dtype is None:
+            dtype = self.target.dtype
+        layers = Axis("layers", len(self.layers))
+        return Buffer((layers, *axes), jnp.dtype(dtype))
 
     def weight(
         self,
@@ -151,12 +172,20 @@ class Scope:
         repeats: tuple[int, int] = (1, 1),
         derive: Derive | None = None,
     ) -> Weight:
-        """`sources` may be a name in this scope. `dtype` is the type on the device; by default the model's."""
-        spellings = tuple(self.sources(sources) if isinstance(sources, str) else sources)
+        """Declares a weight [layers, *axes]. `fill`, `repeats` and `derive` are the fields of `Origin`.
+
+        Args:
+            sources: its spellings, or its name in this scope.
+            dtype: its type on the device; by default the model's.
+            published: its type in published checkpoints.
+        """
+        if isinstance(sources, str):
+            sources = self.sources(sources)
         buffer = self.buffer(*axes, dtype=dtype)
-        origin = Origin(spellings, self.layers, jnp.dtype(published), fill, repeats, derive)
+        origin = Origin(tuple(sources), self.layers, jnp.dtype(published), fill, repeats, derive)
         return Weight(buffer.abstract(self.target.mesh), buffer=buffer, origin=origin)
 
 
 def weight_buffers(model: nnx.Module) -> list[Buffer]:
+    """Describes every array that a module holds, the routers' placement tables included."""
     return [node.buffer for _, node in nnx.iter_graph(model) if isinstance(node, Weight | PlacementTable)]

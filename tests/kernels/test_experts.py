@@ -8,7 +8,7 @@ from moemesh.kernels.experts import gpu as experts_gpu
 from moemesh.kernels.matmul import gpu as matmul_gpu
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
-from moemesh.model.mlp import swiglu
+from moemesh.model.activations import swiglu
 from tests.support import needs_wgmma_interpreter
 
 ROWS = 33

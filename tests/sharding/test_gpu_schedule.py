@@ -12,7 +12,7 @@ from jax import lax
 from moemesh.engine.runtime.gpus import absent_gpus
 from moemesh.engine.step.programs import Programs
 from moemesh.kernels.selection import select_kernels
-from moemesh.model.batch import Batch, Capacity, Site
+from moemesh.model.batch import Batch, Capacity, LayerContext
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
@@ -69,9 +69,9 @@ def compiled_layers(tokens):
         model = programs.model(weights)
 
         def run_layer(layer, x):
-            site = Site(Batch(size[0], None, None, None, None), layer)
-            x += model.mixers[0].o_proj(x[:, : HEADS * HEAD_WIDTH // MESH.tp], site)
-            return x + model.moe(x, site)[0]
+            context = LayerContext(Batch(size[0], None, None, None, None), layer)
+            x += model.mixers[0].o_proj(x[:, : HEADS * HEAD_WIDTH // MESH.tp], context)
+            return x + model.moe(x, context).hidden
 
         return lax.fori_loop(0, 2, run_layer, x[0])[None]
 

@@ -43,10 +43,7 @@ def decode_bytes(model: Decoder, traffic: Traffic, experts_read: float | None = 
         total -= (1 - share_read) * expert_bytes
 
     for mixer in model.mixers:
-        attended = traffic.context
-        indexer = getattr(mixer, "indexer", None)
-        if indexer:
-            attended = min(attended, indexer.budget * indexer.pool)
+        attended = mixer.tokens_seen(traffic.context)
         one_sequence = Capacity(math.ceil(attended / PAGE_SIZE), PAGE_SIZE, request_slots=1, context=attended)
         buffers = jax.tree.leaves(mixer.cache_buffers(one_sequence))
         sequence_bytes = sum(buffer.shard_bytes(mesh) for buffer in buffers)
@@ -80,7 +77,7 @@ def exchange_bytes_per_token(model: Decoder) -> float:
 
 
 def _moe_modules(model: Decoder) -> list[SparseMoE]:
-    return [module for module in model.feed_forwards if isinstance(module, SparseMoE)]
+    return [] if model.moe is None else [model.moe]
 
 
 def _matrix_parameters(module: nnx.Module) -> int:

@@ -12,7 +12,7 @@ CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDI
 
 
 def has_indexer(model: Decoder) -> bool:
-    return any(getattr(mixer, "indexer", None) for mixer in model.mixers)
+    return any(mixer.has_indexer for mixer in model.mixers)
 
 
 def smallest_cpu_bucket(model: Decoder) -> int:

@@ -28,6 +28,7 @@ from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Factors
 from moemesh.model.batch import Capacity
+from moemesh.model.cache import CacheBuffer, CacheKind
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import DATA, TENSOR
@@ -124,8 +125,8 @@ class Programs:
             pages = packed[0, 2:]
             written = jnp.maximum(target, 0)
 
-            def copy_state(buffer: Buffer, array: Array) -> Array:
-                if not buffer.is_per_request:
+            def copy_state(buffer: CacheBuffer, array: Array) -> Array:
+                if buffer.kind is not CacheKind.STATE:
                     return array
                 read = jnp.where(source < 0, written, source)  # without a source, it is copied onto itself
                 return lax.dynamic_update_index_in_dim(array, array[:, read], written, 1)

@@ -165,7 +165,7 @@ class Lora:
         buffers = model.cache_buffers(capacity)
         cache = jax.tree.map(lambda buffer: jnp.zeros(buffer.shard_shape(mesh_shape), buffer.dtype), buffers)
 
-        hidden = model(batch, cache)[0]  # [length, hidden]
+        hidden = model(batch, cache).hidden  # [length, hidden]
         logprobs = jax.nn.log_softmax(model.logits(hidden, batch.size))  # [length, vocab]
         next_token_logprobs = logprobs[batch.positions, tokens[1:]]  # [length]
         return -(next_token_logprobs * loss_weights).sum(keepdims=True)

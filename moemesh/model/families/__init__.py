@@ -1,37 +1,42 @@
-"""The model families, by the `model_type` of their configs."""
+"""The model families. Each file here is one, and lists in `MODEL_TYPES` the `model_type`s of config that it builds."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.families import deepseek_v3, glm4_moe, glm5_next, granitemoe, kimi_linear, llama, mixtral, qwen3
-from moemesh.model.quantization import Quantization
+from moemesh.model.quantization import Quantization, StoredTensor
 from moemesh.model.weights import Scope, Target
 
-FAMILIES: dict[str, Callable[[Scope, Config], Decoder]] = {
-    "deepseek_v3": deepseek_v3.deepseek_v3,
-    "glm4_moe": glm4_moe.glm4_moe,
-    "glm5_next": glm5_next.glm5_next,
-    "granitemoe": granitemoe.granitemoe,
-    "kimi_k2": deepseek_v3.deepseek_v3,
-    "kimi_k25": deepseek_v3.kimi_k25,
-    "kimi_k3": kimi_linear.kimi_k3,
-    "kimi_linear": kimi_linear.kimi_linear,
-    "llama": llama.llama,
-    "mixtral": mixtral.mixtral,
-    "qwen3": qwen3.qwen3,
-    "qwen3_moe": qwen3.qwen3_moe,
-}
+type Builder = Callable[[Scope, Config], Decoder]  # takes the root of the checkpoint's names, and the text config
 
 
-def build_model(config: Config, target: Target, tensors: Mapping[str, Any] | None = None) -> Decoder:
-    """The model with abstract weights, which take no memory.
+def _find_families() -> dict[str, Builder]:
+    """Gathers every file's `MODEL_TYPES`, so that a new family has no other list to join."""
+    families: dict[str, Builder] = {}
+    for file in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{file.name}")
+        for model_type, builder in module.MODEL_TYPES.items():
+            assert model_type not in families, f"two families build {model_type}"
+            families[model_type] = builder
+    return dict(sorted(families.items()))
+
+
+FAMILIES = _find_families()
+
+
+def build_model(config: Config, target: Target, tensors: Mapping[str, StoredTensor | None] | None = None) -> Decoder:
+    """Builds the model with abstract weights, which take no memory.
 
     A checkpoint's `tensors` settle which weights are quantised. Without them, the config does.
     """
-    family = FAMILIES[config.choice("model_type", among=FAMILIES)]
+    model_type = config.choice("model_type", among=FAMILIES)
+    build = FAMILIES[model_type]
+
     quantization = Quantization.read(config)
-    target = replace(target, quantization=quantization and replace(quantization, tensors=tensors))
-    return family(Scope(target), config.text_model())
+    if quantization is not None:
+        quantization = replace(quantization, tensors=tensors)
+    root = Scope(replace(target, quantization=quantization))
+    return build(root, config.text_model())

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from moemesh.model.blocks import FeedForward
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.experts import ExpertNames
+from moemesh.model.experts import STANDARD, ExpertNames
 from moemesh.model.latent_attention import LatentAttention
-from moemesh.model.mlp import FeedForward
+from moemesh.model.mlp import MLP
 from moemesh.model.moe import Bottleneck, SparseMoE
 from moemesh.model.router import Router
 from moemesh.model.weights import Scope
@@ -39,30 +40,38 @@ def kimi_k25(root: Scope, config: Config) -> Decoder:
 
 def _decoder(body: Scope, config: Config, head: str | tuple[str, ...]) -> Decoder:
     config = config.with_defaults(**DEFAULTS)
-    attention = LatentAttention(body.in_layers(config.layers) / "self_attn", config, rotary=True)
-    return Decoder(body, config, [attention], dense_then_sparse(body, config), head=head)
+    layers = body.in_layers(config.layers)
+    attention = LatentAttention(layers / "self_attn", config, rotary=True)
+    feed_forwards = dense_then_sparse(body, config)
+    return Decoder(body, config, [attention], feed_forwards, head=head)
 
 
 def dense_then_sparse(
-    body: Scope, config: Config, moe_name: tuple[str, ...] = ("mlp",), names: ExpertNames | None = None
-) -> list[FeedForward | SparseMoE]:
-    """DeepSeek's feed-forward layers, which the GLM and Kimi families have too."""
+    body: Scope, config: Config, moe_names: tuple[str, ...] = ("mlp",), expert_names: ExpertNames = STANDARD
+) -> list[FeedForward]:
+    """DeepSeek's feed-forwards, which the GLM and Kimi families have too: an MLP in the first layers, then an MoE."""
+    sparse_layers, dense_layers = body.split_layers(config.layers, _sparse_layers(config))
+    moe_scope = sparse_layers / moe_names
+    moe = SparseMoE(
+        moe_scope,
+        config,
+        Router.sigmoid(moe_scope / "gate", config),
+        intermediate_size=config.integer("moe_intermediate_size"),
+        names=expert_names,
+        shared_experts=config.integer("num_shared_experts", "n_shared_experts", default=0, low=0),
+        bottleneck=Bottleneck(moe_scope, config) if config.has("routed_expert_hidden_size") else None,
+    )
+    mlp = MLP(dense_layers / ("mlp", *moe_names), config)
+    return [mlp, moe]
+
+
+def _sparse_layers(config: Config) -> list[int]:
     if config.has("mlp_layer_types"):
         kinds = config.per_layer("mlp_layer_types", among=["dense", "sparse"])
-        sparse = [layer for layer in config.layers if kinds[layer] == "sparse"]
-    else:
-        first = config.integer("first_k_dense_replace", low=0)
-        step = config.integer("moe_layer_freq", default=1)
-        sparse = [layer for layer in config.layers[first:] if layer % step == 0]
-    moe, dense = body.split_layers(config.layers, sparse)
-    moe /= moe_name
-    experts = SparseMoE(
-        moe,
-        config,
-        Router.sigmoid(moe / "gate", config),
-        width=config.integer("moe_intermediate_size"),
-        names=names,
-        shared_experts=config.integer("num_shared_experts", "n_shared_experts", default=0, low=0),
-        bottleneck=Bottleneck(moe, config) if config.has("routed_expert_hidden_size") else None,
-    )
-    return [FeedForward(dense / ("mlp", *moe_name), config), experts]
+        return [layer for layer in config.layers if kinds[layer] == "sparse"]
+    first = config.integer("first_k_dense_replace", low=0)
+    step = config.integer("moe_layer_freq", default=1)
+    return [layer for layer in config.layers[first:] if layer % step == 0]
+
+
+MODEL_TYPES = {"deepseek_v3": deepseek_v3, "kimi_k2": deepseek_v3, "kimi_k25": kimi_k25}

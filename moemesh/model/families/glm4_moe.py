@@ -21,7 +21,12 @@ DEFAULTS = {
 def glm4_moe(root: Scope, config: Config) -> Decoder:
     config = config.with_defaults(**DEFAULTS)
     body = root / "model"
-    scope = body.in_layers(config.layers) / "self_attn"
+    layers = body.in_layers(config.layers)
+
     qk_norm = config.flag("use_qk_norm", default=False)
-    attention = Attention(scope, config, qk_norm=qk_norm, output_bias=False, partial_rope=True)
-    return Decoder(body, config, [attention], dense_then_sparse(body, config))
+    attention = Attention(layers / "self_attn", config, qk_norm=qk_norm, output_bias=False, partial_rope=True)
+    feed_forwards = dense_then_sparse(body, config)
+    return Decoder(body, config, [attention], feed_forwards)
+
+
+MODEL_TYPES = {"glm4_moe": glm4_moe}

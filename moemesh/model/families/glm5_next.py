@@ -4,9 +4,9 @@ from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.delta_attention import DeltaAttention
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.hyper_connections import HyperConnections
 from moemesh.model.indexer import Indexer
 from moemesh.model.latent_attention import LatentAttention
-from moemesh.model.residual import HyperConnections
 from moemesh.model.weights import Scope
 
 DEFAULTS = {
@@ -29,14 +29,17 @@ def glm5_next(root: Scope, config: Config) -> Decoder:
     config.require(mhc=True, mla_use_nope=True, qk_rope_head_dim=0, index_topk_freq=1, index_topk_pattern=None)
     if config.has("indexer_types"):  # a layer that borrows another's choice of tokens is not supported
         config.per_layer("indexer_types", among=["full"])
+
     kinds = config.per_layer("layer_types", among=LAYER_TYPES)
-    linear = [layer for layer in config.layers if kinds[layer] == "linear_attention"]
-    recurrent, sparse = (scope / "self_attn" for scope in body.split_layers(config.layers, linear))
-    indexer = Indexer(sparse / "indexer", config)
+    recurrent = [layer for layer in config.layers if kinds[layer] == "linear_attention"]
+    recurrent_layers, sparse_layers = body.split_layers(config.layers, recurrent)
+    indexer = Indexer(sparse_layers / "self_attn" / "indexer", config)
     epsilon = config.positive("rms_norm_eps")
-    attention = LatentAttention(sparse, config, rotary=False, epsilon=epsilon, indexer=indexer)
-    mixers = [DeltaAttention(recurrent, config), attention]
-    return Decoder(body, config, mixers, dense_then_sparse(body, config), residual=HyperConnections(body, config))
+    attention = LatentAttention(sparse_layers / "self_attn", config, rotary=False, epsilon=epsilon, indexer=indexer)
+    kda = DeltaAttention(recurrent_layers / "self_attn", config)
+
+    feed_forwards = dense_then_sparse(body, config)
+    return Decoder(body, config, [kda, attention], feed_forwards, residual=HyperConnections(body, config))
 
 
 def _with_safe_gate(config: Config) -> Config:
@@ -47,3 +50,6 @@ def _with_safe_gate(config: Config) -> Config:
         safe = {**nested.fields, "gate_lower_bound": DEFAULTS["linear_lower_bound"]}
         return config.overriding(linear_attn_config=safe)
     return config
+
+
+MODEL_TYPES = {"glm5_next": glm5_next}

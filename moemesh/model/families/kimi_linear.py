@@ -3,13 +3,13 @@
 K3 is the same model with further features, which its config switches on field by field.
 """
 
+from moemesh.model.attention_residual import AttentionResidual
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.delta_attention import DeltaAttention
 from moemesh.model.experts import NUMBERED
 from moemesh.model.families.deepseek_v3 import NESTED_BODY, NESTED_HEAD, dense_then_sparse
 from moemesh.model.latent_attention import LatentAttention
-from moemesh.model.residual import AttentionResidual
 from moemesh.model.weights import Scope
 
 DEFAULTS = {"rms_norm_eps": 1e-5, "first_k_dense_replace": 1, "routed_scaling_factor": 2.446, "n_shared_experts": 1}
@@ -27,23 +27,26 @@ def _decoder(body: Scope, config: Config, head: str | tuple[str, ...]) -> Decode
     positions = config.fields.get("model_max_length", 2**20)
     config = config.with_defaults(max_position_embeddings=positions, **DEFAULTS)
     config.require(mla_use_nope=True)
-    recurrent, full = (scope / "self_attn" for scope in body.split_layers(config.layers, _recurrent_layers(config)))
-    return Decoder(
-        body,
-        config,
-        [DeltaAttention(recurrent, config), LatentAttention(full, config, rotary=False)],
-        dense_then_sparse(body, config, ("block_sparse_moe", "mlp"), NUMBERED),
-        residual=AttentionResidual(body, config) if config.fields.get("attn_res_block_size") else None,
-        head=head,
-    )
+
+    recurrent_layers, full_layers = body.split_layers(config.layers, _recurrent_layers(config))
+    kda = DeltaAttention(recurrent_layers / "self_attn", config)
+    attention = LatentAttention(full_layers / "self_attn", config, rotary=False)
+    feed_forwards = dense_then_sparse(body, config, moe_names=("block_sparse_moe", "mlp"), expert_names=NUMBERED)
+    residual = AttentionResidual(body, config) if config.fields.get("attn_res_block_size") else None
+    return Decoder(body, config, [kda, attention], feed_forwards, residual=residual, head=head)
 
 
 def _recurrent_layers(config: Config) -> list[int]:
     if config.has("layer_types"):
         kinds = config.per_layer("layer_types", among=["linear_attention", "full_attention"])
         return [layer for layer in config.layers if kinds[layer] == "linear_attention"]
-    lists = config.section("linear_attn_config")
-    recurrent, full = ([number - 1 for number in lists.integers(name)] for name in ("kda_layers", "full_attn_layers"))
+
+    settings = config.section("linear_attn_config")  # which counts the layers from 1
+    recurrent = [number - 1 for number in settings.integers("kda_layers")]
+    full = [number - 1 for number in settings.integers("full_attn_layers")]
     if sorted(recurrent + full) != list(config.layers):
         raise config.error(f"kda_layers and full_attn_layers must name each layer once, 1 to {len(config.layers)}")
     return recurrent
+
+
+MODEL_TYPES = {"kimi_linear": kimi_linear, "kimi_k3": kimi_k3}

@@ -3,7 +3,7 @@
 from moemesh.model.attention import Attention
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.mlp import FeedForward
+from moemesh.model.mlp import MLP
 from moemesh.model.weights import Scope
 
 
@@ -11,5 +11,10 @@ def llama(root: Scope, config: Config) -> Decoder:
     config = config.with_defaults(rms_norm_eps=1e-6, max_position_embeddings=2048)
     body = root / "model"
     layers = body.in_layers(config.layers)
-    feed_forward = FeedForward(layers / "mlp", config, bias=config.flag("mlp_bias", default=False))
-    return Decoder(body, config, [Attention(layers / "self_attn", config)], [feed_forward])
+
+    mlp = MLP(layers / "mlp", config, bias=config.flag("mlp_bias", default=False))
+    attention = Attention(layers / "self_attn", config)
+    return Decoder(body, config, [attention], [mlp])
+
+
+MODEL_TYPES = {"llama": llama}

@@ -16,11 +16,18 @@ def mixtral(root: Scope, config: Config) -> Decoder:
     )
     body = root / "model"
     layers = body.in_layers(config.layers)
-    moe = layers / ("block_sparse_moe", "mlp")
-    router = Router(moe / "gate", config, RouteRule(config.integer("num_experts_per_tok")))
-    experts = SparseMoE(moe, config, router, width=config.integer("intermediate_size"), names=NUMBERED)
-    model = Decoder(body, config, [Attention(layers / "self_attn", config)], [experts])
+
+    moe_scope = layers / ("block_sparse_moe", "mlp")
+    rule = RouteRule(config.integer("num_experts_per_tok"))
+    router = Router(moe_scope / "gate", config, rule)
+    moe = SparseMoE(moe_scope, config, router, intermediate_size=config.integer("intermediate_size"), names=NUMBERED)
+    attention = Attention(layers / "self_attn", config)
+    model = Decoder(body, config, [attention], [moe])
+
     window = config.integer("sliding_window", default=model.max_context, high=2**31 - 1)
     if window < model.max_context:
         raise config.error(f"sliding_window={window} is not supported; only one of {model.max_context} or more is")
     return model
+
+
+MODEL_TYPES = {"mixtral": mixtral}

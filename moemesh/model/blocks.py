@@ -1,0 +1,67 @@
+"""The two kinds of block that make a layer: a mixer, such as attention, and then a feed-forward.
+
+`Decoder` and the engine know a block only through these classes, so a new block needs no change to either.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from flax import nnx
+from jax import Array
+
+from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.cache import CacheKind
+from moemesh.model.rope import Rope
+from moemesh.model.weights import Scope
+from moemesh.type_aliases import PyTree
+
+
+class Block(nnx.Module, ABC):
+    """One module for all the layers in `scope.layers`, with their weights stacked."""
+
+    scope: Scope
+
+
+class Mixer[Cache, Plan](Block):
+    """A block that lets each token see the earlier tokens of its sequence, which it remembers in a cache."""
+
+    rope: Rope | None = None
+
+    @property
+    @abstractmethod
+    def cache_kind(self) -> CacheKind:
+        """The kinds of array in its cache. They decide how the engine sizes the cache and reuses prefixes."""
+
+    @property
+    def has_indexer(self) -> bool:
+        """Whether it chooses, by scores, which of the earlier tokens a token sees."""
+        return False
+
+    def tokens_seen(self, context_length: int) -> int:
+        """How many tokens of a context one new token reads, for estimates of speed."""
+        return context_length
+
+    @abstractmethod
+    def cache_buffers(self, capacity: Capacity) -> PyTree:
+        """Declares its cache: a `Cache` with a `CacheBuffer` in place of each array."""
+
+    @abstractmethod
+    def plan(self, batch: Batch) -> Plan:
+        """Computes what all its layers share, once for each step."""
+
+    @abstractmethod
+    def __call__(self, x: Array, cache: Cache, plan: Plan, context: LayerContext) -> tuple[Array, Cache]:
+        """Maps x [tokens, hidden] to an output of that shape, and adds the tokens to the cache."""
+
+
+class FeedForwardOutput(NamedTuple):
+    hidden: Array  # [tokens, hidden]
+    slots: Array | None = None  # int32 [this device's share of the tokens, top_k]: where an MoE sent each token
+
+
+class FeedForward(Block):
+    """A block that works on each token alone: a dense MLP or a Mixture of Experts."""
+
+    @abstractmethod
+    def __call__(self, x: Array, context: LayerContext) -> FeedForwardOutput:
+        """Runs one layer on x [tokens, hidden]."""
