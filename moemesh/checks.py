@@ -46,10 +46,13 @@ def loose_flag(name: str, value: object) -> bool:
     return flag(name, value)
 
 
-def choice(name: str, value: object, allowed: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in allowed:
-        raise InputError(f"{name} must be one of {', '.join(allowed)}, not {brief(value)}")
-    return value
+def choice[T: str](name: str, value: object, allowed: Collection[T]) -> T:
+    """Returns the one of `allowed` that equals the value, so that a Literal keeps its type."""
+    if isinstance(value, str):
+        for candidate in allowed:
+            if candidate == value:
+                return candidate
+    raise InputError(f"{name} must be one of {', '.join(allowed)}, not {brief(value)}")
 
 
 def json_value(name: str, text: str | bytes, *, shares_interpreter: bool = False) -> Json:

@@ -4,7 +4,7 @@
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,8 @@ class Role(Enum):
 class _Request(NamedTuple):
     options: Options
     prompt_length: int
-    key: Sequence[int]  # the two halves of its random key
+    key_high: int
+    key_low: int
 
 
 class _Word(NamedTuple):
@@ -51,8 +52,8 @@ class SamplingSettings[Column]:
     extra_repetition_penalty: Column = word("f", lambda request: request.options.repetition_penalty - 1, Role.PENALTY)
     prompt_length: Column = word("i", lambda request: request.prompt_length)
     wants_logprobs: Column = word("i", lambda request: request.options.logprobs is not None)
-    key_high: Column = word("I", lambda request: request.key[0])
-    key_low: Column = word("I", lambda request: request.key[1])
+    key_high: Column = word("I", lambda request: request.key_high)
+    key_low: Column = word("I", lambda request: request.key_low)
 
     def penalties(self) -> list[Column]:
         return [vars(self)[name] for name in PENALTIES]
@@ -67,8 +68,9 @@ FILTERS = tuple(name for name, each in _WORDS.items() if each.role is Role.FILTE
 PENALTIES = tuple(name for name, each in _WORDS.items() if each.role is Role.PENALTY)
 
 
-def pack_settings(options: Options, prompt_length: int, key: Sequence[int]) -> bytes:
+def pack_settings(options: Options, prompt_length: int, key: Iterable[int]) -> bytes:
     """Returns one sequence's row. `key` is its random key, as two 32-bit integers."""
-    request = _Request(options, prompt_length, key)
+    key_high, key_low = key
+    request = _Request(options, prompt_length, key_high, key_low)
     values = [each.value_of(request) for each in _WORDS.values()]
     return _ROW.pack(*values)

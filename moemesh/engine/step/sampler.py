@@ -136,7 +136,7 @@ def _unpack_settings(words: Array) -> SamplingSettings[Array]:
 
 
 def _add_biases(logits: Array, rows: Array, biases: Array) -> Array:
-    """Unused places in `biases` have a token id beyond the vocabulary, and are dropped."""
+    """Unused places in `biases` add 0 to token 0."""
     biased_logits = logits.at[rows[:, None], biases[:, 0]]
     return biased_logits.add(biases[:, 1].view(jnp.float32), mode="drop")
 

@@ -14,7 +14,7 @@ from moemesh.files import read_json_object
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc.messages import write_conversation, write_prompt, write_table
 from moemesh.serve.rpc.option_messages import write_chat_options, write_options
-from moemesh.text.values import map_strings
+from moemesh.text.values import plain_json
 
 PART_BYTES = 2**22
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # as safetensors spells them
@@ -49,7 +49,7 @@ def rebalance_request(placement: object, max_moves: int | None) -> proto.Rebalan
     if hasattr(placement, "physical_to_logical"):  # importing `Placement` would import JAX
         request.placement.CopyFrom(write_table(placement.physical_to_logical))
     elif placement is not None:
-        request.load_record = json.dumps(map_strings(placement, str))
+        request.load_record = json.dumps(plain_json(placement))
     return request
 
 

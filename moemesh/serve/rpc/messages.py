@@ -15,7 +15,7 @@ from moemesh.errors import InputError, brief
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.text.chat.messages import check_messages
 from moemesh.text.reply import ToolCall
-from moemesh.text.values import check_text, map_strings
+from moemesh.text.values import check_text, plain_json
 from moemesh.type_aliases import Json, JsonObject
 
 _MESSAGE_TEXTS = ("role", "name", "reasoning_content", "tool_call_id")
@@ -142,7 +142,7 @@ def _write_message(message: JsonObject) -> proto.Message:
     if len(message["content"]) <= 1:
         del others["content"]
     if others:
-        written.other_fields = json.dumps(map_strings(others, str))
+        written.other_fields = json.dumps(plain_json(others))
 
     for call in message.get("tool_calls", ()):
         function = call["function"]

@@ -10,7 +10,7 @@ from moemesh.engine.requests.options import ANY_VOCAB_SIZE, CHAT_OPTIONS, OPTION
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.text.answer import choose_tools
 from moemesh.text.tools.declarations import read_tools
-from moemesh.text.values import check_text, map_strings
+from moemesh.text.values import check_text, plain_json
 from moemesh.type_aliases import Json
 
 
@@ -62,7 +62,7 @@ def write_chat_options(given: Mapping[str, Json]) -> proto.ChatRequest:
 
     request = proto.ChatRequest(options=options, **plain)
     for tool in tools or ():
-        request.tools.append(json.dumps(map_strings(tool, str)))
+        request.tools.append(json.dumps(plain_json(tool)))
     if tool_choice == "named":
         (request.named_tool,) = allowed_tools
     else:
@@ -94,7 +94,7 @@ def read_chat_options(request: proto.ChatRequest) -> dict[str, object]:
 def _write_plain(declaration: Declaration, value: object) -> Json:
     """Checks only what protobuf would refuse less clearly. The server checks the rest."""
     if _is_json(declaration):
-        return json.dumps(map_strings(value, str)) if value else None
+        return json.dumps(plain_json(value)) if value else None
     if value and declaration.value_type is bool:
         return checks.flag(declaration.name, value)
     if value and declaration.value_type is str:
