@@ -17,8 +17,9 @@ from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations import changes, scoring
 from moemesh.engine.operations.changes import WeightSource
 from moemesh.engine.operations.expert_record import ExpertRecorder
-from moemesh.engine.operations.rebalancer import PlacementSource, Rebalancer, read_placement
+from moemesh.engine.operations.rebalancer import Rebalancer
 from moemesh.engine.operations.stats import StatsReader
+from moemesh.engine.planning.expert_placement import PlacementSource, read_placement
 from moemesh.engine.planning.sizing import weight_bytes
 from moemesh.engine.request_group import RequestGroup, run_blocking
 from moemesh.engine.requests.admission import Admission

@@ -11,7 +11,7 @@ from moemesh import checks
 from moemesh.declarations import shows_keywords
 from moemesh.engine.core import EngineCore
 from moemesh.engine.operations.changes import WeightSource
-from moemesh.engine.operations.rebalancer import PlacementSource
+from moemesh.engine.planning.expert_placement import PlacementSource
 from moemesh.engine.request_group import RequestGroup
 from moemesh.engine.requests.options import UNSET_CHAT_OPTIONS, UNSET_OPTIONS
 from moemesh.engine.requests.prompts import ManyPrompts, Messages, OnePrompt, Prompt, as_list, is_batch, is_conversation

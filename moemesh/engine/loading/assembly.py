@@ -9,7 +9,8 @@ from moemesh.engine.loading.weights import LoadedWeights
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.worker import Worker
-from moemesh.engine.operations.rebalancer import Policy, Rebalancer, planner
+from moemesh.engine.operations.rebalancer import RebalancePolicy, Rebalancer
+from moemesh.engine.planning.expert_placement import PlacementPlanner
 from moemesh.engine.requests.admission import Admission
 from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.engine.requests.request import Request
@@ -77,11 +78,11 @@ def _make_admission(config: EngineConfig, weights: LiveWeights) -> Admission:
 
 def _make_rebalancer(config: EngineConfig, worker: Worker) -> Rebalancer:
     args = config.args
-    policy = Policy(
+    policy = RebalancePolicy(
         is_automatic=args.enable_eplb,
         every_steps=args.eplb_rebalance_num_iterations,
         layers_per_step=args.eplb_rebalance_layers_per_chunk,
         good_enough=args.eplb_min_rebalancing_utilization_threshold,
     )
-    plan = planner(config.decoder, config.devices.mesh)
-    return Rebalancer(worker, policy, plan, config.devices.shape.devices)
+    planner = PlacementPlanner.of(config.decoder, config.devices.mesh)
+    return Rebalancer(worker, policy, planner)

@@ -9,7 +9,7 @@ from moemesh.defaults import PADDED
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.hosts.job import Hosts
-from moemesh.engine.operations.rebalancer import planner
+from moemesh.engine.planning.expert_placement import PlacementPlanner
 from moemesh.engine.planning.sizing import Limits, Sizes, choose_sizes
 from moemesh.engine.runtime.compile_cache import enable_compilation_cache
 from moemesh.engine.runtime.devices import find_devices
@@ -59,8 +59,8 @@ def first_placement(given: Placement | JsonObject | None, decoder: Decoder, devi
         placement = given
     else:
         expert_load = read_record(given, decoder.moe_layers, decoder.depth, experts)
-        plan = planner(decoder, devices.mesh)
-        placement = plan(expert_load, redundant_experts=redundant_experts)
+        planner = PlacementPlanner.of(decoder, devices.mesh)
+        placement = planner.plan(expert_load, redundant_experts)
 
     check_placement(placement, layers, experts, devices.shape.devices)
     return placement

@@ -16,7 +16,7 @@ from moemesh.engine.loading.layout import first_placement, measure_memory, start
 from moemesh.engine.loading.source import find_model, read_text_settings
 from moemesh.engine.loading.verification import check_hosts_agree, corrected_blueprint, try_kernels
 from moemesh.engine.loading.weights import open_checkpoint, read_weights
-from moemesh.engine.operations.rebalancer import read_placement
+from moemesh.engine.planning.expert_placement import read_placement
 from moemesh.keywords import LoadKeywords
 
 
