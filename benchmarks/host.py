@@ -9,7 +9,6 @@ import tracemalloc
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from compare import TEXT
 from tokenizers import Tokenizer
@@ -51,10 +50,10 @@ def time_parts() -> Counter[str]:
     """From now on, adds up the CPU time of the engine's thread in `PARTS`, which leaves out its wait for the device."""
     spent: Counter[str] = Counter()
 
-    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
+    def timed[**P, T](part: str, function: Callable[P, T]) -> Callable[P, T]:
+        def run(*arguments: P.args, **keywords: P.kwargs) -> T:
             start = time.thread_time()
-            result = function(*arguments)
+            result = function(*arguments, **keywords)
             spent[part] += time.thread_time() - start
             return result
 
@@ -67,17 +66,21 @@ def time_parts() -> Counter[str]:
 
 
 def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
+    """Prints the host's time for a step, part by part, in the cheapest kind of request and in the dearest."""
     options = {"max_tokens": STEPS, "ignore_eos": True, "temperature": 1, "n": SEQUENCES}
     messages = [{"role": "user", "content": "Hi"}]
-    for title, run in {
+    workloads = {
         "whole completions": lambda: engine.generate("The", **options),
         "streamed chats with a stop string": lambda: deque(engine.stream(messages, stop="\n\nUser:", **options), 0),
-    }.items():
-        run()
+    }
+    for title, run in workloads.items():
+        run()  # compiles
         spent.clear()
         before = engine.stats()
-        _ = [run() for _ in range(RUNS)]
+        for _ in range(RUNS):
+            run()
         after = engine.stats()
+
         steps = after.steps - before.steps
         share = spent.total() / (after.busy_seconds - before.busy_seconds)
         parts = ", ".join(f"{part} {1e3 * seconds / steps:.2f}" for part, seconds in spent.items())
@@ -85,6 +88,8 @@ def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
 
 
 def growth(title: str, run: Callable[[int], object]) -> None:
+    """Prints how much more time and memory `run(10)` takes than `run(1)`."""
+
     def seconds(scale: int) -> float:
         """The same work at each scale, so that both pay their share of the garbage collector's rare long passes."""
         start = time.perf_counter()
@@ -99,7 +104,8 @@ def growth(title: str, run: Callable[[int], object]) -> None:
         tracemalloc.stop()
         return peak
 
-    run(1), run(10)
+    run(1)  # both compile first
+    run(10)
     slower = statistics.median(seconds(10) / seconds(1) for _ in range(RUNS))
     larger = peak_bytes(10) / peak_bytes(1)
     print(f"ten times {title}: {slower:.1f}x the time, {larger:.1f}x the host's memory")
@@ -112,9 +118,9 @@ def main() -> None:
     growth("a prompt of 1,000 tokens", lambda scale: engine.generate([5] * 1000 * scale, max_tokens=1))
     growth("a queue of 500", lambda scale: engine.generate([[5]] * 500 * scale, max_tokens=4, **options))
     growth("an output of 200 tokens", lambda scale: engine.generate([5], max_tokens=200 * scale, **options))
-    growth(
-        "90 experts", lambda scale: engines[scale].generate([[n] for n in range(SEQUENCES)], max_tokens=20, **options)
-    )
+    prompts = [[token] for token in range(SEQUENCES)]
+    growth("90 experts", lambda scale: engines[scale].generate(prompts, max_tokens=20, **options))
+
     spent = time_parts()
     print("The host's target is 1 ms a step.")
     host_time(engine, "English", spent)

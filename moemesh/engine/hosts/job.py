@@ -17,7 +17,7 @@ SILENCE_SECONDS = 30  # after which JAX takes a host that does not answer for de
 
 @dataclass(frozen=True)
 class Hosts:
-    """What the user said of the job."""
+    """The arguments of `load` that say how to find the job's other processes."""
 
     coordinator: str | None = None
     num_processes: int | None = None

@@ -18,29 +18,22 @@ from moemesh.model.decoder import Decoder
 def check_arrays(
     model: Decoder, compiler: Compiler, on_host: Mapping[str, np.ndarray], on_devices: Mapping[str, jax.Array]
 ) -> None:
-    """It runs beside the steps, so it uses one device and no collective."""
+    """Raises if a JAX array is not finite, or if the update would untie the model's head from its embedding.
+
+    It runs beside the steps, so it uses one device and no collective.
+    """
     described = {name: (array.dtype, array.shape) for name, array in on_devices.items()}
     bindings = bind_update(model, Arrays(on_host, described), held=None)
-    device = _first_device(compiler)
     for binding in bindings:
         for name in on_devices.keys() & binding.names():
-            for shard in on_devices[name].addressable_shards:
-                program = finite_program(compiler, binding, shard.data.shape, shard.data.dtype)
-                if program and shard.replica_id == 0 and not program(jax.device_put(shard.data, device)):
-                    raise not_finite(name)
-
-    arrays = {**on_host, **on_devices}
-    pair = tied_pair(model, arrays)
-    if pair:
-        embedding, head = (arrays[name] for name in pair)
-        if embedding is not head and not are_copies(np.asarray(embedding), np.asarray(head)):
-            raise cannot_untie(*pair)
+            _check_finite(compiler, binding, name, on_devices[name])
+    _check_still_tied(model, {**on_host, **on_devices})
 
 
 def finite_program(
     compiler: Compiler, binding: Binding, shape: tuple[int, ...], dtype: np.dtype
 ) -> jax.stages.Compiled | None:
-    """(all or part of one of the weight's tensors) -> whether it is finite. None if it cannot be otherwise."""
+    """A program that says whether all or part of one of a weight's tensors is finite. None if its type always is."""
     name = next(binding.names())
     numbers = number_type(name, dtype)
     if numbers is None:
@@ -48,12 +41,40 @@ def finite_program(
     held_as = binding.weight.buffer.dtype
     is_masking = is_mask(name)
 
+    def check(array: jax.Array) -> jax.Array:
+        return is_finite(array, numbers, held_as, or_minus_infinity=is_masking)
+
     def lower() -> jax.stages.Lowered:
         tensor = jax.ShapeDtypeStruct(shape, dtype, sharding=_first_device(compiler))
-        return jax.jit(lambda array: is_finite(array, numbers, held_as, or_minus_infinity=is_masking)).lower(tensor)
+        return jax.jit(check).lower(tensor)
 
-    return compiler.get(f"the check of {dtype} {shape}, as {held_as}{', a mask' if is_masking else ''}", lower)
+    title = f"the check of {dtype} {shape}, as {held_as}"
+    if is_masking:
+        title += ", a mask"
+    return compiler.get(title, lower)
+
+
+def _check_finite(compiler: Compiler, binding: Binding, name: str, array: jax.Array) -> None:
+    device = _first_device(compiler)
+    for shard in array.addressable_shards:
+        program = finite_program(compiler, binding, shard.data.shape, shard.data.dtype)
+        if program is None or shard.replica_id != 0:
+            continue
+        if not program(jax.device_put(shard.data, device)):
+            raise not_finite(name)
+
+
+def _check_still_tied(model: Decoder, arrays: Mapping[str, np.ndarray | jax.Array]) -> None:
+    pair = tied_pair(model, arrays)
+    if pair is None:
+        return
+    embedding_name, head_name = pair
+    embedding = arrays[embedding_name]
+    head = arrays[head_name]
+    if embedding is not head and not are_copies(np.asarray(embedding), np.asarray(head)):
+        raise cannot_untie(embedding_name, head_name)
 
 
 def _first_device(compiler: Compiler) -> NamedSharding:
-    return NamedSharding(Mesh(compiler.programs.mesh.local_devices[:1], ["one"]), P())
+    one_device = Mesh(compiler.programs.mesh.local_devices[:1], ["one"])
+    return NamedSharding(one_device, P())

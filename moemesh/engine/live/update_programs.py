@@ -1,7 +1,6 @@
 """The programs that change weights in place."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 
 from moemesh.convert.matching import Binding
-from moemesh.engine.step.programs import Programs
+from moemesh.engine.step.programs import Programs, shardings_of
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import ALL_DEVICES, MESH_AXES, Axis, MeshShape
 from moemesh.sharding.moves import most_rounds, move_experts
@@ -24,70 +24,112 @@ def scratch_for(buffer: Buffer, mesh: MeshShape) -> Buffer:
 
 
 def lower_move(programs: Programs, buffers: list[Buffer]) -> jax.stages.Lowered:
-    """(stacks of experts, their scratch, a layer, the rounds of `plan_rounds`) -> (both again, a scalar to wait for)"""
+    """Moves the experts of one layer, in each of these stacks, by the rounds of `plan_rounds`.
 
-    def move(stacks: list[Array], scratch: list[Array], layer: Array, rounds: Array) -> tuple[Any, ...]:
-        moved = [move_experts(*pair, layer, rounds) for pair in zip(stacks, scratch, strict=True)]
-        return [stack for stack, _ in moved], [room for _, room in moved], layer + 1
+    The program consumes the stacks and their scratch. It returns both again, and a scalar to wait for.
+    """
+
+    def move(
+        stacks: list[Array], scratch: list[Array], layer: Array, rounds: Array
+    ) -> tuple[list[Array], list[Array], Array]:
+        new_stacks = []
+        new_scratch = []
+        for stack, room in zip(stacks, scratch, strict=True):
+            new_stack, new_room = move_experts(stack, room, layer, rounds)
+            new_stacks.append(new_stack)
+            new_scratch.append(new_room)
+        return new_stacks, new_scratch, layer + 1
 
     mesh = programs.shape
-    arrays = [[programs.abstract(b) for b in own] for own in (buffers, [scratch_for(b, mesh) for b in buffers])]
-    rounds = _everywhere(programs, (most_rounds(buffers[0].shard_shape(mesh)[1]), 3, mesh.devices))
-    results = *jax.tree.map(lambda array: array.sharding, arrays), programs.replicated
-    return programs.lower(move, (*arrays, _everywhere(programs, ()), rounds), results, donate=(0, 1))
+    stacks = [programs.abstract(buffer) for buffer in buffers]
+    scratch = [programs.abstract(scratch_for(buffer, mesh)) for buffer in buffers]
+    layer = _replicated(programs, ())
+    slots_per_device = buffers[0].shard_shape(mesh)[1]
+    rounds = _replicated(programs, (most_rounds(slots_per_device), 3, mesh.devices))
+    results = (shardings_of(stacks), shardings_of(scratch), programs.replicated)
+    return programs.lower(move, (stacks, scratch, layer, rounds), results, donate=(0, 1))
 
 
 def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.stages.Lowered:
-    """(a weight, one of its tensors as a checkpoint has it, an entry, `sources`) -> the weight
+    """Writes one tensor, in the form that a checkpoint has it, into one entry of a weight's stack of layers.
 
-    `sources` [slots] says which of the tensor's matrices each slot takes, or -1. A dense weight has one slot.
-    Across hosts only the first device's copy of the tensor counts.
+    The program consumes the stack, and returns the new one. Its `sources` [slots] say which of the tensor's matrices
+    each slot takes, or -1. A dense weight has one slot on each device.
     """
     buffer = binding.weight.buffer
-    origin = binding.weight.origin
     mesh = programs.shape
-    source = binding.source
-    axes = buffer.axes[1 if binding.experts is None else 2 :]
-    height, *rest = binding.matrix_shape
-    count = binding.experts if binding.is_fused else 1
-    down, across = origin.repeats
-    shape = count or 1, source.parts, -(-height // down), -(-math.prod(rest) // across)
-
-    def own_block(matrix: Array) -> Array:
-        matrix = origin.derive.function(matrix) if origin.derive else matrix
-        matrix = matrix.view(jnp.uint8) if buffer.dtype == jnp.uint8 else matrix.astype(buffer.dtype)
-        for number, (axis, repeats) in enumerate(zip(axes[: 2 if len(axes) == 2 else 1], origin.repeats, strict=False)):
-            if repeats > 1 or axis.shards(mesh) > 1 or axis.shard_size(mesh) != axis.size:
-                at = _own_indices(axis, mesh)
-                matrix = jnp.where(jnp.expand_dims(at, 1 - number) >= 0, jnp.take(matrix, at // repeats, number), 0)
-        return matrix
+    is_dense = binding.experts is None
+    matrices_shape = _matrices_shape(binding)
 
     def write(stack: Array, tensor: Array, entry: Array, sources: Array) -> Array:
         if programs.mesh.is_multi_process:
-            bits = tensor.view(f"uint{8 * dtype.itemsize}")
-            tensor = lax.psum(jnp.where(lax.axis_index(ALL_DEVICES) == 0, bits, 0), ALL_DEVICES).view(dtype)
-        matrices = tensor.ravel()[: math.prod(shape)].reshape(shape)
-        slots = jnp.argsort(sources < 0)
+            tensor = _from_first_device(tensor)
+        matrices = tensor.ravel()[: math.prod(matrices_shape)].reshape(matrices_shape)
+        slots = jnp.argsort(sources < 0)  # those that take a matrix come first
 
         def write_slot(index: Array, stack: Array) -> Array:
-            place = (entry,) if binding.experts is None else (entry, slots[index])
-            block = own_block(matrices[sources[slots[index]], source.part])
-            block = block.reshape(*[1] * len(place), *stack.shape[len(place) :])
-            return lax.dynamic_update_slice(stack, block, (*place, *[0] * (stack.ndim - len(place))))
+            place = (entry,) if is_dense else (entry, slots[index])
+            matrix = matrices[sources[slots[index]], binding.source.part]
+            block_shape = stack.shape[len(place) :]
+            block = _own_block(matrix, binding, mesh).reshape((1,) * len(place) + block_shape)
+            corner = place + (0,) * len(block_shape)
+            return lax.dynamic_update_slice(stack, block, corner)
 
         return lax.fori_loop(0, (sources >= 0).sum(), write_slot, stack)
 
     stack = programs.abstract(buffer)
-    slots = mesh.devices if binding.experts is None else buffer.axes[1].size
-    sources = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=NamedSharding(programs.mesh, P(ALL_DEVICES)))
-    arguments = stack, _everywhere(programs, binding.tensor_shape, dtype), _everywhere(programs, ()), sources
-    return programs.lower(write, arguments, stack.sharding, donate=(0,))
+    tensor = _replicated(programs, binding.tensor_shape, dtype)
+    entry = _replicated(programs, ())
+    slot_count = mesh.devices if is_dense else buffer.axes[1].size
+    sources = jax.ShapeDtypeStruct((slot_count,), jnp.int32, sharding=NamedSharding(programs.mesh, P(ALL_DEVICES)))
+    return programs.lower(write, (stack, tensor, entry, sources), stack.sharding, donate=(0,))
+
+
+def _matrices_shape(binding: Binding) -> tuple[int, int, int, int]:
+    """A tensor seen as [experts, parts, rows, columns]. Only a fused tensor has more than one expert."""
+    experts = binding.experts if binding.experts and binding.is_fused else 1
+    height, *rest = binding.matrix_shape
+    row_repeats, column_repeats = binding.weight.origin.repeats
+    rows = -(-height // row_repeats)
+    columns = -(-math.prod(rest) // column_repeats)
+    return experts, binding.source.parts, rows, columns
+
+
+def _from_first_device(tensor: Array) -> Array:
+    """Gives every device the first one's copy, bit for bit. Across hosts, only process 0 has the real tensor."""
+    bits = tensor.view(f"uint{8 * tensor.dtype.itemsize}")
+    own_bits = jnp.where(lax.axis_index(ALL_DEVICES) == 0, bits, 0)
+    return lax.psum(own_bits, ALL_DEVICES).view(tensor.dtype)
+
+
+def _own_block(matrix: Array, binding: Binding, mesh: MeshShape) -> Array:
+    """This device's shard of a checkpoint's matrix [rows, columns], in the weight's type and with its padding."""
+    buffer = binding.weight.buffer
+    origin = binding.weight.origin
+    if origin.derive:
+        matrix = origin.derive.function(matrix)
+    matrix = matrix.view(jnp.uint8) if buffer.dtype == jnp.uint8 else matrix.astype(buffer.dtype)
+
+    axes = buffer.axes[1:] if binding.experts is None else buffer.axes[2:]
+    if len(axes) != 2:
+        axes = axes[:1]  # any further axes are flattened into the columns, and are not split
+    for number, axis in enumerate(axes):
+        repeats = origin.repeats[number]
+        if repeats > 1 or axis.shards(mesh) > 1 or axis.shard_size(mesh) != axis.size:
+            indices = _own_indices(axis, mesh)
+            is_real = jnp.expand_dims(indices, 1 - number) >= 0
+            taken = jnp.take(matrix, indices // repeats, number)
+            matrix = jnp.where(is_real, taken, 0)
+    return matrix
 
 
 def _own_indices(axis: Axis, mesh: MeshShape) -> Array:
+    """For each place along this device's shard of an axis, its place in the checkpoint; -1 for padding."""
     by_shard = jnp.asarray(axis.stored_indices(mesh).reshape(axis.shards(mesh), -1))
-    return by_shard[lax.axis_index(MESH_AXES[axis.name]) if axis.name in MESH_AXES else 0]
+    if axis.name not in MESH_AXES:
+        return by_shard[0]
+    return by_shard[lax.axis_index(MESH_AXES[axis.name])]
 
 
-def _everywhere(programs: Programs, shape: tuple[int, ...], dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+def _replicated(programs: Programs, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=programs.replicated)

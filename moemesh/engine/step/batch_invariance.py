@@ -16,8 +16,10 @@ def has_indexer(model: Decoder) -> bool:
 
 
 def smallest_cpu_bucket(model: Decoder) -> int:
+    """The fewest tokens to which a step of this model is padded on a CPU."""
     return SMALLEST_BUCKET if has_indexer(model) else 1
 
 
 def cpu_options(model: Decoder) -> dict[str, str]:
+    """What XLA is told when it compiles this model for a CPU."""
     return CPU_OPTIONS if has_indexer(model) else {}

@@ -17,6 +17,7 @@ GPU_OPTIONS: dict[str, bool | int | str] = {
 
 
 def gpu_options() -> dict[str, bool | int | str]:
-    """Without those that the user has set in XLA_FLAGS, which these would otherwise overrule."""
-    given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    """`GPU_OPTIONS`, without those that the user has set in XLA_FLAGS, which these would otherwise overrule."""
+    flags = os.environ.get("XLA_FLAGS", "").split()  # each is --name or --name=value
+    given = {flag.lstrip("-").partition("=")[0] for flag in flags}
     return {name: value for name, value in GPU_OPTIONS.items() if name not in given}
