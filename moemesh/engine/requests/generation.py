@@ -148,10 +148,10 @@ class GenerationRequest(Request[Delta]):
         self.emit(delta)
 
 
-def _random_key(seed: int | None, prompt: list[int], completion_number: int) -> np.ndarray:
-    """uint32 [2]. With a seed, it follows from the prompt and from which of its n completions this is."""
+def _random_key(seed: int | None, prompt: list[int], completion_number: int) -> list[int]:
+    """Two 32-bit words. With a seed, they follow from the prompt and from which of its n completions this is."""
     if seed is None:
-        return np.random.SeedSequence().generate_state(2)
+        return np.random.SeedSequence().generate_state(2).tolist()
     digest = hashlib.blake2b(array("i", prompt), digest_size=8).digest()
     spawn_key = [completion_number, int.from_bytes(digest)]
-    return np.random.SeedSequence(seed, spawn_key=spawn_key).generate_state(2)
+    return np.random.SeedSequence(seed, spawn_key=spawn_key).generate_state(2).tolist()
