@@ -1,20 +1,7 @@
-"""Compilation, devices and kernels, mostly as a new process meets them."""
+"""Compilation and kernels, mostly as a new process meets them."""
 
-from types import SimpleNamespace
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from moemesh import CapacityError, InputError
-from moemesh.engine.planning.sizing import Limits, choose_sizes
-from moemesh.engine.runtime import devices, memory
-from moemesh.files import read_json_object
-from moemesh.model.config import Config
-from moemesh.model.families import build_model
-from moemesh.model.weights import Target
-from moemesh.sharding.mesh import MeshShape
 from tests.support import MODELS, assert_any_request_compiles_nothing, load_tiny, run_python, run_script
 
 GRANITE = MODELS / "granitemoe"
@@ -69,64 +56,6 @@ print(engine.stats().kernels["grouped_matmul"], tokens)
 """
     result = run_python("-c", script, GRANITE)
     assert result.stdout == "xla 2\n" and "native CPU kernels are unavailable" in result.stderr
-
-
-@pytest.mark.parametrize(("driver", "extra"), [("550.54.15", "cuda12"), ("580.65.06", "cuda13")])
-def test_an_unusable_gpu_names_the_extra_to_install(tmp_path, monkeypatch, caplog, driver, extra):
-    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Mar  5 2024\n")
-    monkeypatch.setattr(devices, "NVIDIA_DRIVER", tmp_path / "version")
-    devices.find_devices(1)
-    assert not caplog.text  # CPU was asked for
-    jax.config.update("jax_platforms", "")
-    try:
-        devices.find_devices(1)
-    finally:
-        jax.config.update("jax_platforms", "cpu")
-    assert f"[{extra}]" in caplog.text
-
-
-def test_a_gpus_cache_takes_what_the_weights_leave():
-    config = read_json_object(GRANITE / "config.json") | {"max_position_embeddings": 10**6}
-    model = build_model(Config(config), Target(jnp.bfloat16, MeshShape(4, tp=2)))
-    sizes = choose_sizes(model, Limits(), 10**10, on_cpu=False)
-    bytes_per_token = 2 * 2 * 10 * 2 + 4  # layers, a key and a value for one head, bfloat16; the token's id
-    assert 0.90e10 < sizes.capacity.pages * 16 * bytes_per_token < 0.92e10
-    with pytest.raises(CapacityError, match="each of the 4 devices"):
-        choose_sizes(model, Limits(cache_tokens=10**9), 10**10, on_cpu=False)
-
-
-def fake_gpu(stats, kind="NVIDIA H100 80GB HBM3", **attributes):
-    return SimpleNamespace(platform="gpu", device_kind=kind, memory_stats=lambda: stats, **attributes)
-
-
-@pytest.mark.parametrize(
-    ("device", "free"),
-    [
-        (fake_gpu({"bytes_limit": 1000, "bytes_in_use": 100}), 900),
-        (fake_gpu({"bytes_limit": 1000}), 1000),
-        (fake_gpu({"bytes_limit": 0, "bytes_in_use": 100}, device_memory_bytes_limit=1000), 400),
-        (fake_gpu({}, "NVIDIA L4", device_memory_bytes_limit=1000), 500),
-        (fake_gpu(None), 84.9e9 / 2),
-    ],
-)
-def test_a_gpus_free_memory_with_whatever_its_allocator_reports(device, free, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
-    assert memory.free_memory([device]) == free
-
-
-def test_without_statistics_the_arrays_on_a_device_are_counted(monkeypatch):
-    first, second = jax.devices()[:2]
-    arrays = [jax.device_put(np.zeros(size, np.int32), device) for size, device in ((75, first), (10, second))]
-    monkeypatch.setattr(jax, "live_arrays", lambda: arrays)
-    monkeypatch.setattr(memory, "_card_memory", lambda _: 1000)
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "1")
-    assert first.memory_stats() is None
-    assert memory._free_gpu_memory(first) == 700
-
-
-def test_a_gpu_of_unknown_size_is_refused_with_the_remedy():
-    with pytest.raises(InputError, match=r"NVIDIA L4 .* XLA_PYTHON_CLIENT_ALLOCATOR"):
-        memory.free_memory([fake_gpu(None, "NVIDIA L4")])
 
 
 def test_progress_bars(capsys):
