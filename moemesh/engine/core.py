@@ -13,6 +13,7 @@ from moemesh import checks
 from moemesh.convert.model_files import ModelFiles
 from moemesh.engine.live.changes import caller_has_left
 from moemesh.engine.loop.mailbox import CLOSED
+from moemesh.engine.loop.pause import PAUSE_MODES
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations import changes, scoring
 from moemesh.engine.operations.changes import WeightSource
@@ -24,6 +25,7 @@ from moemesh.engine.planning.sizing import weight_bytes
 from moemesh.engine.request_group import RequestGroup, run_blocking
 from moemesh.engine.requests.admission import Admission
 from moemesh.engine.requests.options import Options
+from moemesh.engine.requests.pooling import Pooling
 from moemesh.engine.results import Delta, Rebalance, Stats, TokenLogprob
 from moemesh.engine.step.programs import Programs
 from moemesh.engine.views import LoadSnapshot, MemoryUse, ModelFacts, Output, PoolingOutput
@@ -32,8 +34,6 @@ from moemesh.model.decoder import Decoder
 from moemesh.sharding.load_record import make_record, read_record
 from moemesh.sharding.placement import Placement
 from moemesh.type_aliases import JsonObject
-
-PAUSE_MODES = ("in_place", "retract", "abort")
 
 
 class EngineCore:
@@ -129,7 +129,7 @@ class EngineCore:
         return RequestGroup(self._worker, self._admission.replies(conversations, options, is_streamed=is_streamed))
 
     def admit_pooling(
-        self, prompts: Sequence[object], *, pooling: str | None = None, adapter: object = None
+        self, prompts: Sequence[object], *, pooling: Pooling | None = None, adapter: object = None
     ) -> RequestGroup[PoolingOutput]:
         """Makes a request for the final hidden states of each prompt. Without `pooling`, it keeps every token's."""
         return RequestGroup(self._worker, self._admission.pooling_requests(prompts, pooling, adapter))

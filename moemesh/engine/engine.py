@@ -116,10 +116,10 @@ class Engine:
     ) -> np.ndarray:
         """float32 [hidden] of unit length, or [texts, hidden] for a list: the mean final state, or the "last"."""
         given = as_list(texts)
-        pooling = checks.choice("pooling", pooling, POOLINGS)
+        checked_pooling = checks.choice("pooling", pooling, POOLINGS)
         prompts = given if is_batch(given) else [given]
 
-        group = self._core.admit_pooling(prompts, pooling=pooling, adapter=adapter)
+        group = self._core.admit_pooling(prompts, pooling=checked_pooling, adapter=adapter)
         outputs = sorted(self._core.run(group), key=lambda output: output.index)
         vectors = np.stack([output.result for output in outputs])  # [texts, hidden]
         return vectors if is_batch(given) else vectors[0]

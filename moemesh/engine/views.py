@@ -8,9 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from moemesh.engine.requests.options import Options
+from moemesh.engine.requests.pooling import Pooling
 from moemesh.engine.results import Delta, Stats
 
-POOLINGS = ("mean", "last")  # the ways to make one vector of a prompt's hidden states
+POOLINGS: tuple[Pooling, ...] = ("mean", "last")  # the ways to make one vector of a prompt's hidden states
 
 
 @dataclass(frozen=True, kw_only=True)

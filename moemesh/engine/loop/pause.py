@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from moemesh.engine.requests.request import Request
 
 # What a pause does to unfinished requests: leaves them as they are, preempts them, or aborts them.
 type PauseMode = Literal["in_place", "retract", "abort"]
+PAUSE_MODES: tuple[PauseMode, ...] = get_args(PauseMode.__value__)
 
 PATIENCE_SECONDS = 10.0
 

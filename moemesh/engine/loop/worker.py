@@ -20,7 +20,7 @@ from moemesh.engine.loop.grammar_masks import GrammarMasks
 from moemesh.engine.loop.mailbox import CLOSED, Mailbox, Message
 from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.output_processor import OutputProcessor
-from moemesh.engine.loop.pause import Hold, PauseState
+from moemesh.engine.loop.pause import Hold, PauseMode, PauseState
 from moemesh.engine.loop.step_loop import StepLoop
 from moemesh.engine.requests.request import Emit, Request
 from moemesh.engine.scheduling.scheduler import Scheduler
@@ -86,7 +86,7 @@ class Worker:
             self._listeners.pop(request, None)
         self._mailbox.post_unchecked(partial(self._remove, requests))
 
-    def pause(self, mode: str | None) -> None:
+    def pause(self, mode: PauseMode | None) -> None:
         """Stops the steps, and returns once none is in flight. None ends the pause."""
         self.call(partial(self._pause, mode))
 
@@ -172,7 +172,7 @@ class Worker:
         for request in requests:
             self.scheduler.remove(request)
 
-    def _pause(self, mode: str | None) -> None:
+    def _pause(self, mode: PauseMode | None) -> None:
         self.pause_state.is_paused = mode is not None
         self.loop.finish_step_in_flight()
         if mode == "abort":

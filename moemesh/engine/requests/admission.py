@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from moemesh.engine.requests.banned_tokens import Bans
 from moemesh.engine.requests.generation import GenerationRequest
 from moemesh.engine.requests.options import CHAT_OPTION_NAMES, NO_SPECULATION, ChatOptions, Options, resolve_options
-from moemesh.engine.requests.pooling import PoolingRequest
+from moemesh.engine.requests.pooling import Pooling, PoolingRequest
 from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.engine.requests.speculation import Drafter
 from moemesh.errors import CheckpointError, InputError, brief
@@ -83,7 +83,7 @@ class Admission:
         return self._generation_requests(encoded, options, answer, tools, is_streamed)
 
     def pooling_requests(
-        self, prompts: Sequence[object], pooling: str | None = None, adapter: object = None
+        self, prompts: Sequence[object], pooling: Pooling | None = None, adapter: object = None
     ) -> list[PoolingRequest]:
         """Makes a request for the hidden states of each prompt, which may fill the whole context."""
         options = self._check_options({"adapter": adapter, "stop": []}, {})

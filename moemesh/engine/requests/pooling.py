@@ -1,17 +1,20 @@
 """A request for a prompt's final hidden states, from which embeddings, logits and scores are made."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from moemesh.engine.requests.request import Request, StepOutput
+
+type Pooling = Literal["mean", "last"]  # the mean of all tokens' states, or the last token's
 
 
 @dataclass(eq=False, slots=True)
 class PoolingRequest(Request["PoolingRequest"]):
     """Samples nothing. It emits itself once its `result` can be read."""
 
-    pooling: str | None = None
+    pooling: Pooling | None = None
     _states: list[np.ndarray] = field(default_factory=list)  # [tokens, hidden] for each chunk; one row if pooled
 
     def __post_init__(self) -> None:

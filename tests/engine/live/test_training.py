@@ -50,7 +50,8 @@ def test_resumed_training_equals_uninterrupted_training_and_serves(engine, lora,
         checkpointer.save(tmp_path / "state", halfway)
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", jax.device_put(start, lora.sharding))
-    (params, _), (resumed, _) = train(*halfway, 10), train(*restored, 10)
+    params, _ = train(*halfway, 10)
+    resumed, _ = train(*restored, 10)
     assert jax.tree.all(jax.tree.map(np.array_equal, params, resumed))
     engine.load_adapter("x", lora.export(params, tmp_path / "adapter"))
     assert engine.generate([5, 6], max_tokens=3, adapter="x").token_ids == [9, 8, 7]
