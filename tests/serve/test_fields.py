@@ -60,7 +60,8 @@ def test_offsets_of_a_reply_with_a_broken_character_a_special_token_and_a_stop_s
         return tokenizer.encode(text, add_special_tokens=False)
 
     token_ids = [*encode("你")[:-1], *encode("a你"), min(tokenizer.special_ids), *encode("b#$%")]
-    stream, streamed = TextStream(tokenizer, ["#$%"], continues_text=True), TextChoice(tokenizer, Echo("ab"))
+    stream = TextStream(tokenizer, ["#$%"], continues_text=True)
+    streamed = TextChoice(tokenizer, Echo("ab"))
     chunks = [
         streamed.add(stream.add(step.token_id).text, [step], is_last=stream.stop is not None)
         for step in scores_of(token_ids)
