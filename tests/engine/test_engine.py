@@ -11,6 +11,7 @@ import pytest
 import moemesh
 from moemesh import InputError, MoemeshError
 from moemesh.engine import default_engine
+from moemesh.engine.engine import core_of
 from moemesh.engine.loop.model_runner import ModelRunner
 from tests.support import (
     assert_decoding_equals_full_pass,
@@ -227,8 +228,9 @@ def test_an_engine_frees_its_memory_and_its_thread(how):
             engine.generate([5])
     else:
         reference = weakref.ref(engine)
+        core_reference = weakref.ref(core_of(engine))
         del engine
-        assert reference() is None
+        assert reference() is None and core_reference() is None
     gc.collect()
     assert len(jax.live_arrays()) <= arrays
     assert "moemesh-engine" not in {thread.name for thread in set(threading.enumerate()) - threads}
