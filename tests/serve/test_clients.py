@@ -17,7 +17,7 @@ from moemesh.serve.http import encoding, wire
 from moemesh.serve.http.openai import completions
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc import moemesh_service
-from moemesh.serve.rpc.client import _generate_request
+from moemesh.serve.rpc.client_requests import generate_request
 from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
 from tests.support import wait_until
 
@@ -87,7 +87,7 @@ def test_a_grpc_stream_that_nobody_reads_gives_up_its_place(engine, server, monk
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with grpc.insecure_channel(server.grpc_address, small_window) as channel:
         call = channel.unary_stream("/moemesh.v1.Moemesh/GenerateStream", proto.GenerateRequest.SerializeToString)
-        stream = call(_generate_request(["a"], n=8, logprobs=20, **ENDLESS))
+        stream = call(generate_request(["a"], ENDLESS | {"n": 8, "logprobs": 20}, ""))
         wait_until(lambda: engine.stats().running == 8)
         wait_until(lambda: status_of_another_request(server) == 200)
         with pytest.raises(grpc.RpcError, match="stopped reading"):

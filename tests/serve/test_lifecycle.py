@@ -19,7 +19,7 @@ from moemesh import InputError, RpcError
 from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.pause import PauseState
 from moemesh.engine.loop.worker import Worker
-from moemesh.serve.rpc.client import _generate_request
+from moemesh.serve.rpc.client_requests import generate_request
 from tests.serve.conftest import ENDLESS, LOCAL, post_and_keep_open
 from tests.support import fresh_environment, load_tiny, two_processes, wait_until
 
@@ -53,7 +53,7 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(engine, server, m
         with post_and_keep_open(server, {"prompt": [5] * 99, "n": 20, "stream": "stream" in protocol, **ENDLESS}):
             assert has_arrived.wait(30)
     else:
-        request = _generate_request([[5] * 99], n=20, **ENDLESS)
+        request = generate_request([[5] * 99], ENDLESS | {"n": 20}, "")
         with moemesh.Client(server.grpc_address) as client:
             with client._calling("GenerateStream" if "stream" in protocol else "Generate", request, None):
                 assert has_arrived.wait(30)
