@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import moemesh
-from moemesh.cli import measuring, serving, talking
+from moemesh.cli import chat, diagnostics
+from moemesh.cli import serve as serve_command
 from moemesh.cli.flags import ALIASES, LOAD_FLAGS, SAMPLING_FLAGS, SERVE_FLAGS, report
 from moemesh.defaults import CHECK_STAGES, CHECKPOINT_FORMATS
 from moemesh.errors import MoemeshError
@@ -63,34 +64,34 @@ def _parser() -> argparse.ArgumentParser:
         command.add_flags("model and mesh", flags)
         return command
 
-    generate = add_command("generate", talking.generate, "Stream the answer to one prompt.")
+    generate = add_command("generate", chat.generate, "Stream the answer to one prompt.")
     generate.add_argument("prompt", help="the text, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text; apply no chat template")
-    for command in (generate, add_command("chat", talking.chat, "Hold a conversation in the terminal.")):
+    for command in (generate, add_command("chat", chat.chat, "Hold a conversation in the terminal.")):
         command.add_argument("--system", metavar="TEXT", help="a system message")
         command.add_flags("sampling", SAMPLING_FLAGS)
 
-    serve = add_command("serve", serving.serve, "Serve a model over gRPC and OpenAI's HTTP API.")
+    serve = add_command("serve", serve_command.serve, "Serve a model over gRPC and OpenAI's HTTP API.")
     serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     serve.add_flags("server", SERVE_FLAGS)
 
-    bench = add_command("bench", measuring.bench, "Measure prefill and decode speed on random prompts.")
+    bench = add_command("bench", diagnostics.bench, "Measure prefill and decode speed on random prompts.")
     bench.add_argument("--batch", type=int, nargs="+", default=[1, 16], metavar="N", help="default: 1 16")
     bench.add_argument("--prompt-tokens", type=int, default=128, metavar="N", help="default: 128")
     bench.add_argument("--new-tokens", type=int, default=32, metavar="N", help="default: 32")
     bench.add_argument("--runs", type=int, default=3, metavar="N", help="the median is shown (default: 3)")
 
     summary = "Say whether a model fits some GPUs, from its config."
-    plan = add_command("plan", measuring.plan, summary, measuring.PLAN_FLAGS)
+    plan = add_command("plan", diagnostics.plan, summary, measuring.PLAN_FLAGS)
     plan.add_argument("model", help="a hub id, a folder, a URL or a config file")
 
     flags = {name: LOAD_FLAGS[name] for name in ("devices", "kernels")}
-    selftest = add_command("selftest", measuring.selftest, "Check and time each kernel on these devices.", flags)
+    selftest = add_command("selftest", diagnostics.selftest, "Check and time each kernel on these devices.", flags)
     selftest.add_argument("--scale", type=int, metavar="N", help="of the inputs (default: 16, and 2 on CPU)")
     for command in (bench, plan, selftest):
         command.add_argument("--json", action="store_true", help="print JSON")
 
-    check = add_command("gpu-check", measuring.gpu_check, "Check and time moemesh on one GPU, and write a report.", {})
+    check = add_command("gpu-check", diagnostics.gpu_check, "Check and time moemesh on one GPU, and write a report.", {})
     check.add_argument("--stages", nargs="+", choices=CHECK_STAGES, default=CHECK_STAGES, help="default: all")
     check.add_argument("--layers", type=int, metavar="N", help="of the timed model (default: all 48)")
     check.add_argument("--out", default="gpu-check", metavar="FOLDER", help="for the report (default: gpu-check)")

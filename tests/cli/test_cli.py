@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from moemesh.cli import main, talking
+from moemesh.cli import chat, main
 from tests.support import run_python
 
 OPTIONS = {"max_tokens": 12, "temperature": 2, "seed": 1}
@@ -43,7 +43,7 @@ def test_chat_remembers_until_reset(run, engine):
 def test_reasoning_goes_to_standard_error(engine, capsys):
     think = engine.tokenizer.encode("<think>", markers=True, add_special_tokens=False)[0]
     options = OPTIONS | {"logit_bias": {think: 20}, "presence_penalty": 50}
-    reply = talking._print_reply(engine, [message("user", "Hi")], options)
+    reply = chat._print_reply(engine, [message("user", "Hi")], options)
     printed = capsys.readouterr()
     assert reply.reasoning and (printed.err, printed.out) == (reply.reasoning + "\n\n", reply.text + "\n")
 

@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 import moemesh
 from moemesh import checks
 from moemesh.convert.model_files import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
-from moemesh.serve.rpc import sglang_messages as messages
+from moemesh.serve.rpc import sglang_responses as messages
 from moemesh.serve.rpc.sglang_adapters import AdapterIds
 from moemesh.serve.rpc.sglang_loads import SECTIONS, Loads
 from moemesh.serve.service import GenerateInput, Service
