@@ -80,7 +80,7 @@ def option_facts():
 
 
 def flag_facts(parser=None):
-    parser = parser or cli._parser()
+    parser = parser or cli.build_parser()
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():

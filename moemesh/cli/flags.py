@@ -1,86 +1,71 @@
-"""The flags that stand for keyword arguments, and what the commands do with them alike."""
+"""Makes flags from the declarations of arguments, options and settings, and reads their values back."""
 
 import argparse
 import sys
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, get_origin
 
 import moemesh
-from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES
-
-ALIASES = {"redundant_experts": ["--ep-num-redundant-experts"]}  # SGLang's
-# Each flag is the keyword of the same name, with its argparse settings.
-LOAD_FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"help": f"a hub id, a folder or a URL (default: {DEFAULT_MODEL})"},
-    "revision": {"help": "a branch, tag or commit of a hub id (default: main)"},
-    "devices": {"type": int, "help": "use the first N devices; on CPU they are virtual (default: all)"},
-    "tp": {"type": int, "help": "devices that split attention and dense layers (default: 1)"},
-    "dtype": {"choices": DTYPES, "help": "default: bfloat16"},
-    "quantize": {"choices": ["int8"], "help": "quantise the experts as they are loaded"},
-    "speculate": {"type": int, "nargs": "?", "const": True, "help": "guess up to N tokens from earlier text (15)"},
-    "redundant_experts": {"type": int, "help": "spare slots in each layer, for replicas"},
-    "placement": {"metavar": "FILE", "help": "a saved placement, or a load record to plan one from"},
-    "enable_eplb": {"action": "store_true", "help": "rebalance experts automatically"},
-    "eplb_rebalance_num_iterations": {"type": int, "help": "steps between rebalances (default: 1000)"},
-    "eplb_rebalance_layers_per_chunk": {"type": int, "help": "layers that move between two steps (default: 1)"},
-    "eplb_min_rebalancing_utilization_threshold": {
-        "type": float,
-        "help": "skip it above this utilisation (default: 1)",
-    },
-    "lora_rank": {"type": int, "help": "room for adapters: the sum of their ranks (default: up to 64)"},
-    "max_context": {"type": int, "help": "most tokens in a prompt and its reply together"},
-    "cache_tokens": {"type": int, "help": "size of the KV cache"},
-    "max_batch_tokens": {"type": int, "help": "most tokens in one step of one data row"},
-    "max_sequences": {"type": int, "help": "most sequences running in one data row"},
-    "prefix_cache": {"action": argparse.BooleanOptionalAction, "help": "share the pages of common prefixes (default)"},
-    "tool_format": {"metavar": "NAME", "help": "how the model writes tool calls (default: from its chat template)"},
-    "random_weights": {"action": "store_true", "help": "build from config.json alone"},
-    "drop_page_cache": {"action": "store_true", "help": "drop the files from the page cache after loading"},
-    "kernels": {"help": "auto (default), xla, or another of the choices in docs/api.md"},
-    "exchange": {"choices": EXCHANGES, "help": "ragged sends only the rows in use, and needs GPUs (default: padded)"},
-    "coordinator": {"metavar": "HOST:PORT", "help": "on many hosts, the address of process 0"},
-    "num_processes": {"type": int},
-    "process_id": {"type": int},
-    "detect_cluster": {"action": "store_true", "help": "take those three from Slurm, Open MPI or Kubernetes"},
-}
-SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
-    "max_tokens": {"type": int, "help": "most new tokens"},
-    "min_tokens": {"type": int, "help": "new tokens before an end token may come"},
-    "temperature": {"type": float, "help": "0 is greedy"},
-    "top_p": {"type": float},
-    "top_k": {"type": int},
-    "min_p": {"type": float},
-    "seed": {"type": int},
-    "stop": {"action": "append", "metavar": "TEXT", "help": "a stop string; may be repeated"},
-    "ignore_eos": {"action": "store_true"},
-    "presence_penalty": {"type": float},
-    "frequency_penalty": {"type": float},
-    "repetition_penalty": {"type": float},
-    "json_schema": {"metavar": "JSON", "help": "a schema that the answer must follow"},
-    "json_mode": {"action": "store_true", "help": "the answer must be a JSON object"},
-    "regex": {"help": "a pattern that the answer must match"},
-    "grammar": {"metavar": "TEXT", "help": "a Lark or GBNF grammar that the answer must follow"},
-}
-SERVE_FLAGS: dict[str, dict[str, Any]] = {
-    "host": {"help": "the address to listen on (default: 127.0.0.1)"},
-    "port": {"type": int, "help": "for HTTP (default: 8000)"},
-    "grpc_port": {"type": int, "help": "default: 50051"},
-    "served_model_name": {"metavar": "NAME", "help": "default: MODEL"},
-    "api_key": {"metavar": "KEY", "help": "required of all calls but health checks (default: $MOEMESH_API_KEY)"},
-    "admin_key": {"metavar": "KEY", "help": "required of calls that change the model (default: $MOEMESH_ADMIN_KEY)"},
-    "tls_cert": {"metavar": "FILE", "help": "a PEM certificate chain, for both protocols"},
-    "tls_key": {"metavar": "FILE", "help": "its private key"},
-    "max_queue": {"type": int, "help": "most sequences in hand, running or waiting (default: 4096)"},
-    "drain_seconds": {"type": float, "help": "how long requests may go on after SIGTERM (default: 30)"},
-}
+from moemesh.declarations import Declaration, OneOf
+from moemesh.engine.arguments import ENGINE_ARGS
 
 
-def given(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name in flags if (value := getattr(arguments, name)) is not None}
+def flag_name(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, declarations: Iterable[Declaration]) -> None:
+    """Adds a flag for each declaration that asks for one. The default is left to the code that gets the keyword."""
+    group = parser.add_argument_group(title)
+    for declaration in declarations:
+        flag = declaration.flag
+        if flag is None:
+            continue
+        names = [flag_name(declaration.name)]
+        if flag.alias:
+            names.append(flag.alias)
+        help_text = declaration.plain_help.replace("%", "%%")
+        value_type = declaration.value_type
+
+        if value_type is bool and declaration.default:
+            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=help_text)
+        elif value_type is bool:
+            group.add_argument(*names, action="store_true", help=help_text)
+        elif value_type is int and flag.may_be_bare:
+            group.add_argument(*names, type=int, nargs="?", const=True, metavar="N", help=help_text)
+        elif value_type is int:
+            group.add_argument(*names, type=int, metavar="N", help=help_text)
+        elif value_type is float:
+            group.add_argument(*names, type=float, metavar="X", help=help_text)
+        elif get_origin(value_type) is tuple:
+            group.add_argument(*names, action="append", metavar=flag.metavar, help=f"{help_text}. May be repeated")
+        elif isinstance(declaration.check, OneOf):
+            group.add_argument(*names, choices=declaration.check.choices, help=help_text)
+        else:
+            group.add_argument(*names, metavar=flag.metavar, help=help_text)
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `load_engine` reads."""
+    add_flags(parser, "model and mesh", ENGINE_ARGS.values())
+
+
+def given_values(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Returns the values of these flags as keyword arguments, without those that have no value."""
+    values = vars(arguments)
+    return {name: values[name] for name in names if values[name] is not None}
+
+
+def given_keywords(arguments: argparse.Namespace, declared: Mapping[str, Declaration]) -> dict[str, Any]:
+    """Returns the values of the flags that `add_flags` made from these declarations."""
+    names = [name for name, declaration in declared.items() if declaration.flag]
+    return given_values(arguments, names)
 
 
 def load_engine(arguments: argparse.Namespace) -> "moemesh.Engine":
-    return moemesh.load(**given(arguments, LOAD_FLAGS))
+    return moemesh.load(**given_keywords(arguments, ENGINE_ARGS))
 
 
-def report(error: moemesh.MoemeshError) -> None:
+def print_error(error: moemesh.MoemeshError) -> None:
+    """Prints it on one line."""
     print("moemesh: error:", *str(error).split(), file=sys.stderr)

@@ -59,7 +59,9 @@ class EngineArgs:
 
     # The model and the mesh
     model: str | os.PathLike[str] = declare(DEFAULT_MODEL, "a [hub id, folder or URL](checkpoints.md)", flag=Flag())
-    revision: str | None = declare(None, "a branch, tag or commit of a hub id", default_help="`main`", flag=Flag())
+    revision: str | None = declare(
+        None, "a branch, tag or commit of a hub id", default_help="`main`", flag=Flag("NAME")
+    )
     devices: int | None = declare(
         None,
         "use the first N devices. On CPU they are virtual, and made if JAX has not started",

@@ -45,7 +45,7 @@ def test_every_moemesh_command_parses():
     for command in ALL_COMMANDS + in_jobs:
         words = shlex.split(re.sub(r"\$[A-Z_]+", "0", command))
         if "moemesh" in words:
-            cli._parser().parse_args(words[words.index("moemesh") + 1 :])
+            cli.build_parser().parse_args(words[words.index("moemesh") + 1 :])
 
 
 def test_every_script_exists_and_has_its_flags():

@@ -14,9 +14,10 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 import moemesh
 from moemesh import checks
 from moemesh.convert.model_files import DESCRIPTION_FILES, INDEX_FILE, MANIFEST_FILE
-from moemesh.serve.rpc import sglang_responses as messages
 from moemesh.serve.rpc.sglang_adapters import AdapterIds
 from moemesh.serve.rpc.sglang_loads import SECTIONS, Loads
+from moemesh.serve.rpc.sglang_requests import check_fields, first_scored, read_prompt, read_sampling
+from moemesh.serve.rpc.sglang_responses import ResponseWriter, write_input_logprobs
 from moemesh.serve.service import GenerateInput, Service
 from moemesh.text.structural_tags import tags_to_lark
 from moemesh.type_aliases import JsonObject
@@ -37,11 +38,11 @@ class SglangService:
         self._adapter_ids = AdapterIds(service.core)
 
     async def Generate(self, request: proto.GenerateRequest) -> AsyncIterator[proto.GenerateResponse]:
-        messages.check_fields(request)
-        prompt = messages.read_prompt(request)
+        check_fields(request)
+        prompt = read_prompt(request)
         options = await self._threads.run(self._read_options, request)
-        writer = messages.Responses(request)
-        first_scored = messages.first_scored(request)
+        writer = ResponseWriter(request)
+        scored_from = first_scored(request)
         asked = GenerateInput(
             [prompt],
             options,
@@ -51,23 +52,23 @@ class SglangService:
         )
 
         async with self._service.admit_generations(asked) as job:
-            if first_scored is not None:
-                writer.input_logprobs = await self._input_logprobs(prompt, first_scored, options)
+            if scored_from is not None:
+                writer.input_logprobs = await self._input_logprobs(prompt, scored_from, options)
             self._service.start(job)
 
             async for delta in job:
                 cached_tokens = job.requests[delta.index].cached_tokens or 0
                 may_be_large = request.return_logprob and delta.completion is not None
                 if may_be_large:
-                    responses = await self._threads.run(writer.to, delta, cached_tokens)
+                    responses = await self._threads.run(writer.write, delta, cached_tokens)
                 else:
-                    responses = writer.to(delta, cached_tokens)
+                    responses = writer.write(delta, cached_tokens)
                 for response in responses:
                     yield response
 
     async def Embed(self, request: proto.EmbedRequest) -> proto.EmbedResponse:
-        messages.check_fields(request)
-        prompt = messages.read_prompt(request)
+        check_fields(request)
+        prompt = read_prompt(request)
         (output,) = await self._service.embed([prompt], "mean", request_id=request.request_id)
         vector = output.result.tolist()
         return proto.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=len(output.tokens))
@@ -157,7 +158,7 @@ class SglangService:
             yield common.GetTokenizerChunk(data=archive[start:stop], sha256=digest)
 
     def _read_options(self, request: proto.GenerateRequest) -> JsonObject:
-        options = messages.read_sampling(request, self._core.facts.max_context)
+        options = read_sampling(request, self._core.facts.max_context)
         if request.lora_id:
             options["adapter"] = self._adapter_ids.name_of(request.lora_id)
         if request.sampling_params.HasField("structural_tag"):
@@ -169,7 +170,7 @@ class SglangService:
     async def _input_logprobs(self, prompt: list[int], start: int, options: JsonObject) -> proto.InputLogProbs:
         """Scores the prompt, and reports its tokens from `start` on."""
         (scored,) = await self._service.score([prompt], options["logprobs"], options.get("adapter"))
-        return await self._threads.run(messages.write_input_logprobs, prompt[start:], scored.logprobs[start:])
+        return await self._threads.run(write_input_logprobs, prompt[start:], scored.logprobs[start:])
 
 
 def _zip_tokenizer(folder: Path) -> bytes:
