@@ -57,7 +57,8 @@ USER_PROGRAM = """
         assert_type(engine.generate(np.zeros((2, 3))), Any)
         assert_type(moemesh.generate(jnp.arange(3)), Any)
         assert_type(client.chat([messages], n=2), Any)
-        engine.generate(["a", [5, 6]], **untyped)
+        assert_type(moemesh.generate(["a", [5, 6]]), Any)
+        assert_type(engine.generate(["a", "b"], **untyped), Any)
 
         moemesh.load(max_contxt=8)  # refused: call-arg
         moemesh.load(tp="2")  # refused: arg-type

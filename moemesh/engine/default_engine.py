@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack, overload
 
 from moemesh import checks
@@ -12,7 +11,7 @@ from moemesh.engine.arguments import LOAD_DEFAULTS
 from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.loading.load import load
 from moemesh.engine.requests.options import OPTIONS, UNSET_OPTIONS
-from moemesh.engine.requests.prompts import ManyPrompts, OnePrompt, Prompt
+from moemesh.engine.requests.prompts import ManyPrompts, OnePrompt
 from moemesh.engine.results import Completion
 from moemesh.keywords import LoadAndSamplingKeywords, SingleLoadAndSamplingKeywords
 
@@ -36,14 +35,10 @@ def generate(
 def generate(
     prompts: ManyPrompts, model: ModelSource = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
 ) -> list[Completion]: ...
-@overload
-def generate(
-    prompts: Prompt | Sequence[Prompt], model: ModelSource = DEFAULT_MODEL, **options: Unpack[LoadAndSamplingKeywords]
-) -> Any: ...
+@overload  # with `n`, an array, or a list that mixes text and token ids
+def generate(prompts: Any, model: ModelSource = DEFAULT_MODEL, **options: Unpack[LoadAndSamplingKeywords]) -> Any: ...
 @shows_keywords(LOAD_DEFAULTS | UNSET_OPTIONS)
-def generate(
-    prompts: Prompt | Sequence[Prompt], model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any
-) -> object:
+def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> object:
     """`load(model).generate(prompts, **options)`. The arguments of `load` can be among the options."""
     checks.known_names("option", options, [*OPTIONS, *LOAD_DEFAULTS])
 
