@@ -7,13 +7,22 @@ from tqdm.auto import tqdm
 
 
 def bar_class(show: bool | None) -> type[tqdm]:
-    """`show=None` draws bars only where a person is likely to be watching."""
+    """A `tqdm` class whose bars are drawn if `show`, or with None if a person is likely to be watching."""
     if show is None:
-        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        show = _is_interactive()
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **style: Any) -> None:
             style.pop("name", None)  # the hub client adds this for its own subclass
-            super().__init__(*args, **{**style, "disable": not show, "leave": False})
+            style["disable"] = not show
+            style["leave"] = False
+            super().__init__(*args, **style)
 
     return Bar
+
+
+def _is_interactive() -> bool:
+    """Whether this runs in a notebook, or writes to a terminal."""
+    if "ipykernel" in sys.modules:
+        return True
+    return sys.stderr is not None and sys.stderr.isatty()

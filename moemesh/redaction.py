@@ -10,27 +10,30 @@ _FORMATTER = logging.Formatter()
 
 
 def without_secrets(text: str) -> str:
-    """Each URL in the text loses its user, its password and its query."""
+    """Returns the text with the user, the password and the query removed from each URL."""
 
     def public_part(match: re.Match[str]) -> str:
-        address = _USER.sub("", match[2])
+        separator, address = match.groups()
+        address = _USER.sub("", address)
         path, _, query = address.partition("?")
         is_query = "=" in query or query[:1].isalnum()  # a regular expression has question marks too
-        return match[1] + (path if is_query else address)
+        return separator + (path if is_query else address)
 
     return _AFTER_SCHEME.sub(public_part, text)
 
 
 def redact_logs(*loggers: str) -> None:
-    """For the loggers of HTTP clients, which print each URL whole."""
+    """Removes secrets from all that these loggers write. Those of HTTP clients print each URL whole."""
     for name in loggers:
         logging.getLogger(name).addFilter(_redact)
 
 
 def _redact(record: logging.LogRecord) -> bool:
+    """A logging filter that keeps every record, and rewrites its message and its traceback."""
     record.msg = without_secrets(record.getMessage())
     record.args = ()
     if record.exc_info:
-        record.exc_text = without_secrets(_FORMATTER.formatException(record.exc_info))
+        traceback = _FORMATTER.formatException(record.exc_info)
+        record.exc_text = without_secrets(traceback)
         record.exc_info = None
     return True

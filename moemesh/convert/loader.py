@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +13,9 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from moemesh.convert.matching import Binding
-from moemesh.convert.shards import Reader, group_reads, plan_reads, run_reads
+from moemesh.convert.shards import Read, Reader, group_reads, plan_reads, run_reads
 from moemesh.model.decoder import Decoder
-from moemesh.model.weights import Buffer, PlacementTable
+from moemesh.model.weights import Buffer, PlacementTable, Weight
 from moemesh.progress import bar_class
 from moemesh.sharding.mesh import MeshShape, put
 from moemesh.sharding.placement import EMPTY, Placement, replica_lookup
@@ -24,17 +23,18 @@ from moemesh.sharding.placement import EMPTY, Placement, replica_lookup
 WINDOW_BYTES = 2**30  # reading runs ahead of the devices by this much, plus the shards in hand
 ALIGNMENT = 64  # at which a CPU device adopts NumPy's memory without a copy
 
-type Holders = dict[tuple[int, ...], list[Any]]  # the devices that hold each shard, by its number along each axis
+type ShardIndex = tuple[int, ...]  # a shard's number along each axis
+type ShardDevices = dict[ShardIndex, list[jax.Device]]  # the devices that hold each shard
 
 
 @dataclass(frozen=True)
 class Shards:
-    """Shards of one weight, in host memory."""
+    """Some shards of one weight, in host memory."""
 
     binding: Binding
-    holders: Holders
-    arrays: list[np.ndarray]
-    reads: list[Future[int]]  # that fill them
+    devices: ShardDevices
+    arrays: list[np.ndarray]  # one for each shard in `devices`
+    reads: list[Future[int]]  # that fill the arrays; each gives the number of bytes that it read
 
     @property
     def nbytes(self) -> int:
@@ -43,9 +43,13 @@ class Shards:
 
 def held_experts(mesh: Mesh, placement: Placement) -> list[set[int]]:
     """For each MoE layer, the experts on this process's devices."""
-    table = placement.physical_to_logical
-    is_own = [device in mesh.local_devices for device in mesh.devices.flat]
-    return [set(row.reshape(mesh.size, -1)[is_own].ravel().tolist()) - {EMPTY} for row in table]
+    is_local = [device in mesh.local_devices for device in mesh.devices.flat]
+    held = []
+    for layer in placement.physical_to_logical:
+        by_device = layer.reshape(mesh.size, -1)  # [devices, slots on each]
+        local_experts = by_device[is_local].ravel().tolist()
+        held.append(set(local_experts) - {EMPTY})
+    return held
 
 
 def load_weights(
@@ -57,19 +61,19 @@ def load_weights(
     progress: bool | None = None,
 ) -> list[int]:
     """Replaces the model's abstract arrays. Returns the bytes of routed experts read here for each device."""
-    shape = model.target.mesh
     expert_bytes = dict.fromkeys(mesh.devices.flat, 0)
-    buffers = [binding.weight.buffer for binding in bindings]
-    total = sum(buffer.shard_bytes(shape) * sum(map(len, _jobs_of(buffer, mesh, shape))) for buffer in buffers)
 
-    def counted() -> Iterator[Shards]:
-        for shards in read_shards(model, bindings, reader, mesh, placement, on_read=bar.update):
-            for first, *_ in shards.holders.values() if shards.binding.experts else ():
-                expert_bytes[first] += sum(read.result() for read in shards.reads)
+    def counting_expert_bytes(all_shards: Iterable[Shards]) -> Iterator[Shards]:
+        for shards in all_shards:
+            if shards.binding.experts:
+                for devices in shards.devices.values():
+                    expert_bytes[devices[0]] += sum(read.result() for read in shards.reads)
             yield shards
 
+    total = sum(_local_bytes(binding.weight.buffer, mesh, model.target.mesh) for binding in bindings)
     with bar_class(progress)(desc="Loading weights", total=total, unit="B", unit_scale=True) as bar:
-        place_shards(model, counted(), mesh)
+        all_shards = read_shards(model, bindings, reader, mesh, placement, on_read=bar.update)
+        place_shards(model, counting_expert_bytes(all_shards), mesh)
     set_placement(model, mesh, placement)
     return list(expert_bytes.values())
 
@@ -82,78 +86,109 @@ def read_shards(
     placement: Placement,
     *,
     only: Set[str] | None = None,
-    on_read: Callable[[float], object] = float,
+    on_read: Callable[[float], object] | None = None,
 ) -> Iterator[Shards]:
-    """This process's shards, weight by weight. With `only`, all other tensors keep the values that they have."""
+    """Reads this process's shards, weight by weight, in threads that run ahead of the caller.
+
+    Args:
+        only: the tensors to read. All others keep the values that they have on the devices.
+        on_read: is told how many more bytes of shards are filled.
+    """
     shape = model.target.mesh
-    window = deque[Shards]()
+    pool = ThreadPoolExecutor(reader.concurrency)
 
-    def start(binding: Binding, holders: Holders, is_whole: bool) -> Shards:
+    def start_reading(binding: Binding, devices: ShardDevices, is_replaced_whole: bool) -> Shards:
         buffer = binding.weight.buffer
-        arrays = [_aligned_zeros(buffer.shard_shape(shape), buffer.dtype) for _ in holders]
-        if not is_whole:
-            present = {shard.device: shard.data for shard in binding.weight.get_value().addressable_shards}
-            for array, devices in zip(arrays, holders.values(), strict=True):
-                array[...] = present[devices[0]]
-        reads = (plan_reads(binding, i, array, shape, placement) for i, array in zip(holders, arrays, strict=True))
-        groups = group_reads(read for read in itertools.chain(*reads) if only is None or read.name in only)
-        return Shards(binding, holders, arrays, [pool.submit(run_reads, reader, group) for group in groups])
+        arrays = [_aligned_zeros(buffer.shard_shape(shape), buffer.dtype) for _ in devices]
+        if not is_replaced_whole:
+            _copy_from_devices(binding.weight, devices, arrays)
 
-    def finish(shards: Shards) -> Shards:
+        reads: list[Read] = []
+        for index, array in zip(devices, arrays, strict=True):
+            reads += plan_reads(binding, index, array, shape, placement)
+        if only is not None:
+            reads = [read for read in reads if read.name in only]
+        futures = [pool.submit(run_reads, reader, group) for group in group_reads(reads)]
+        return Shards(binding, devices, arrays, futures)
+
+    def wait_for(shards: Shards) -> Shards:
         for read in shards.reads:
             read.result()
-            on_read(shards.nbytes / len(shards.reads))
+            if on_read is not None:
+                on_read(shards.nbytes / len(shards.reads))
         return shards
 
-    pool = ThreadPoolExecutor(reader.concurrency)
+    in_flight = deque[Shards]()
     try:
         for binding in bindings:
-            is_whole = only is None or all(name in only for name in binding.names())
-            for holders in _jobs_of(binding.weight.buffer, mesh, shape):
-                while sum(shards.nbytes for shards in window) > WINDOW_BYTES:
-                    yield finish(window.popleft())
-                window.append(start(binding, holders, is_whole))
-        while window:
-            yield finish(window.popleft())
+            is_replaced_whole = only is None or all(name in only for name in binding.names())
+            for devices in _shard_groups(binding.weight.buffer, mesh, shape):
+                while sum(shards.nbytes for shards in in_flight) > WINDOW_BYTES:
+                    yield wait_for(in_flight.popleft())
+                in_flight.append(start_reading(binding, devices, is_replaced_whole))
+        while in_flight:
+            yield wait_for(in_flight.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def place_shards(model: Decoder, read: Iterable[Shards], mesh: Mesh) -> None:
-    """Each weight lets go of its old array first, so the devices never hold both."""
-    for _, group in itertools.groupby(read, key=lambda shards: id(shards.binding)):
+def place_shards(model: Decoder, all_shards: Iterable[Shards], mesh: Mesh) -> None:
+    """Puts shards on their devices. Each weight lets go of its old array first, so the devices never hold both."""
+    for _, shards_of_weight in itertools.groupby(all_shards, key=lambda shards: id(shards.binding)):
         placed: list[jax.Array] = []
-        for shards in group:
+        for shards in shards_of_weight:
             weight = shards.binding.weight
             weight.set_value(weight.buffer.abstract(model.target.mesh))
-            for array, devices in zip(shards.arrays, shards.holders.values(), strict=True):
+            for array, devices in zip(shards.arrays, shards.devices.values(), strict=True):
                 placed += jax.block_until_ready([jax.device_put(array, device) for device in devices])
+
         sharding = NamedSharding(mesh, weight.buffer.spec)
         weight.set_value(jax.make_array_from_single_device_arrays(weight.shape, sharding, placed))
 
 
 def set_placement(model: Decoder, mesh: Mesh, placement: Placement) -> None:
     """Tells the routers where the experts are."""
-    tables = [table for _, table in nnx.iter_graph(model) if isinstance(table, PlacementTable)]
-    if tables:
-        lookup = replica_lookup(placement, model.moe_shape[1])
-        for table in tables:
-            table.set_value(put(lookup[table.index], NamedSharding(mesh, table.buffer.spec)))
+    tables = [node for _, node in nnx.iter_graph(model) if isinstance(node, PlacementTable)]
+    if not tables:
+        return
+    _, experts = model.moe_shape
+    lookup = replica_lookup(placement, experts)
+    for table in tables:
+        sharding = NamedSharding(mesh, table.buffer.spec)
+        table.set_value(put(lookup[table.index], sharding))
 
 
-def _jobs_of(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> list[Holders]:
-    """This process's shards. Those that differ only in their columns come from the same rows, so go together."""
-    jobs: dict[tuple[int, ...], Holders] = defaultdict(lambda: defaultdict(list))
-    sizes = buffer.shard_shape(shape)
-    holdings = NamedSharding(mesh, buffer.spec).addressable_devices_indices_map(buffer.abstract(shape).shape)
-    for device, slices in holdings.items():
+def _shard_groups(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> list[ShardDevices]:
+    """This process's shards. Those that differ only in their columns come from the same rows, so are one group."""
+    shard_shape = buffer.shard_shape(shape)
+    sharding = NamedSharding(mesh, buffer.spec)
+    slices_of_device = sharding.addressable_devices_indices_map(buffer.abstract(shape).shape)
+
+    groups: dict[tuple[int, ...], ShardDevices] = defaultdict(lambda: defaultdict(list))
+    for device, slices in slices_of_device.items():
         assert slices is not None
-        index = tuple((part.start or 0) // size for part, size in zip(slices, sizes, strict=True))
-        jobs[index[:2]][index].append(device)
-    return list(jobs.values())
+        starts = [0 if part.start is None else part.start for part in slices]
+        index = tuple(start // size for start, size in zip(starts, shard_shape, strict=True))
+        layers_and_rows = index[:2]  # for experts, the layers and the slots
+        groups[layers_and_rows][index].append(device)
+    return list(groups.values())
+
+
+def _local_bytes(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> int:
+    """The size of the different shards that this process holds."""
+    shards = sum(len(group) for group in _shard_groups(buffer, mesh, shape))
+    return shards * buffer.shard_bytes(shape)
+
+
+def _copy_from_devices(weight: Weight, devices: ShardDevices, arrays: list[np.ndarray]) -> None:
+    """Fills the arrays with the shards' present values, of which an update then replaces only some."""
+    on_device = {shard.device: shard.data for shard in weight.get_value().addressable_shards}
+    for array, holders in zip(arrays, devices.values(), strict=True):
+        array[...] = on_device[holders[0]]
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.zeros(size + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

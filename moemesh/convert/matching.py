@@ -12,7 +12,7 @@ from moemesh.convert.safetensors import DTYPES, Tensor
 from moemesh.convert.values import FLOATS
 from moemesh.errors import CheckpointError
 from moemesh.model.decoder import Decoder
-from moemesh.model.matrix import Matrix, matrices_of
+from moemesh.model.matrix import Matrix, first_tensor_names, matrices_of
 from moemesh.model.weights import Source, Weight
 
 PROBLEMS_SHOWN = 6
@@ -24,60 +24,86 @@ class Binding:
 
     weight: Weight
     source: Source
-    experts: int | None  # None for a weight that is not a routed expert's
+    experts: int | None  # how many a layer has; None for a weight that is not a routed expert's
 
     @property
     def is_fused(self) -> bool:
-        return self.experts is not None and "{expert}" not in self.source.name
+        """Whether one tensor holds all of a layer's experts."""
+        return self.experts is not None and not self.source.is_per_expert
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
-        """The shape in the checkpoint, before it is split, for one layer and one expert."""
-        shape = tuple(axis.size for axis in self.weight.buffer.axes[1 if self.experts is None else 2 :])
-        return (shape[0], derive.columns) if (derive := self.weight.origin.derive) else shape
+        """The shape of the values for one layer and one expert, before they are split over devices."""
+        stacking_axes = 1 if self.experts is None else 2  # the layers, and for experts the slots
+        shape = tuple(axis.size for axis in self.weight.buffer.axes[stacking_axes:])
+        derive = self.weight.origin.derive
+        return shape if derive is None else (shape[0], derive.columns)
 
     @property
     def tensor_shape(self) -> tuple[int, ...]:
+        """The shape that each of its tensors must have in the checkpoint."""
         if self.source.shape:
             return self.source.shape
-        repeats = zip(self.matrix_shape, (*self.weight.origin.repeats, 1), strict=False)
-        rows, *rest = (-(-size // times) for size, times in repeats)
-        shape = (rows * self.source.parts, *rest)
-        return (self.experts, *shape) if self.experts and self.is_fused else shape
+
+        shape = list(self.matrix_shape)
+        for axis, repeats in enumerate(self.weight.origin.repeats[: len(shape)]):
+            shape[axis] = -(-shape[axis] // repeats)
+        shape[0] *= self.source.parts
+        if self.experts and self.is_fused:
+            shape.insert(0, self.experts)
+        return tuple(shape)
 
     @property
     def is_float(self) -> bool:
+        """Whether its tensors may be of any float type."""
         return self.weight.origin.dtype in FLOATS
 
-    def places(self) -> Iterator[tuple[str, tuple[int, int]]]:
-        """Each tensor's name, with its entry in the stack and its expert if it has one of its own."""
-        experts = range(1 if self.experts is None or self.is_fused else self.experts)
-        for entry, layer in enumerate(self.weight.origin.layers):
-            yield from ((self.name(layer, expert), (entry, expert)) for expert in experts)
-
     def name(self, layer: int, expert: int = 0) -> str:
+        """The name of the tensor that holds one layer and expert."""
         return self.source.name.format(layer=layer, expert=expert)
 
     def names(self, held: Sequence[Iterable[int]] | None = None) -> Iterator[str]:
-        """Of all its tensors, or only those that hold the experts in `held`, which has a list for each layer."""
+        """Names all its tensors, or only those for the experts in `held`, which has a list for each MoE layer."""
         for entry, layer in enumerate(self.weight.origin.layers):
             if self.experts is None or self.is_fused:
                 yield self.name(layer)
-            else:
-                yield from (
-                    self.name(layer, expert) for expert in (range(self.experts) if held is None else held[entry])
-                )
+                continue
+            experts = range(self.experts) if held is None else held[entry]
+            for expert in experts:
+                yield self.name(layer, expert)
+
+    def places(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Names each tensor, with its entry in the stack of layers and its expert, or 0 if it is not one expert's."""
+        tensors_per_layer = 1 if self.experts is None or self.is_fused else self.experts
+        for entry, layer in enumerate(self.weight.origin.layers):
+            for expert in range(tensors_per_layer):
+                yield self.name(layer, expert), (entry, expert)
+
+    def fits(self, tensor: Tensor | None) -> bool:
+        """Whether a tensor is known to have the right shape. That of a file that is not open is None."""
+        return tensor is not None and tensor.shape == self.tensor_shape
+
+
+def possible_bindings(model: Decoder) -> Iterator[list[Binding]]:
+    """For each weight, a binding to each of its spellings, with the usual one first."""
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, Weight):
+            is_routed = node.buffer.axes[1].name == "slots"
+            experts = model.moe_shape[1] if is_routed else None
+            yield [Binding(node, source, experts) for source in node.origin.sources]
 
 
 def bind_weights(model: Decoder, tensors: Mapping[str, Tensor | None] | None = None) -> list[Binding]:
     """Gives each weight the first of its spellings that fits the tensors, or else its usual one."""
 
-    def fit(option: Binding) -> int:
-        if not tensors or (name := next(option.names())) not in tensors:
+    def score(binding: Binding) -> int:
+        """2 if its first tensor is there in the right shape, 1 if it is there at all, and otherwise 0."""
+        name = next(binding.names())
+        if tensors is None or name not in tensors:
             return 0
-        return 1 + (getattr(tensors[name], "shape", None) == option.tensor_shape)
+        return 2 if binding.fits(tensors[name]) else 1
 
-    return [max(spellings, key=fit) for spellings in _spellings_of_each_weight(model)]
+    return [max(options, key=score) for options in possible_bindings(model)]
 
 
 def needed_tensors(model: Decoder, listed: Container[str], held: Sequence[Iterable[int]]) -> list[str]:
@@ -86,10 +112,10 @@ def needed_tensors(model: Decoder, listed: Container[str], held: Sequence[Iterab
     This needs only the checkpoint's names, so it can say which files to open. Binding needs their headers too.
     """
     names: list[str] = []
-    for spellings in _spellings_of_each_weight(model):
-        found = [spelling for spelling in spellings if next(spelling.names()) in listed]
-        spelling = found[0] if found else spellings[0]
-        names.extend(spelling.names(held))
+    for options in possible_bindings(model):
+        found = [binding for binding in options if next(binding.names()) in listed]
+        binding = found[0] if found else options[0]
+        names.extend(binding.names(held))
     return names
 
 
@@ -99,13 +125,52 @@ def is_quantized_as_stored(model: Decoder, tensors: Mapping[str, Tensor | None])
         return True
     stored = replace(model.target.quantization, tensors=tensors)
     for matrix in matrices_of(model):
-        first_layer = matrix.weight.origin.layers[0]
-        names = [source.name.format(layer=first_layer, expert=0) for source in matrix.sources]
-        scale_type = stored.scale_type(names, by_default=True)
-        built_type = _type_of_stored_scales(matrix)
-        if scale_type != built_type:
+        names = first_tensor_names(matrix.sources, matrix.weight.origin.layers)
+        if stored.scale_type(names, by_default=True) != _type_of_stored_scales(matrix):
             return False
     return True
+
+
+def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
+    """The tensors of a checkpoint for these weights, as its publisher would write them."""
+    tensors: dict[str, Tensor] = {}
+    for binding in bindings:
+        tensor = Tensor(binding.weight.origin.dtype, binding.tensor_shape)
+        tensors |= dict.fromkeys(binding.names(), tensor)
+    return tensors
+
+
+def check_tensors(
+    bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...], *, is_partial: bool = False
+) -> None:
+    """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped.
+
+    Args:
+        tensors: None stands for one whose file is not open. The host that reads it checks it.
+        skipped: the patterns of tensors that may go unused.
+        is_partial: whether tensors may be missing, as in an update.
+    """
+    expected = expected_tensors(bindings)
+    problems = []
+    for name, wanted in expected.items():
+        if name in tensors:
+            problem = _mismatch(tensors[name], wanted)
+            if problem is not None:
+                problems.append(f"{name} {problem}")
+        elif not is_partial:
+            problems.append(f"{name} is missing")
+
+    skipped_pattern = re.compile("|".join(fnmatch.translate(pattern) for pattern in skipped))
+    for name in tensors:
+        if name not in expected and not skipped_pattern.match(name):
+            problems.append(f"{name} is not part of this model")
+
+    if problems:
+        summary = "the update does not fit the model" if is_partial else "the checkpoint does not match its config.json"
+        shown = problems[:PROBLEMS_SHOWN]
+        if len(problems) > len(shown):
+            shown.append(f"and {len(problems) - PROBLEMS_SHOWN} more")
+        raise CheckpointError(f"{summary}: {'; '.join(shown)}")
 
 
 def _type_of_stored_scales(matrix: Matrix) -> np.dtype | None:
@@ -115,47 +180,16 @@ def _type_of_stored_scales(matrix: Matrix) -> np.dtype | None:
     return matrix.scales.origin.dtype
 
 
-def _spellings_of_each_weight(model: Decoder) -> Iterator[list[Binding]]:
-    for _, weight in nnx.iter_graph(model):
-        if isinstance(weight, Weight):
-            is_routed = weight.buffer.axes[1].name == "slots"
-            experts = model.moe_shape[1] if is_routed else None
-            yield [Binding(weight, source, experts) for source in weight.origin.sources]
+def _mismatch(tensor: Tensor | None, wanted: Tensor) -> str | None:
+    """Says what is wrong with a tensor's shape or type, if anything is known to be."""
+    if tensor is None:
+        return None
+    if tensor.shape != wanted.shape:
+        return f"has shape {list(tensor.shape)}, not {list(wanted.shape)}"
+    if tensor.dtype == wanted.dtype:
+        return None
 
-
-def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
-    """The tensors of a checkpoint for these weights, as its publisher would write them."""
-    tensors: dict[str, Tensor] = {}
-    for binding in bindings:
-        tensors |= dict.fromkeys(binding.names(), Tensor(binding.weight.origin.dtype, binding.tensor_shape))
-    return tensors
-
-
-def check_tensors(
-    bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...], *, is_partial: bool = False
-) -> None:
-    """Reports together every tensor that is missing, of the wrong kind, or neither used nor skipped.
-
-    A tensor whose file is not open is None: the host that reads it checks it.
-    """
-    expected = expected_tensors(bindings)
-    expected = {name: want for name, want in expected.items() if name in tensors} if is_partial else expected
-    problems = {name: problem for name, want in expected.items() if (problem := _problem_with(tensors, name, want))}
-    is_skipped = re.compile("|".join(map(fnmatch.translate, skipped))).match
-    problems |= {name: "is not part of this model" for name in tensors if name not in expected and not is_skipped(name)}
-    if problems:
-        shown = [f"{name} {problem}" for name, problem in list(problems.items())[:PROBLEMS_SHOWN]]
-        more = f"; and {len(problems) - len(shown)} more" if len(problems) > len(shown) else ""
-        misfit = "the update does not fit the model" if is_partial else "the checkpoint does not match its config.json"
-        raise CheckpointError(f"{misfit}: {'; '.join(shown)}{more}")
-
-
-def _problem_with(tensors: Mapping[str, Tensor | None], name: str, want: Tensor) -> str | None:
-    if (tensor := tensors.get(name)) is None:
-        return None if name in tensors else "is missing"
-    if tensor.shape != want.shape:
-        return f"has shape {list(tensor.shape)}, not {list(want.shape)}"
-    is_scale_as_exponent = tensor.dtype == DTYPES["F8_E8M0"] and want.dtype in FLOATS
-    if tensor.dtype != want.dtype and not ({tensor.dtype, want.dtype} <= FLOATS or is_scale_as_exponent):
-        return f"has type {tensor.dtype}, not {want.dtype}"
-    return None
+    # A float may be stored as any other, and a scale also as its exponent alone.
+    if wanted.dtype in FLOATS and (tensor.dtype in FLOATS or tensor.dtype == DTYPES["F8_E8M0"]):
+        return None
+    return f"has type {tensor.dtype}, not {wanted.dtype}"

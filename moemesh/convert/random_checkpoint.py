@@ -18,11 +18,13 @@ from moemesh.sharding.mesh import ALL_DEVICES, put
 from moemesh.sharding.placement import EMPTY, Placement
 
 # Drawing billions of numbers would take minutes, so each tensor is a window on one cycle of them.
-CYCLE = 1_000_003  # a prime, so that rows of any width do not repeat
-SPREAD = 0.02
+CYCLE = 1_000_003  # its length: a prime, so that rows of any width do not repeat
+SPREAD = 0.02  # the standard deviation of random floats
 
 
 class RandomCheckpoint:
+    """A `Reader` of the tensors that these bindings name."""
+
     concurrency = 8
 
     def __init__(self, bindings: list[Binding]) -> None:
@@ -30,62 +32,64 @@ class RandomCheckpoint:
         noise = SPREAD * random.standard_normal(CYCLE, np.float32)
 
         @cache
-        def cycle(dtype: np.dtype, fill: float | None) -> np.ndarray:
+        def cycle_for(dtype: np.dtype, fill: float | None) -> np.ndarray:
             if fill is not None:
                 return np.full(CYCLE, fill, dtype)
-            is_packed = dtype.kind in "iu"
-            return np.frombuffer(random.bytes(CYCLE * dtype.itemsize), dtype) if is_packed else noise.astype(dtype)
+            if dtype.kind in "iu":  # packed codes, for which any bits will do
+                return np.frombuffer(random.bytes(CYCLE * dtype.itemsize), dtype)
+            return noise.astype(dtype)
 
-        self._cycles: dict[str, np.ndarray] = {}
+        self._cycles: dict[str, np.ndarray] = {}  # for each tensor
         for binding in bindings:
             origin = binding.weight.origin
-            self._cycles |= dict.fromkeys(binding.names(), cycle(origin.dtype, origin.fill))
+            cycle = cycle_for(origin.dtype, origin.fill)
+            self._cycles |= dict.fromkeys(binding.names(), cycle)
 
     def dtype(self, name: str) -> np.dtype:
         return self._cycles[name].dtype
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
-        flat = into.reshape(-1)
-        at = _place_in_cycle(name, start)
-        while flat.size:
-            window = self._cycles[name][at : at + flat.size]
-            flat[: window.size] = window
-            flat = flat[window.size :]
-            at = 0
+        unfilled = into.reshape(-1)
+        position = _position_in_cycle(name, start)
+        while unfilled.size:
+            window = self._cycles[name][position : position + unfilled.size]
+            unfilled[: window.size] = window
+            unfilled = unfilled[window.size :]
+            position = 0
 
     def experts_on_devices(self, binding: Binding, mesh: Mesh, placement: Placement) -> Array:
-        """The same values that reading would give, made where they belong: [layers, slots, out, in]."""
+        """Makes on the devices the same values that reading would give: [layers, slots, out, in]."""
         buffer = binding.weight.buffer
-        size = math.prod(binding.matrix_shape)
-
-        def start_of(layer: int, expert: int) -> int:
-            matrix = (expert if binding.is_fused else 0) * binding.source.parts + binding.source.part
-            return EMPTY if expert == EMPTY else _place_in_cycle(binding.name(layer, expert), matrix * size)
+        matrix_size = math.prod(binding.matrix_shape)
 
         def fill(cycle: Array, starts: Array) -> Array:
-            def fill_layer(own: Array) -> Array:  # [slots] -> [slots, out, in]
-                places = own[:, None, None] + lax.iota(jnp.int32, size).reshape(binding.matrix_shape)
-                values = cycle.at[lax.rem(places, jnp.int32(CYCLE))].get(mode="clip", wrap_negative_indices=False)
-                return jnp.where(own[:, None, None] == EMPTY, jnp.zeros((), cycle.dtype), values)
+            def fill_layer(slot_starts: Array) -> Array:  # [slots] -> [slots, out, in]
+                positions = slot_starts[:, None, None] + lax.iota(jnp.int32, matrix_size).reshape(binding.matrix_shape)
+                positions = lax.rem(positions, jnp.int32(CYCLE))
+                values = cycle.at[positions].get(mode="clip", wrap_negative_indices=False)
+                is_empty = slot_starts[:, None, None] == EMPTY
+                return jnp.where(is_empty, jnp.zeros((), cycle.dtype), values)
 
             return lax.map(fill_layer, starts)
 
-        layers = zip(binding.weight.origin.layers, placement.physical_to_logical.tolist(), strict=True)
-        starts = np.array([[start_of(layer, expert) for expert in experts] for layer, experts in layers], np.int32)
         cycle = self._cycles[next(binding.names())]
-        is_bits = buffer.dtype == np.uint8  # as float8 is kept
-        cycle = cycle.view(np.uint8) if is_bits else cycle.astype(buffer.dtype)
+        is_kept_as_bits = buffer.dtype == np.uint8  # as float8 is
+        cycle = cycle.view(np.uint8) if is_kept_as_bits else cycle.astype(buffer.dtype)
+        starts = _starts_of_slots(binding, placement)  # [layers, slots]
+
         by_slot = P(None, ALL_DEVICES)
         sharded = jax.shard_map(fill, mesh=mesh, in_specs=(P(), by_slot), out_specs=buffer.spec)
         program = jax.jit(sharded, compiler_options={"xla_gpu_autotune_level": 0})  # tuning would copy the stack
+        placed_cycle = put(cycle, NamedSharding(mesh, P()))
+        placed_starts = put(starts, NamedSharding(mesh, by_slot))
         with jax.numpy_rank_promotion("allow"):
-            return program(put(cycle, NamedSharding(mesh, P())), put(starts, NamedSharding(mesh, by_slot)))
+            return program(placed_cycle, placed_starts)
 
 
 def load_random_weights(
     model: Decoder, bindings: list[Binding], mesh: Mesh, placement: Placement, progress: bool | None
 ) -> None:
-    """GPUs make their experts themselves, which are most of a model and would take long to send."""
+    """Fills a model with random weights. GPUs make their own experts, which would take long to send."""
     checkpoint = RandomCheckpoint(bindings)
     is_gpu = mesh.devices.flat[0].platform == "gpu"
     from_host = []
@@ -103,5 +107,23 @@ def is_plain_expert(binding: Binding) -> bool:
     return binding.experts is not None and origin.derive is None and origin.repeats == (1, 1)
 
 
-def _place_in_cycle(name: str, element: int) -> int:
+def _starts_of_slots(binding: Binding, placement: Placement) -> np.ndarray:
+    """int32 [layers, slots]: where each slot's matrix starts in the cycle, or `EMPTY`."""
+    matrix_size = math.prod(binding.matrix_shape)
+
+    def start_of(layer: int, expert: int) -> int:
+        if expert == EMPTY:
+            return EMPTY
+        experts_before = expert if binding.is_fused else 0  # in its tensor
+        matrices_before = experts_before * binding.source.parts + binding.source.part
+        return _position_in_cycle(binding.name(layer, expert), matrices_before * matrix_size)
+
+    starts = []
+    for layer, experts in zip(binding.weight.origin.layers, placement.physical_to_logical.tolist(), strict=True):
+        starts.append([start_of(layer, expert) for expert in experts])
+    return np.array(starts, np.int32)
+
+
+def _position_in_cycle(name: str, element: int) -> int:
+    """Each tensor starts at a place that its name decides."""
     return (zlib.crc32(name.encode()) + element) % CYCLE

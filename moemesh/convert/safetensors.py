@@ -6,7 +6,7 @@ into its buffer needs the offsets, so the header is parsed here.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -14,9 +14,11 @@ import numpy as np
 from moemesh.convert.model_files import ModelFiles
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import parse_json_object, refuse_lfs_pointer
+from moemesh.type_aliases import Json
 
 LENGTH_BYTES = 8  # a file starts with the length of its header
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_FIRST_READ_BYTES = 64  # enough to recognise a Git LFS pointer too
 DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
@@ -33,6 +35,8 @@ DTYPES: dict[str, np.dtype] = {
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
+    """Describes a tensor, and where it is stored if it is in a file."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
     file: str = ""
@@ -43,38 +47,63 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(files: ModelFiles, file: str) -> tuple[bytes, dict[str, Tensor]]:
-    """The header as it is stored, and its tensors."""
+class Header(NamedTuple):
+    content: bytes  # its JSON, as it is stored
+    tensors: dict[str, Tensor]
+
+
+def read_header(files: ModelFiles, file: str) -> Header:
+    """Reads a file's header, and checks that the file is long enough for its tensors."""
     size = files.size(file)
     label = files.label(file)
-    files.read(file, 0, start := bytearray(min(size, 64)))
-    refuse_lfs_pointer(label, start)
-    length = int.from_bytes(start[:LENGTH_BYTES], "little")
+    first_bytes = bytearray(min(size, _FIRST_READ_BYTES))
+    files.read(file, 0, first_bytes)
+    refuse_lfs_pointer(label, first_bytes)
+
+    length = int.from_bytes(first_bytes[:LENGTH_BYTES], "little")
     if length > min(MAX_HEADER_BYTES, size - LENGTH_BYTES):
         raise CheckpointError(f"{label} is truncated or is not a safetensors file; download it again")
-    files.read(file, LENGTH_BYTES, header := bytearray(length))
-    tensors = parse_header(bytes(header), file, label)
+    buffer = bytearray(length)
+    files.read(file, LENGTH_BYTES, buffer)
+    content = bytes(buffer)
+
+    tensors = parse_header(content, file, label)
     for name, tensor in tensors.items():
-        if (end := tensor.offset + tensor.nbytes) > size:
+        end = tensor.offset + tensor.nbytes
+        if end > size:
             raise CheckpointError(
                 f"{label} is truncated: it has {size} bytes, but {name} ends at {end}; download it again"
             )
-    return bytes(header), tensors
+    return Header(content, tensors)
 
 
 def parse_header(header: bytes, file: str, label: str) -> dict[str, Tensor]:
-    def parse_entry(name: str, entry: Any) -> Tensor:
-        try:
-            dtype = DTYPES[entry["dtype"]]
-            shape = tuple(entry["shape"])
-            begin, end = entry["data_offsets"]
-            is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
-            is_sound = is_sound and end - begin == math.prod(shape) * dtype.itemsize
-        except (KeyError, TypeError, ValueError):
-            is_sound = False
-        if not is_sound:
-            raise CheckpointError(f"{label} has a damaged or unsupported entry for {brief(name)}: {brief(entry)}")
-        return Tensor(dtype, shape, file, LENGTH_BYTES + len(header) + begin)
-
+    """The tensors that the header of `file` lists. Messages call the file `label`."""
     entries = parse_json_object(header, f"the header of {label}")
-    return {name: parse_entry(name, entry) for name, entry in entries.items() if name != "__metadata__"}
+    data_start = LENGTH_BYTES + len(header)
+
+    tensors = {}
+    for name, entry in entries.items():
+        if name == "__metadata__":
+            continue
+        tensor = _parse_entry(entry, file, data_start)
+        if tensor is None:
+            raise CheckpointError(f"{label} has a damaged or unsupported entry for {brief(name)}: {brief(entry)}")
+        tensors[name] = tensor
+    return tensors
+
+
+def _parse_entry(entry: Json, file: str, data_start: int) -> Tensor | None:
+    """Returns None for an entry that is damaged, or whose type is not supported."""
+    try:
+        dtype = DTYPES[entry["dtype"]]
+        shape = tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        return None
+
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+        return None
+    if end - begin != math.prod(shape) * dtype.itemsize:
+        return None
+    return Tensor(dtype, shape, file, data_start + begin)

@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from moemesh.convert.matching import Binding
 from moemesh.convert.safetensors import Tensor
 from moemesh.convert.values import check_finite
+from moemesh.model.weights import RowFunction
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import EMPTY, Placement
 
@@ -18,30 +19,64 @@ ELEMENTS_PER_READ = 2**23
 
 
 class Reader(Protocol):
-    concurrency: int
+    """Where tensors' values come from: a checkpoint, arrays in memory, or random numbers."""
+
+    concurrency: int  # how many reads may run at once
 
     def dtype(self, name: str) -> np.dtype: ...
 
-    def read(self, name: str, start: int, into: np.ndarray) -> None: ...
+    def read(self, name: str, start: int, into: np.ndarray) -> None:
+        """Fills a contiguous array of the tensor's type with its elements from number `start` on."""
 
 
 class TensorReader(Reader, Protocol):
+    """A reader that also knows its tensors' shapes."""
+
     def tensor(self, name: str) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """Consecutive rows of a tensor, of which some or all go into part of a shard."""
+    """Consecutive rows of a tensor, from which part of a shard is filled."""
 
     name: str
     start: int  # the first element, in the flattened tensor
-    shape: tuple[int, int]  # of what is read
-    taken: Any  # the index into that, or the function of it, which gives `into`
-    into: np.ndarray
+    shape: tuple[int, int]  # of the rows that are read
+    into: np.ndarray  # the part of the shard
+    selection: tuple[slice, slice] | tuple[np.ndarray, ...]  # the index into the rows that gives `into`
+    derive: RowFunction | None = None  # computes `into` from the whole rows, in place of `selection`
+
+    def can_fill_directly(self, dtype: np.dtype) -> bool:
+        """Whether the shard takes the rows just as they are stored, so that they need no copy."""
+        if self.derive is not None or not isinstance(self.selection[1], slice):
+            return False
+        return self.into.shape == self.shape and self.into.dtype == dtype and self.into.flags.c_contiguous
+
+
+def plan_reads(
+    binding: Binding, shard_index: tuple[int, ...], shard: np.ndarray, mesh: MeshShape, placement: Placement
+) -> Iterator[Read]:
+    """The reads that fill `shard`, which is number `shard_index` along each axis. Padding is left alone."""
+    origin = binding.weight.origin
+    axes = binding.weight.buffer.axes
+    spans = [axis.span(mesh, index) for axis, index in zip(axes, shard_index, strict=True)]
+    if shard.dtype == np.uint8 and origin.derive is None:  # it may hold float8, as bits
+        shard = shard.view(origin.dtype)
+
+    for entry, layer in enumerate(origin.layers):
+        if binding.experts is None:  # the shard is [layers, ...]
+            yield from _matrix_reads(binding, binding.name(layer), 0, spans[1:], shard[entry])
+            continue
+
+        experts = placement.physical_to_logical[entry, spans[1]].tolist()  # the shard is [layers, slots, out, in]
+        for slot, expert in enumerate(experts):
+            if expert != EMPTY:
+                matrix = expert if binding.is_fused else 0
+                yield from _matrix_reads(binding, binding.name(layer, expert), matrix, spans[2:], shard[entry, slot])
 
 
 def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
-    """Shards that take different columns of the same rows share one read of them."""
+    """Groups the reads of the same rows, so that shards that take different columns of them share one."""
     groups = defaultdict(list)
     for read in reads:
         groups[read.name, read.start, read.shape].append(read)
@@ -49,52 +84,53 @@ def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
 
 
 def run_reads(reader: Reader, group: list[Read]) -> int:
-    """Returns the number of bytes read."""
+    """Reads and checks a group's rows once, and fills each shard from them. Returns the number of bytes read."""
     first = group[0]
     dtype = reader.dtype(first.name)
-    is_whole = not callable(first.taken) and isinstance(first.taken[1], slice) and first.into.shape == first.shape
-    is_direct = is_whole and first.into.dtype == dtype and first.into.flags.c_contiguous
-    rows = first.into if is_direct else np.empty(first.shape, dtype)
+    if first.can_fill_directly(dtype):
+        rows = first.into
+        to_copy = group[1:]
+    else:
+        rows = np.empty(first.shape, dtype)
+        to_copy = group
     reader.read(first.name, first.start, rows)
     check_finite(first.name, rows, first.into.dtype)
-    for read in group[is_direct:]:
-        read.into[:] = read.taken(rows) if callable(read.taken) else rows[read.taken]
+
+    for read in to_copy:
+        read.into[:] = rows[read.selection] if read.derive is None else read.derive(rows)
     return rows.nbytes
 
 
-def plan_reads(
-    binding: Binding, shard_index: tuple[int, ...], shard: np.ndarray, mesh: MeshShape, placement: Placement
-) -> Iterator[Read]:
-    """The reads that fill `shard`, which is number `shard_index` along each axis. Padding is left alone."""
-    spans = [axis.span(mesh, index) for axis, index in zip(binding.weight.buffer.axes, shard_index, strict=True)]
-    if shard.dtype == np.uint8 and not binding.weight.origin.derive:  # it may hold float8, as bits
-        shard = shard.view(binding.weight.origin.dtype)
-    for entry, layer in enumerate(binding.weight.origin.layers):
-        if binding.experts is None:
-            yield from _matrix_reads(binding, binding.name(layer), 0, spans[1:], shard[entry])
-            continue
-        for slot, expert in enumerate(placement.physical_to_logical[entry, spans[1]].tolist()):
-            if expert != EMPTY:
-                index = expert if binding.is_fused else 0
-                yield from _matrix_reads(binding, binding.name(layer, expert), index, spans[2:], shard[entry, slot])
+def _matrix_reads(binding: Binding, name: str, matrix: int, spans: list[range], into: np.ndarray) -> Iterator[Read]:
+    """The reads for the `spans` of matrix number `matrix` in a tensor.
 
-
-def _matrix_reads(binding: Binding, name: str, index: int, spans: list[range], into: np.ndarray) -> Iterator[Read]:
-    """Reads matrix number `index` of a tensor. Only matrices have their columns split."""
-    height, *rest = binding.matrix_shape
-    down, across = binding.weight.origin.repeats
+    A weight that is not a matrix counts as one, with all its later axes as columns. Those are never split.
+    """
+    origin = binding.weight.origin
+    height, *later_axes = binding.matrix_shape
+    width = math.prod(later_axes)
     rows = spans[0]
-    columns = spans[1] if len(spans) == 2 else range(math.prod(rest))
-    if not rows or not columns:
+    columns = spans[1] if len(spans) == 2 else range(width)
+    if not rows or not columns:  # the shard is all padding
         return
-    height, width = -(-height // down), -(-math.prod(rest) // across)  # in the tensor
-    start = (index * binding.source.parts + binding.source.part) * height * width
-    into = into.reshape(len(into), -1)[: len(rows), : len(columns)]
-    if (down, across) != (1, 1):  # only scales are repeated, and they are small
-        yield Read(name, start, (height, width), np.ix_(np.array(rows) // down, np.array(columns) // across), into)
+
+    row_repeats, column_repeats = origin.repeats
+    stored_height = -(-height // row_repeats)
+    stored_width = -(-width // column_repeats)
+    matrices_before = matrix * binding.source.parts + binding.source.part
+    start = matrices_before * stored_height * stored_width
+    into = into.reshape(len(into), -1)[: len(rows), : len(columns)]  # without the padding
+
+    if origin.repeats != (1, 1):  # only scales are repeated, and they are small enough to read whole
+        stored_rows = np.array(rows) // row_repeats
+        stored_columns = np.array(columns) // column_repeats
+        yield Read(name, start, (stored_height, stored_width), into, np.ix_(stored_rows, stored_columns))
         return
-    step = max(ELEMENTS_PER_READ // width, 1)
-    taken = derive.function if (derive := binding.weight.origin.derive) else np.s_[:, columns.start : columns.stop]
-    for row in range(0, len(rows), step):
-        part = into[row : row + step]
-        yield Read(name, start + (rows.start + row) * width, (len(part), width), taken, part)
+
+    selection = (slice(None), slice(columns.start, columns.stop))
+    derive = None if origin.derive is None else origin.derive.function
+    rows_per_read = max(ELEMENTS_PER_READ // stored_width, 1)
+    for row in range(0, len(rows), rows_per_read):
+        part = into[row : row + rows_per_read]
+        part_start = start + (rows.start + row) * stored_width
+        yield Read(name, part_start, (len(part), stored_width), part, selection, derive)

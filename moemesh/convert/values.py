@@ -1,21 +1,22 @@
 """Checks of tensors' values: that they are finite, and that a copy equals its original."""
 
-from typing import Any
-
+import jax
 import ml_dtypes
 import numpy as np
 
 from moemesh.convert.safetensors import DTYPES
 from moemesh.errors import CheckpointError
 
-FLOATS = frozenset(DTYPES[name] for name in ("F64", "F32", "F16", "BF16"))
+FLOATS = frozenset(DTYPES[name] for name in ("F64", "F32", "F16", "BF16"))  # any of which may stand for another
 _SIGNED_FLOATS = FLOATS | {DTYPES["F8_E4M3"], DTYPES["F8_E5M2"]}
+_EXPONENT = DTYPES["F8_E8M0"]  # a float with no sign and no mantissa
 
 
 def number_type(name: str, dtype: np.dtype) -> np.dtype | None:
     """The float type of a tensor's elements; None for integer codes, of which any is a number."""
-    if dtype == DTYPES["F8_E8M0"] or (dtype == np.uint8 and name.endswith("_scale")):  # MXFP4's exponents
-        return DTYPES["F8_E8M0"]
+    is_mxfp4_scale = dtype == np.uint8 and name.endswith("_scale")
+    if dtype == _EXPONENT or is_mxfp4_scale:
+        return _EXPONENT
     return dtype if dtype in _SIGNED_FLOATS else None
 
 
@@ -24,8 +25,10 @@ def is_mask(name: str) -> bool:
     return name.endswith(".e_score_correction_bias")
 
 
-def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype, *, or_minus_infinity: bool) -> Any:
-    """Whether the elements of a NumPy or JAX array, read as `dtype`, are numbers that `held_as` can hold.
+def is_finite(
+    array: np.ndarray | jax.Array, dtype: np.dtype, held_as: np.dtype, *, or_minus_infinity: bool
+) -> np.bool_ | jax.Array:
+    """Whether the elements of an array, read as `dtype`, are numbers that `held_as` can hold.
 
     Floats are ordered as their bits are, and NaN comes last. So this takes two maxima of integers, at the speed of
     memory and with no temporary array.
@@ -34,21 +37,30 @@ def is_finite(array: Any, dtype: np.dtype, held_as: np.dtype, *, or_minus_infini
     if held_as in FLOATS:
         largest = min(largest, float(ml_dtypes.finfo(held_as).max))
     unsigned = np.dtype(f"u{dtype.itemsize}")
-    limit = np.array(largest, dtype).view(unsigned)
+    positive_limit = np.array(largest, dtype).view(unsigned)
     if dtype not in _SIGNED_FLOATS:
-        return array.view(unsigned).max() <= limit
+        return array.view(unsigned).max() <= positive_limit
+
+    # As signed integers the positive floats are the largest, and as unsigned ones the negative floats are.
     signed = np.dtype(f"i{dtype.itemsize}")
-    negative_limit = np.array(-np.inf if or_minus_infinity else -largest, dtype).view(unsigned)
-    return (array.view(signed).max() <= limit.view(signed)) & (array.view(unsigned).max() <= negative_limit)
+    lowest = -np.inf if or_minus_infinity else -largest
+    negative_limit = np.array(lowest, dtype).view(unsigned)
+    positives_fit = array.view(signed).max() <= positive_limit.view(signed)
+    negatives_fit = array.view(unsigned).max() <= negative_limit
+    return positives_fit & negatives_fit
 
 
 def check_finite(name: str, array: np.ndarray, held_as: np.dtype) -> None:
+    """Refuses values of the tensor `name` that would not be finite in the type `held_as`."""
     dtype = number_type(name, array.dtype)
-    if dtype is not None and array.size and not is_finite(array, dtype, held_as, or_minus_infinity=is_mask(name)):
+    if dtype is None or array.size == 0:
+        return
+    if not is_finite(array, dtype, held_as, or_minus_infinity=is_mask(name)):
         raise not_finite(name)
 
 
 def not_finite(name: str) -> CheckpointError:
+    """The error for a tensor that fails `is_finite`."""
     return CheckpointError(f"{name} has a value that is not finite: a NaN, an infinity, or too large a number")
 
 
@@ -58,4 +70,6 @@ def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
         return False
     if first.dtype == second.dtype and first.tobytes() == second.tobytes():  # far quicker, for bfloat16
         return True
-    return np.array_equal(first.astype(second.dtype), second) or np.array_equal(first, second.astype(first.dtype))
+    if np.array_equal(first.astype(second.dtype), second):
+        return True
+    return np.array_equal(first, second.astype(first.dtype))

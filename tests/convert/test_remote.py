@@ -54,7 +54,8 @@ def store(tmp_path, monkeypatch):
 @pytest.mark.parametrize("protocol", ["s3", "http"])
 def test_only_the_ranges_needed_are_sent_and_a_dropped_connection_is_survived(store, protocol):
     store.dropped = (9,)
-    url, options = ("s3://models/tiny", store.options) if protocol == "s3" else (f"{store.url}/models/tiny/", None)
+    url = "s3://models/tiny" if protocol == "s3" else f"{store.url}/models/tiny/"
+    options = store.options if protocol == "s3" else None
     with moemesh.load(url, storage_options=options, **SETTINGS) as engine:
         assert_matches_reference(engine, "qwen3_moe")
         assert engine.tokenizer.decode(engine.tokenizer.encode("Hello")) == "Hello"

@@ -125,7 +125,8 @@ def compressed(**weights):
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, model, changes, cause):
-    if "text_config" in (config := config_of(model)):
+    config = config_of(model)
+    if "text_config" in config:
         changes = {"text_config": config["text_config"] | changes}
     with pytest.raises(CheckpointError, match=cause):
         load_tiny(copy_model(tmp_path, model, **changes))

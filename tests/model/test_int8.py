@@ -27,7 +27,8 @@ def test_it_equals_floats_that_are_rounded_alike_after_a_load_and_after_an_updat
     tokens = expected(model)["token_ids"]
     write_tensors(tmp_path, {name: rounded(x) if part in name else x for name, x in tensors.items()})
     with load_tiny(tmp_path) as plain, load_tiny(model, devices=2, quantize="int8") as engine:
-        assert_close(engine.logits(tokens), want := plain.logits(tokens))
+        want = plain.logits(tokens)
+        assert_close(engine.logits(tokens), want)
         assert engine.model.moe.experts.up_proj.weight.dtype == np.uint8
         for source in (jax.device_put(tensors), MODELS / model):
             engine.update_weights(other_weights(tensors, 0))

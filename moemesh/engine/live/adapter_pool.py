@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from moemesh.convert.peft import Adapter, Pair
+from moemesh.convert.peft import Adapter
+from moemesh.convert.peft_format import Pair
 from moemesh.engine.step.adapter_buffers import FactorBuffers, adapter_buffers
 from moemesh.errors import CapacityError
 from moemesh.model.adapters import Factors, rank_range

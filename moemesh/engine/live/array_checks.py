@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh.convert.matching import Binding
 from moemesh.convert.tying import cannot_untie, tied_pair
-from moemesh.convert.updates import Arrays, bind_update
+from moemesh.convert.update_sources import Arrays
+from moemesh.convert.updates import bind_update
 from moemesh.convert.values import are_copies, is_finite, is_mask, not_finite, number_type
 from moemesh.engine.step.compiler import Compiler
 from moemesh.model.decoder import Decoder
@@ -41,7 +42,7 @@ def finite_program(
     held_as = binding.weight.buffer.dtype
     is_masking = is_mask(name)
 
-    def check(array: jax.Array) -> jax.Array:
+    def check(array: jax.Array) -> np.bool_ | jax.Array:
         return is_finite(array, numbers, held_as, or_minus_infinity=is_masking)
 
     def lower() -> jax.stages.Lowered:

@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec as P
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.loader import held_experts, place_shards, read_shards
 from moemesh.convert.matching import Binding
-from moemesh.convert.updates import Arrays, bind_update, check_ties
+from moemesh.convert.update_sources import Arrays
+from moemesh.convert.updates import bind_update, check_ties
 from moemesh.engine.hosts.orders import ArrayType
 from moemesh.engine.live.array_checks import finite_program
 from moemesh.engine.live.update_programs import lower_write

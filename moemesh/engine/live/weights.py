@@ -19,7 +19,7 @@ from moemesh.convert.loader import set_placement
 from moemesh.convert.matching import Binding
 from moemesh.convert.model_files import ADAPTER_CONFIG_FILE
 from moemesh.convert.peft import Adapter, open_adapter, read_adapter
-from moemesh.convert.updates import Arrays, OrbaxTree, open_update
+from moemesh.convert.update_sources import Arrays, OrbaxTree, open_update
 from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.hosts.messages import StageReply
 from moemesh.engine.hosts.orders import (

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from moemesh.convert.updates import split_arrays
+from moemesh.convert.update_sources import split_arrays
 from moemesh.engine.hosts.orders import (
     ArrayType,
     CommitChange,

@@ -13,7 +13,8 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from moemesh import checks
-from moemesh.convert.peft import Pair, write_adapter
+from moemesh.convert.peft_export import write_adapter
+from moemesh.convert.peft_format import Pair
 from moemesh.defaults import MAX_RANK
 from moemesh.engine.engine import Engine, core_of
 from moemesh.engine.live.adapter_pool import as_stored
@@ -105,7 +106,7 @@ class Lora:
             a = np.asarray(params[name]["a"], np.float32)
             b = np.asarray(params[name]["b"], np.float32)
             for entry, layer in enumerate(matrices[0].weight.origin.layers):
-                pairs[peft_name(matrices[0], layer)] = (a[entry], b[entry])
+                pairs[peft_name(matrices[0], layer)] = Pair(a[entry], b[entry])
         return write_adapter(folder, pairs, self.alpha, self._core.facts.name)
 
     def _add_loss_and_gradients(

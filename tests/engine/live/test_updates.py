@@ -11,7 +11,7 @@ from moemesh import MoemeshError
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.conversion import convert_checkpoint
 from moemesh.convert.model_files import ModelFiles
-from moemesh.convert.updates import split_arrays
+from moemesh.convert.update_sources import split_arrays
 from moemesh.engine.step.programs import weight_arrays
 from tests.engine.live.conftest import MESH
 from tests.support import (
