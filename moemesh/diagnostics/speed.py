@@ -10,7 +10,7 @@ from moemesh.diagnostics.profile import Profile, record_launches
 from moemesh.diagnostics.shapes import KernelVersions, kernel_versions, load_shape
 from moemesh.engine.planning.roofline import Traffic, decode_bytes, flops_per_token
 from moemesh.engine.results import Completion
-from moemesh.model.batch import PAGE_SIZE
+from moemesh.model.cache import PAGE_SIZE
 from moemesh.type_aliases import JsonObject
 
 RUNS = 3

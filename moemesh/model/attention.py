@@ -7,9 +7,9 @@ from flax import nnx
 from jax import Array
 
 from moemesh.kernels.attention import EntryLayout, SpanPlan, paged_attention, plan_attention, write_entries
-from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Mixer
-from moemesh.model.cache import CacheBuffer, CacheKind, paged_buffer
+from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, paged_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.rope import Rope, Rotation

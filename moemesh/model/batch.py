@@ -1,6 +1,5 @@
-"""What the forward pass is told about the tokens that it runs on, and about the room that they have in the cache."""
+"""What the forward pass is told about the tokens that it runs on."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax import Array
@@ -8,8 +7,6 @@ from jax import Array
 from moemesh.kernels.selection import DIFFERENTIABLE, KernelVersion
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters
-
-PAGE_SIZE = 16  # tokens
 
 
 class Batch(NamedTuple):
@@ -33,17 +30,3 @@ class LayerContext(NamedTuple):
 
     batch: Batch
     layer: Array | int = 0  # counted among the layers that the module serves, not among all the model's
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The room in each data row's cache."""
-
-    pages: int
-    page_size: int
-    request_slots: int  # sequences that can run at once
-    context: int  # tokens in one sequence
-
-    @property
-    def pages_per_sequence(self) -> int:
-        return -(-self.context // self.page_size)

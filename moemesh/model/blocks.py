@@ -9,8 +9,8 @@ from typing import NamedTuple
 from flax import nnx
 from jax import Array
 
-from moemesh.model.batch import Batch, Capacity, LayerContext
-from moemesh.model.cache import CacheKind
+from moemesh.model.batch import Batch, LayerContext
+from moemesh.model.cache import CacheKind, Capacity
 from moemesh.model.rope import Rope
 from moemesh.model.weights import Scope
 from moemesh.type_aliases import PyTree

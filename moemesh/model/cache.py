@@ -1,13 +1,28 @@
-"""The kinds of cache in which a mixer remembers earlier tokens, and how it declares the arrays of each."""
+"""The cache in which mixers remember earlier tokens: its size, its kinds, and how a mixer declares its arrays."""
 
 import enum
 from dataclasses import dataclass
 
 from jax.typing import DTypeLike
 
-from moemesh.model.batch import Capacity
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
+
+PAGE_SIZE = 16  # tokens
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The room in each data row's cache."""
+
+    pages: int
+    page_size: int
+    request_slots: int  # sequences that can run at once
+    context: int  # tokens in one sequence
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.context // self.page_size)
 
 
 class CacheKind(enum.Flag):

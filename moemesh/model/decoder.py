@@ -12,9 +12,9 @@ from jax import Array
 from moemesh.kernels.layer_loop import for_each_layer, set_entry
 from moemesh.kernels.residual import Norm
 from moemesh.kernels.selection import MOSAIC_VERSIONS, KernelVersion
-from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Block, FeedForward, Mixer
-from moemesh.model.cache import CacheKind
+from moemesh.model.cache import CacheKind, Capacity
 from moemesh.model.config import MAX_LAYERS, Config
 from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.moe import SparseMoE

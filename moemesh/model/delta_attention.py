@@ -8,9 +8,9 @@ from flax import nnx
 from jax import Array
 
 from moemesh.kernels.delta_rule import DeltaProjections, DeltaWeights, delta_inputs, delta_rule
-from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Mixer
-from moemesh.model.cache import CacheBuffer, CacheKind, state_buffer
+from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, state_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.weights import Scope, Source, Weight

@@ -12,8 +12,8 @@ from moemesh.kernels.attention import write_entries
 from moemesh.kernels.residual import rms_normalize
 from moemesh.kernels.sparse_attention import Index
 from moemesh.kernels.window import recent_rows
-from moemesh.model.batch import PAGE_SIZE, Capacity, LayerContext
-from moemesh.model.cache import CacheBuffer, CacheKind, paged_buffer, state_buffer
+from moemesh.model.batch import LayerContext
+from moemesh.model.cache import PAGE_SIZE, CacheBuffer, CacheKind, Capacity, paged_buffer, state_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, project
 from moemesh.model.weights import Scope

@@ -15,9 +15,9 @@ from moemesh.kernels.attention import EntryLayout, SpanPlan, paged_attention, pl
 from moemesh.kernels.packed import take_rows
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.sparse_attention import sparse_attention
-from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Mixer
-from moemesh.model.cache import CacheBuffer, CacheKind, paged_buffer
+from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, paged_buffer
 from moemesh.model.config import Config
 from moemesh.model.indexer import Indexer, IndexerCache
 from moemesh.model.layers import Linear, RMSNorm, project

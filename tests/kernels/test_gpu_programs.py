@@ -17,7 +17,7 @@ from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA, select_ke
 from moemesh.kernels.trials.attention import attention_trial
 from moemesh.kernels.trials.delta_rule import delta_trial
 from moemesh.kernels.trials.matmul import matmul_trial
-from moemesh.model.batch import Capacity
+from moemesh.model.cache import Capacity
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target

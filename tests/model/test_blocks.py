@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from moemesh.files import read_json_object
-from moemesh.model.batch import PAGE_SIZE, Capacity
+from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target

@@ -12,7 +12,8 @@ from jax import lax
 from moemesh.engine.runtime.gpus import absent_gpus
 from moemesh.engine.step.programs import Programs
 from moemesh.kernels.selection import select_kernels
-from moemesh.model.batch import Batch, Capacity, LayerContext
+from moemesh.model.batch import Batch, LayerContext
+from moemesh.model.cache import Capacity
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target

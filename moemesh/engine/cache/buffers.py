@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from moemesh.model.batch import Capacity
+from moemesh.model.cache import Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import Axis

@@ -10,7 +10,7 @@ from moemesh.engine.planning.roofline import Traffic
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes
 from moemesh.engine.runtime.gpus import Gpu
 from moemesh.errors import CapacityError, InputError
-from moemesh.model.batch import PAGE_SIZE, Capacity
+from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model

@@ -5,7 +5,7 @@ from typing import Self
 
 from moemesh.engine.planning import sizing
 from moemesh.engine.runtime.memory import gpu_memory_fraction
-from moemesh.model.batch import Capacity
+from moemesh.model.cache import Capacity
 from moemesh.model.decoder import Decoder
 
 

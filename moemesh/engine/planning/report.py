@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from moemesh.engine.planning.compiled_steps import Phase, StepFigures
 from moemesh.engine.planning.fit import Plan, format_shortfall
 from moemesh.engine.planning.roofline import decode_bytes, exchange_bytes_per_token, flops_per_token
-from moemesh.model.batch import PAGE_SIZE
+from moemesh.model.cache import PAGE_SIZE
 from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import matrices_of
 from moemesh.type_aliases import JsonObject

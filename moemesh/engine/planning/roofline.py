@@ -9,7 +9,7 @@ from flax import nnx
 
 from moemesh.defaults import PADDED
 from moemesh.engine.planning.sizing import weight_bytes
-from moemesh.model.batch import PAGE_SIZE, Capacity
+from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import matrices_of
 from moemesh.model.moe import SparseMoE

@@ -8,7 +8,7 @@ import jax
 from moemesh.engine.cache.buffers import state_buffers
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
-from moemesh.model.batch import PAGE_SIZE, Capacity
+from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import weight_buffers
 from moemesh.sharding.mesh import MeshShape

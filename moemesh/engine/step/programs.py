@@ -27,8 +27,7 @@ from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, sam
 from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Factors
-from moemesh.model.batch import Capacity
-from moemesh.model.cache import CacheBuffer, CacheKind
+from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import DATA, TENSOR

@@ -25,7 +25,8 @@ from moemesh.engine.training.targets import find_modules, peft_name
 from moemesh.errors import InputError
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters, Factors
-from moemesh.model.batch import PAGE_SIZE, Batch, Capacity
+from moemesh.model.batch import Batch
+from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.sharding.mesh import DATA, put
 
 type Params = dict[str, dict[str, Array]]  # "a" and "b" of each target, stacked over its layers
