@@ -1,11 +1,11 @@
 """The ways in which models write calls to tools. Each format reads them, and gives a grammar that enforces them."""
 
 from moemesh.text.tools.base import ToolFormat
-from moemesh.text.tools.headed_calls import DeepSeek, DeepSeekV3, KimiK2
-from moemesh.text.tools.json_calls import Granite, Llama, Mistral, Qwen
-from moemesh.text.tools.kimi_k3_calls import KimiK3
-from moemesh.text.tools.python_calls import Pythonic
-from moemesh.text.tools.xml_calls import Glm, QwenCoder
+from moemesh.text.tools.formats.kimi_k2 import DeepSeek, DeepSeekV3, KimiK2
+from moemesh.text.tools.formats.kimi_k3 import KimiK3
+from moemesh.text.tools.formats.pythonic import Pythonic
+from moemesh.text.tools.formats.qwen import Granite, Llama, Mistral, Qwen
+from moemesh.text.tools.formats.qwen_coder import Glm, QwenCoder
 
 FORMATS: dict[str, type[ToolFormat]] = {
     "deepseek": DeepSeek,

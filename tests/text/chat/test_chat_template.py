@@ -8,11 +8,11 @@ import pytest
 
 from moemesh import InputError
 from moemesh.text.chat.conversation import Call
-from moemesh.text.chat.templates.call_text import write_calls
 from moemesh.text.chat.templates.jinja import Template
 from moemesh.text.reply import join
 from moemesh.text.streaming.stream import TextStream
 from moemesh.text.tools import FORMATS
+from moemesh.text.tools.calls import write_calls
 from tests.text.conversations import (
     RandomChat,
     around_template,

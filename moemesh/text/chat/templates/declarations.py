@@ -6,10 +6,10 @@ from enum import Enum, auto
 from typing import Any
 
 from moemesh.text.chat.conversation import Call
-from moemesh.text.chat.templates.call_text import write_calls
 from moemesh.text.chat.templates.jinja import Json, TemplateRefusalError, to_json
 from moemesh.text.chat.templates.tracing import Kind, Piece, Tracer, remove_tags
 from moemesh.text.tokenizers.markers import MarkerGuard
+from moemesh.text.tools.calls import write_calls
 
 _REMEMBERED_TOOLS = 4096
 # What shapes a schema or labels it, and says nothing more to a model once the rest is shown.

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from moemesh.text.chat.conversation import Call, Message
-from moemesh.text.chat.templates.call_text import json_arguments, keyed_arguments
 from moemesh.text.chat.templates.jinja import Json
 from moemesh.text.chat.templates.rewrites import Chat, Rewrite, apply
+from moemesh.text.tools.calls import json_arguments, keyed_arguments
 
 
 @dataclass(frozen=True)

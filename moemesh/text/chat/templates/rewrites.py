@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import count, groupby, takewhile
 
 from moemesh.text.chat.conversation import INSTRUCTION_ROLES, Call, Message, change_calls
-from moemesh.text.chat.templates.call_text import write_calls
+from moemesh.text.tools.calls import write_calls
 
 _END_THINK = "</think>"
 _MISTRAL_ID_LENGTH = 9

@@ -8,9 +8,9 @@ from moemesh.text.grammars.schemas import Schema
 from moemesh.text.reply import Reply
 from moemesh.text.streaming.scanner import STAND_INS, Parsing, Scanner
 from moemesh.text.tools.declarations import MAX_NAME, Tools
+from moemesh.text.tools.formats.pythonic import Pythonic
 from moemesh.text.tools.json_objects import FENCES, parse_arguments, parse_objects, read_name
-from moemesh.text.tools.keyed_calls import KeyedFormat
-from moemesh.text.tools.python_calls import Pythonic
+from moemesh.text.tools.keyed import KeyedFormat
 
 _IN_TAG = re.compile(f"[^<>\n{STAND_INS}]*")
 _BEFORE_TAG = re.compile(f"[^<{STAND_INS}]*")

@@ -14,7 +14,7 @@ from moemesh.text.reply import Prose, Reply
 from moemesh.text.streaming.scanner import STAND_INS, EndOfReply, Parsing, Scanner
 from moemesh.text.tools.declarations import Tools
 from moemesh.text.tools.json_objects import parse_arguments
-from moemesh.text.tools.keyed_calls import KeyedFormat
+from moemesh.text.tools.keyed import KeyedFormat
 from moemesh.text.tools.parameters import Choice
 
 _ELEMENTS = ("think", "response", "message", "tools", "call", "argument", "json")

@@ -10,6 +10,7 @@ from moemesh.text.reply import Reply, to_json
 from moemesh.text.streaming.scanner import Parsing, Scanner
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
+from moemesh.text.tools.formats.qwen_coder import QwenCoder
 from moemesh.text.tools.json_objects import (
     FENCES,
     TOOL_LIST,
@@ -20,7 +21,6 @@ from moemesh.text.tools.json_objects import (
     read_name,
 )
 from moemesh.text.tools.unmarked import UnmarkedFormat
-from moemesh.text.tools.xml_calls import QwenCoder
 
 _OBJECT_STARTS = ("{", "[", *FENCES)
 
