@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from moemesh import checks
 from moemesh.errors import InputError, brief, one_line
@@ -12,12 +12,12 @@ from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
 
-TOOL_CHOICES = ("auto", "none", "required")
+type ToolChoice = Literal["auto", "none", "required", "named"]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """At most one of the first three is set."""
+    """The form that a reply must have after any reasoning. At most one of the first three fields is set."""
 
     json_schema: Schema | None = None
     regex: str | None = None
@@ -28,56 +28,83 @@ class Answer:
 
     @property
     def has_form(self) -> bool:
-        return (self.json_schema, self.regex, self.grammar) != (None, None, None)
+        """Whether the reply's text has a schema, a regex or a grammar."""
+        return self.json_schema is not None or self.regex is not None or self.grammar is not None
 
     @property
     def needs_grammar(self) -> bool:
         return self.has_form or self.must_call or bool(self.strict_tools)
 
     def write_grammar(
-        self, tokenizer: TokenizerBackend, reply: ToolFormat | None, end_tokens: Collection[int], vocab_size: int
+        self, backend: TokenizerBackend, tool_format: ToolFormat | None, end_tokens: Collection[int], vocab_size: int
     ) -> str | None:
-        """None if anything goes. `reply` is the format of a chat's reply, which may reason first."""
+        """Returns None if anything goes. `tool_format` is None for a plain continuation, which has no reasoning."""
         if not self.needs_grammar:
             return None
-        lark = Lark(tokenizer.marker_tokens(reply.all_markers() if reply else ()), end_tokens)
-        start = self._text_grammar(lark) if reply is None else self._reply_grammar(lark, reply)
-        # Left to force the usual tokens for a fixed text, llguidance could insist on one that the model lacks.
-        return lark.finish(start, forces_tokens=tokenizer.vocab_size <= vocab_size)
 
-    def _reply_grammar(self, lark: Lark, reply: ToolFormat) -> str:
+        if tool_format is None:
+            lark = Lark({}, end_tokens)
+            start = self._text_grammar(lark)
+        else:
+            lark = Lark(backend.marker_tokens(tool_format.all_markers()), end_tokens)
+            start = self._reply_grammar(lark, tool_format)
+        # Left to force the usual tokens for a fixed text, llguidance could insist on one that the model lacks.
+        return lark.finish(start, forces_tokens=backend.vocab_size <= vocab_size)
+
+    def _reply_grammar(self, lark: Lark, tool_format: ToolFormat) -> str:
+        tools = tool_format.tools
         if not self.has_form and not self.must_call:
-            tools = {
-                name: schema if name in self.strict_tools else {"type": "object"}
-                for name, schema in reply.tools.items()
-            }
-            return reply.free_reply_grammar(lark, tools, many=self.many_calls)
+            return tool_format.free_reply_grammar(lark, self._only_strict_schemas(tools), many=self.many_calls)
+
         text = None if self.must_call else self._text_grammar(lark)
-        calls = reply.calls_grammar(lark, reply.tools, many=self.many_calls) if reply.tools else None
-        return reply.reply_grammar(lark, text, calls)
+        calls = tool_format.calls_grammar(lark, tools, many=self.many_calls) if tools else None
+        return tool_format.reply_grammar(lark, text, calls)
+
+    def _only_strict_schemas(self, tools: Tools) -> Tools:
+        """Lets each tool that is not strict take any arguments."""
+        loosened = {}
+        for name, schema in tools.items():
+            loosened[name] = schema if name in self.strict_tools else {"type": "object"}
+        return loosened
 
     def _text_grammar(self, lark: Lark) -> str:
         if self.json_schema is not None:
             return lark.json(self.json_schema)
         if self.regex is not None:
-            return lark.rule(regex(self.regex) if self.regex else '""')
+            expression = regex(self.regex) if self.regex else '""'
+            return lark.rule(expression)
+
         from llguidance.gbnf_to_lark import any_to_lark
 
         try:
-            return lark.lark(any_to_lark(self.grammar or ""))
+            grammar = any_to_lark(self.grammar or "")
         except Exception as error:  # the converter raises no narrower type
             raise InputError(f"the grammar is neither Lark nor GBNF: {one_line(error)}") from None
+        return lark.user_grammar(grammar)
 
 
-def choose_tools(tools: Tools, choice: Any) -> tuple[str, Tools]:
-    """One of `TOOL_CHOICES`, or "named"; and the tools that may be called. `choice` may be spelt as OpenAI does."""
-    if choice is None or (isinstance(choice, str) and choice in TOOL_CHOICES):
-        if choice == "required" and not tools:
+def choose_tools(tools: Tools, choice: object) -> tuple[ToolChoice, Tools]:
+    """Checks a request's `tool_choice`. Returns its kind, and the tools that may then be called."""
+    keyword = choice if isinstance(choice, str) else None
+    if choice is None or keyword == "auto":
+        return "auto", tools
+    if keyword == "none":
+        return "none", {}
+    if keyword == "required":
+        if not tools:
             raise InputError("tool_choice='required' needs tools")
-        return choice or "auto", {} if choice == "none" else tools
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
-    name = function.get("name") if isinstance(function, Mapping) else None
+        return "required", tools
+
+    name = _chosen_name(choice)
     if not isinstance(name, str) or not tools:
         raise InputError(f"tool_choice must be auto, none, required or one of the given tools, not {brief(choice)}")
     checks.known_names("tool", [name], tools)
     return "named", {name: tools[name]}
+
+
+def _chosen_name(choice: object) -> object:
+    """A tool is chosen by its name alone, or as OpenAI does it: {"function": {"name": ...}}."""
+    if not isinstance(choice, Mapping):
+        return choice
+    function = choice.get("function", choice)
+    return function.get("name") if isinstance(function, Mapping) else None

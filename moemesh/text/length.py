@@ -1,7 +1,6 @@
 """Refuses a prompt that cannot fit the context, before the work and memory of tokenising it are spent."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from moemesh.errors import InputError
 from moemesh.text.reply import ToolCall
@@ -20,14 +19,15 @@ _USUAL_BYTES_PER_TOKEN = 5
 
 
 def too_long(size: str, token_limit: int) -> InputError:
+    """The error for a prompt that cannot fit. `size` is as in "5000 tokens"."""
     return InputError(
         f"the prompt is too long: it has {size}, and the context holds {token_limit} tokens, the reply "
         "included; shorten it, or load the model with a larger max_context"
     )
 
 
-def check_characters(value: Any, token_limit: int) -> None:
-    """Weighs every string, key and number in `value`, which is not yet known to be JSON. Stops at the limit."""
+def check_characters(value: object, token_limit: int) -> None:
+    """Refuses a value whose strings, keys and numbers are far too long for the context. It need not be JSON yet."""
     limit = _character_limit(token_limit)
     size = 0
     pending = [value]
@@ -36,23 +36,26 @@ def check_characters(value: Any, token_limit: int) -> None:
         if isinstance(item, str):
             size += len(item)
         elif isinstance(item, int):
-            size += item.bit_length() // 4
+            size += item.bit_length() // 4  # about its digits
         elif isinstance(item, list | tuple | Mapping):
             size += 2 * len(item) + 2  # its punctuation in JSON
             if size <= limit:
-                size += _open(item, pending)
+                size += _add_members(item, pending)
         elif isinstance(item, ToolCall):
             pending.append(vars(item))
         elif hasattr(item, "model_dump") and not isinstance(item, type):  # as the openai client returns messages
             pending.append(item.model_dump())
+
     if size > limit:
-        raise too_long(f"{size} characters" if isinstance(value, str) else f"over {limit} characters", token_limit)
+        is_exact = isinstance(value, str)  # otherwise the count stopped at the limit
+        raise too_long(f"{size} characters" if is_exact else f"over {limit} characters", token_limit)
 
 
 def join_within(pieces: Iterable[str], token_limit: int | None) -> str:
-    """For what a template writes, which can be far more than it is given: some repeat the tools at many turns."""
+    """Joins what a template writes, unless that is far too much. Some templates repeat the tools at many turns."""
     if token_limit is None:
         return "".join(pieces)
+
     limit = _MAX_GROWTH * _character_limit(token_limit)
     kept = []
     size = 0
@@ -64,31 +67,35 @@ def join_within(pieces: Iterable[str], token_limit: int | None) -> str:
     return "".join(kept)
 
 
+def check_tokens(text: str, count_tokens: Callable[[str], int], token_limit: int) -> None:
+    """Counts a suspiciously long text a slice at a time, and refuses it once it is sure not to fit."""
+    usual_bytes = max(_USUAL_BYTES_PER_TOKEN * token_limit, _SLICE_CHARACTERS)
+    if len(text) <= usual_bytes and len(text.encode()) <= usual_bytes:
+        return
+
+    at_least = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        part = text[start : start + _SLICE_CHARACTERS]
+        at_least += count_tokens(part) - _TOKENS_PER_CUT
+        if at_least > token_limit:
+            raise too_long(f"at least {at_least} tokens", token_limit)
+
+
 def _character_limit(token_limit: int) -> int:
     return max(MAX_CHARACTERS_PER_TOKEN * token_limit, ALWAYS_READ_CHARACTERS)
 
 
-def _open(container: Any, pending: list[Any]) -> int:
-    """Adds what it holds to `pending`, except for reasoning, whose weight it returns."""
+def _add_members(container: Iterable[object], pending: list[object]) -> int:
+    """Adds what a list or a dict holds to `pending`. Reasoning is left out, and its discounted size is returned."""
     if not isinstance(container, Mapping):
-        pending += container
+        pending.extend(container)
         return 0
-    weight = 0
+
+    reasoning_size = 0
     for key, item in container.items():
         if key in _REASONING_KEYS and isinstance(item, str) and container.get("role") == "assistant":
-            weight += len(item) // _REASONING_DISCOUNT
+            reasoning_size += len(item) // _REASONING_DISCOUNT
         else:
-            pending += key, item
-    return weight
-
-
-def check_tokens(text: str, count_tokens: Callable[[str], int], token_limit: int) -> None:
-    """Counts a suspiciously long text a slice at a time, and stops once it is sure not to fit."""
-    usual_bytes = max(_USUAL_BYTES_PER_TOKEN * token_limit, _SLICE_CHARACTERS)
-    if len(text) <= usual_bytes and len(text.encode()) <= usual_bytes:
-        return
-    at_least = 0
-    for start in range(0, len(text), _SLICE_CHARACTERS):
-        at_least += count_tokens(text[start : start + _SLICE_CHARACTERS]) - _TOKENS_PER_CUT
-        if at_least > token_limit:
-            raise too_long(f"at least {at_least} tokens", token_limit)
+            pending.append(key)
+            pending.append(item)
+    return reasoning_size

@@ -7,7 +7,7 @@ from moemesh.text.chat.base import ChatFormat
 from moemesh.text.tokenizer import Tokenizer
 from moemesh.text.tokenizers.base import TokenizerBackend
 
-logger = logging.getLogger("moemesh.text.tokenizer")  # the name by which users filter this warning
+logger = logging.getLogger(__name__)
 
 
 @dataclass

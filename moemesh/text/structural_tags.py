@@ -1,7 +1,6 @@
 """XGrammar's structural tags, in which gateways describe tool calls, as a Lark grammar."""
 
 import json
-from typing import Any
 
 from moemesh.errors import InputError, LimitError, brief
 from moemesh.text.grammars.lark import SPACE, Lark, either, literal, regex, with_spacing
@@ -9,41 +8,58 @@ from moemesh.text.grammars.schemas import read_schema
 from moemesh.text.grammars.simple_schemas import simplify
 from moemesh.text.tokenizers.base import TokenizerBackend
 from moemesh.text.tools import FORMATS
+from moemesh.type_aliases import Json
 
 
-def tags_to_lark(description: Any, tokenizer: TokenizerBackend, tool_format: str) -> str:
+def tags_to_lark(description: Json, backend: TokenizerBackend, tool_format: str) -> str:
     """Tags must be obligatory: free text in which one may appear is refused, not approximated."""
-    markers = {text: token for text, token in tokenizer.added_tokens.items() if text[0] in "<["}
-    lark = Lark(markers, tokenizer.eos_token_ids)
-    closer = FORMATS[tool_format].closer  # gateways leave it to the free text that may follow their tags
+    markers = {text: token_id for text, token_id in backend.added_tokens.items() if text[0] in "<["}
+    lark = Lark(markers, backend.eos_token_ids)
+    writer = _TagWriter(lark, FORMATS[tool_format].closer)
 
-    def write(part: Any) -> str:
+    if isinstance(description, dict):
+        description = description.get("format", description)
+    try:
+        start = writer.write(description)
+    except RecursionError:
+        raise LimitError("the structural tag is nested too deeply") from None
+    return lark.rules_text(start)
+
+
+class _TagWriter:
+    def __init__(self, lark: Lark, closer: str) -> None:
+        self._lark = lark
+        self._closer = closer  # what the tool format has after its last call
+
+    def write(self, part: Json) -> str:
+        """The expression for one part of the description."""
+        lark = self._lark
         match part:
             case {"type": "const_string", "value": str(text)}:
                 return lark.markup(text)
             case {"type": "json_schema", "json_schema": schema} if part.get("style", "json") == "json":
                 simple = simplify(read_schema("a schema in a tag", schema))
-                return lark.rule(f"%json {json.dumps(with_spacing(simple))}")
+                schema_text = json.dumps(with_spacing(simple))
+                return lark.rule(f"%json {schema_text}")
             case {"type": "regex", "pattern": str(pattern)}:
                 return regex(pattern)
             case {"type": "sequence", "elements": list(parts)}:
-                return " ".join(map(write, parts))
+                return " ".join(map(self.write, parts))
             case {"type": "or", "elements": list(parts)}:
-                return either(*map(write, parts))
+                return either(*map(self.write, parts))
             case {"begin": str(begin), "content": {"type": "any_text"}, "end": str(end)}:
                 return f"{lark.markup(begin)} {lark.anything_until(end)}"
             case {"begin": str(begin), "content": content, "end": str(end)}:
-                return f"{lark.markup(begin)} {write(content)} {lark.markup(end)}"
+                return f"{lark.markup(begin)} {self.write(content)} {lark.markup(end)}"
             case {"type": "triggered_tags" | "tags_with_separator", "tags": list(tags), "at_least_one": True}:
-                tag = lark.rule(either(*map(write, tags)))
-                between = literal(str(part["separator"])) if part.get("separator") else SPACE
-                more = "" if part.get("stop_after_first") else f"({between} {tag})*"
-                return f"{tag} {more} {f'{lark.markup(closer)}?' if closer in markers else ''}"
+                any_tag = either(*map(self.write, tags))
+                return self._repeat(lark.rule(any_tag), part.get("separator"), bool(part.get("stop_after_first")))
         raise InputError(f"this structural tag is not supported: {brief(part)}")
 
-    try:
-        return lark.text(
-            write(description.get("format", description) if isinstance(description, dict) else description)
-        )
-    except RecursionError:
-        raise LimitError("the structural tag is nested too deeply") from None
+    def _repeat(self, tag: str, separator: object, stops_after_first: bool) -> str:
+        between = literal(str(separator)) if separator else SPACE
+        more = "" if stops_after_first else f"({between} {tag})*"
+        closer = ""
+        if self._closer in self._lark.marker_tokens:  # gateways leave it to the free text that may follow their tags
+            closer = f"{self._lark.markup(self._closer)}?"
+        return f"{tag} {more} {closer}"

@@ -9,9 +9,10 @@ import numpy as np
 from moemesh.text.answer import Answer
 from moemesh.text.grammars.constraint import Constraint
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.reply import Reply, join
+from moemesh.text.reply import join
 from moemesh.text.streaming.scanner import EndOfReply, Scanner
 from moemesh.text.streaming.stream import TextStream
+from moemesh.text.streaming.writer import ReplyWriter
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.declarations import read_tools
 from tests.schemas import tool
@@ -61,9 +62,9 @@ def parse(name, text, tools=TOOLS, *, thinks=False, has_tokens=True, is_complete
     """Feeds the text to a parser, `step` characters at a time."""
     kind = FORMATS[name](tools, thinks=thinks)
     scanner = Scanner(dict(zip(kind.all_markers(), itertools.count())) if has_tokens else {})
-    reply = Reply()
+    reply = ReplyWriter()
     parsing = kind.parse(scanner, reply)
-    text = scanner._as_read(text)
+    text = scanner._with_stand_ins(text)
     with suppress(StopIteration):
         next(parsing)
         for start in range(0, len(text), step):

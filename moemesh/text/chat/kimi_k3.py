@@ -4,20 +4,21 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 from moemesh import checks
 from moemesh.errors import InputError
 from moemesh.text.chat.base import ChatFormat, ChatRequest
-from moemesh.text.chat.conversation import Call, Message, read_conversation, refuse_own_tools
+from moemesh.text.chat.conversation import Message, read_conversation, refuse_own_tools
 from moemesh.text.chat.messages import check_messages
+from moemesh.text.grammars.schemas import Schema, type_of
 from moemesh.text.length import too_long
 from moemesh.text.tokenizers.base import TokenizerBackend
-from moemesh.text.values import map_strings
+from moemesh.text.tools.calls import Call, unquoted_json
+from moemesh.text.tools.formats.kimi_k3 import CLOSE, OPEN, SEPARATOR, escape_attribute, written_type
+from moemesh.text.values import plain_json
+from moemesh.type_aliases import JsonObject
 
-OPEN = "<|open|>"
-CLOSE = "<|close|>"
-SEPARATOR = "<|sep|>"
 END = "<|end_of_msg|>"
 OPTIONS = ("thinking", "enable_thinking", "thinking_effort", "tool_choice", "response_format", "add_generation_prompt")
 NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
@@ -38,66 +39,75 @@ JSON_RESPONSE = (
     "blocks (```json) or any additional formatting."
 )
 JSON_SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
-JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 
 
 class KimiK3Chat(ChatFormat):
+    """Writes the prompt as Moonshot's code does. The options become *notices*, which are system messages of a type."""
+
     def __init__(self, backend: TokenizerBackend) -> None:
         self._backend = backend
 
     @staticmethod
     def fits(backend: TokenizerBackend) -> bool:
+        """Whether a vocabulary is Kimi-K3's."""
         return backend.added_tokens.keys() >= {OPEN, CLOSE, SEPARATOR, END}
 
     def encode(self, request: ChatRequest) -> list[int]:
-        messages = request.messages
-        tools = request.tools
-        options = request.options
-        token_limit = request.token_limit
-        backend = self._backend
-        checks.known_names("template option", options, OPTIONS)
-        conversation = read_conversation(map_strings(check_messages(messages), str))
+        checks.known_names("template option", request.options, OPTIONS)
+        messages = plain_json(check_messages(request.messages))
+        conversation = read_conversation(messages)
         refuse_own_tools(conversation)
-        tools = map_strings(tools, str)
-        options = map_strings(options, str)
-        thinks = checks.flag("thinking", options.get("thinking", options.get("enable_thinking", True)))
-        out = _Writer(backend, token_limit)
+        tools = plain_json(request.tools)
+        options = plain_json(request.options)
+        thinking = options.get("thinking", options.get("enable_thinking", True))
+        thinks = checks.flag("thinking", thinking)
+
+        writer = _ElementWriter(self._backend, request.token_limit)
         if tools:
-            out.notice("tool-declare", TOOLS.format(_compact(tools)))
+            writer.notice("tool-declare", TOOLS.format(_compact_json(tools)))
         if thinks:
             effort = checks.choice("thinking_effort", options.get("thinking_effort", "max"), ("low", "high", "max"))
-            out.notice("thinking-effort", EFFORT.format(effort))
-        _write_conversation(out, conversation, thinks)
-        if notice := TOOL_CHOICES[checks.choice("tool_choice", options.get("tool_choice", "auto"), TOOL_CHOICES)]:
-            out.notice("tool-choice", notice)
-        if notice := _format_notice(options.get("response_format")):
-            out.notice("response-format", notice)
-        if options.get("add_generation_prompt", True):
-            out.tag(OPEN, "message", role="assistant")
-            out.tag(OPEN, "think" if thinks else "response")
-        return out.token_ids
+            writer.notice("thinking-effort", EFFORT.format(effort))
 
-    def options_for(self, effort: str | None, must_call: bool, schema: Any) -> dict[str, Any]:
-        options: dict[str, Any] = {"tool_choice": "required"} if must_call else {}
-        if effort:
-            options |= {"thinking_effort": NEAREST_EFFORTS[effort]} if effort != "none" else {"thinking": False}
+        _write_conversation(writer, conversation, thinks)
+
+        tool_choice = checks.choice("tool_choice", options.get("tool_choice", "auto"), TOOL_CHOICES)
+        choice_notice = TOOL_CHOICES[tool_choice]
+        if choice_notice:
+            writer.notice("tool-choice", choice_notice)
+        format_notice = _format_notice(options.get("response_format"))
+        if format_notice:
+            writer.notice("response-format", format_notice)
+
+        if options.get("add_generation_prompt", True):
+            writer.tag(OPEN, "message", role="assistant")
+            writer.tag(OPEN, "think" if thinks else "response")
+        return writer.token_ids
+
+    def options_for(self, effort: str | None, must_call: bool, schema: Schema | None) -> JsonObject:
+        options: JsonObject = {}
+        if must_call:
+            options["tool_choice"] = "required"
+        if effort == "none":
+            options["thinking"] = False
+        elif effort:
+            options["thinking_effort"] = NEAREST_EFFORTS[effort]
         if schema is not None and not must_call:
-            kind = "json_object" if schema == {"type": "object"} else "json_schema"
-            options["response_format"] = {"type": kind, "json_schema": {"schema": schema}}
+            format_type = "json_object" if schema == {"type": "object"} else "json_schema"
+            options["response_format"] = {"type": format_type, "json_schema": {"schema": schema}}
         return options
 
 
-def escape_attribute(value: str) -> str:
-    return value.replace("&", "&amp;").replace('"', "&quot;")
+class _ElementWriter:
+    """Collects a prompt's tokens. An attribute whose value is None is left out."""
 
-
-class _Writer:
     def __init__(self, backend: TokenizerBackend, token_limit: int | None) -> None:
         self._backend = backend
         self._token_limit = token_limit
         self.token_ids: list[int] = []
 
     def text(self, *pieces: str) -> None:
+        """Encodes each piece apart, as plain text."""
         for piece in pieces:
             self.token_ids += self._backend.encode(piece, add_special_tokens=False, token_limit=self._token_limit)
             self._check_length()
@@ -106,96 +116,121 @@ class _Writer:
         self.token_ids.append(self._backend.added_tokens[marker])
         self._check_length()
 
-    def tag(self, marker: str, tag: str, /, **attributes: Any) -> None:
+    def tag(self, marker: str, element: str, /, **attributes: str | int | None) -> None:
+        """Writes an opening or a closing tag, as `marker` says."""
         self.marker(marker)
-        self.text(tag)
+        self.text(element)
         for key, value in attributes.items():
             if value is not None:
                 self.text(f" {key}", '="', escape_attribute(str(value)), '"')
         self.marker(SEPARATOR)
 
     @contextmanager
-    def inside(self, tag: str, /, **attributes: Any) -> Iterator[None]:
-        self.tag(OPEN, tag, **attributes)
+    def inside(self, element: str, /, **attributes: str | int | None) -> Iterator[None]:
+        """Puts an element around what the block writes."""
+        self.tag(OPEN, element, **attributes)
         yield
-        self.tag(CLOSE, tag)
-        if tag == "message":
+        self.tag(CLOSE, element)
+        if element == "message":
             self.marker(END)
 
-    def element(self, tag: str, pieces: Sequence[str], /, **attributes: Any) -> None:
-        with self.inside(tag, **attributes):
+    def element(self, element: str, pieces: Sequence[str], /, **attributes: str | int | None) -> None:
+        """Writes an element that holds only text."""
+        with self.inside(element, **attributes):
             self.text(*pieces)
 
-    def notice(self, kind: str, body: str) -> None:
-        self.element("message", [body], role="system", type=kind)
+    def notice(self, notice_type: str, text: str) -> None:
+        self.element("message", [text], role="system", type=notice_type)
 
     def _check_length(self) -> None:
         if self._token_limit is not None and len(self.token_ids) > self._token_limit:
             raise too_long(f"at least {len(self.token_ids)} tokens", self._token_limit)
 
 
-def _write_conversation(out: _Writer, messages: list[Message], thinks: bool) -> None:
-    calls: tuple[Call, ...] = ()  # of the latest turn that made any
+def _write_conversation(writer: _ElementWriter, messages: list[Message], thinks: bool) -> None:
+    latest_calls: tuple[Call, ...] = ()  # of the latest turn that made any
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
-            _write_results(out, list(group), calls)
+            _write_results(writer, list(group), latest_calls)
             continue
         for message in group:
             if message.role == "assistant":
-                _write_reply(out, message, thinks)
-                calls = message.calls or calls
+                _write_reply(writer, message, thinks)
             else:
                 role = "user" if message.role == "user" else "system"
-                out.element("message", message.parts, role=role, name=message.name)
+                writer.element("message", message.parts, role=role, name=message.name)
+            if message.calls:
+                latest_calls = message.calls
 
 
-def _write_reply(out: _Writer, message: Message, thinks: bool) -> None:
-    with out.inside("message", role="assistant", name=message.name):
+def _write_reply(writer: _ElementWriter, message: Message, thinks: bool) -> None:
+    with writer.inside("message", role="assistant", name=message.name):
         if thinks:
-            out.element("think", [message.reasoning or ""])
-        out.element("response", message.parts)
+            writer.element("think", [message.reasoning or ""])
+        writer.element("response", message.parts)
         if message.calls:
-            with out.inside("tools"):
+            with writer.inside("tools"):
                 for call in message.calls:
-                    with out.inside("call", tool=call.name, index=call.place + 1):
-                        _write_arguments(out, call.arguments)
+                    _write_call(writer, call)
 
 
-def _write_arguments(out: _Writer, arguments: dict[str, Any] | str) -> None:
-    if isinstance(arguments, str):
-        out.element("json", [arguments], type="object")
-        return
-    for key, value in arguments.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        out.element("argument", [text], key=key, type=JSON_TYPES.get(type(value), "null"))
+def _write_call(writer: _ElementWriter, call: Call) -> None:
+    with writer.inside("call", tool=call.name, index=call.index_in_turn + 1):
+        if isinstance(call.arguments, str):
+            writer.element("json", [call.arguments], type="object")
+        else:
+            for key, value in call.arguments.items():
+                value_type = written_type(type_of(value))
+                writer.element("argument", [unquoted_json(value)], key=key, type=value_type)
 
 
-def _write_results(out: _Writer, results: list[Message], calls: Sequence[Call]) -> None:
+class _PlacedResult(NamedTuple):
+    call_index: int
+    tool_name: str
+    parts: tuple[str, ...]
+
+
+def _write_results(writer: _ElementWriter, results: list[Message], calls: Sequence[Call]) -> None:
     """Ids never reach the model: they put the results in the order of the calls, and name their tools."""
-    answered = {result.call.number for result in results if result.call}
+    answered = {result.answered_call.number for result in results if result.answered_call}
     unanswered = (call for call in calls if call.number not in answered)
+
     placed = []
     for position, result in enumerate(results):
-        call = result.call or next(unanswered, None)
-        name = call.name if call else result.name
-        if name is None:
+        call = result.answered_call
+        if call is None:
+            call = next(unanswered, None)
+        if call is not None:
+            placed.append(_PlacedResult(call.index_in_turn, call.name, result.parts))
+        elif result.name is not None:
+            placed.append(_PlacedResult(position, result.name, result.parts))
+        else:
             raise InputError("a tool message must follow the assistant's call to that tool, or give its name")
-        placed.append((call.place if call else position, name, result.parts))
-    for place, name, parts in sorted(placed, key=lambda entry: entry[0]):
-        out.element("message", parts, role="tool", tool=name, index=place + 1)
+
+    placed.sort(key=lambda result: result.call_index)
+    for call_index, tool_name, parts in placed:
+        writer.element("message", parts, role="tool", tool=tool_name, index=call_index + 1)
 
 
-def _format_notice(wanted: Any) -> str | None:
-    """`wanted` is OpenAI's `response_format`."""
-    kind = wanted.get("type") if isinstance(wanted, dict) else wanted or "text"
-    if checks.choice("response_format", kind, ("text", "json_object", "json_schema")) != "json_schema":
-        return None if kind == "text" else JSON_RESPONSE.format(kind)
-    described = wanted.get("json_schema") if isinstance(wanted, dict) else None
+def _format_notice(response_format: object) -> str | None:
+    """The notice for OpenAI's `response_format`, or for its type alone. Plain text needs none."""
+    if not response_format and not isinstance(response_format, dict):
+        return None
+    fields = response_format if isinstance(response_format, dict) else {"type": response_format}
+    format_type = checks.choice("response_format", fields.get("type"), ("text", "json_object", "json_schema"))
+    if format_type == "text":
+        return None
+    notice = JSON_RESPONSE.format(format_type)
+    if format_type == "json_object":
+        return notice
+
+    described = fields.get("json_schema")
     if not isinstance(described, dict):
         raise InputError("a response_format of type json_schema needs the object json_schema")
-    return JSON_RESPONSE.format(kind) + JSON_SCHEMA.format(_compact(described.get("schema", described)))
+    schema = described.get("schema", described)
+    return notice + JSON_SCHEMA.format(_compact_json(schema))
 
 
-def _compact(value: Any) -> str:
-    # The round trip turns every key into a string, so that they can be sorted.
-    return json.dumps(json.loads(json.dumps(value)), sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+def _compact_json(value: object) -> str:
+    with_string_keys = json.loads(json.dumps(value))  # so that they can be sorted
+    return json.dumps(with_string_keys, sort_keys=True, ensure_ascii=False, separators=(",", ":"))

@@ -1,55 +1,71 @@
-"""Structured output: which tokens a grammar allows next, by llguidance."""
+"""Says which tokens a grammar allows next, with llguidance."""
 
 import copy
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from moemesh.errors import InputError, MoemeshError, one_line
 from moemesh.text.tokenizers.base import TokenizerBackend
 
+_WORD_BITS = 32
+
 
 class Constraint:
-    """One completion's place in its grammar. `banned` has a bit for each token, lowest first."""
+    """One completion's place in its grammar. `banned` has the tokens that cannot come next, as `token_bits`."""
 
-    def __init__(self, tokenizer: TokenizerBackend, grammar: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, backend: TokenizerBackend, grammar: str, vocab_size: int, end_tokens: Collection[int]) -> None:
         import llguidance
 
+        tokenizer = backend.grammar_tokenizer
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher: Any = llguidance.LLMatcher(tokenizer.grammar_tokenizer, grammar, log_level=0, limits=limits)
-        self._end_tokens = token_bits([token for token in end_tokens if token < vocab_size], vocab_size)
-        own_ends = [token for token in tokenizer.grammar_tokenizer.eos_tokens if token < vocab_size]
-        self._others = token_bits(slice(vocab_size), vocab_size) & ~self._end_tokens & ~token_bits(own_ends, vocab_size)
-        if self._matcher.is_error():
-            raise InputError(f"the schema or grammar cannot be used: {one_line(self._matcher.get_error())}")
+        self.matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        if self.matcher.is_error():
+            raise InputError(f"the schema or grammar cannot be used: {one_line(self.matcher.get_error())}")
+
+        # The request's end tokens stand in for the tokenizer's, and are allowed only where the grammar may end.
+        self._end_tokens = _bits_within(end_tokens, vocab_size)
+        tokenizer_ends = _bits_within(tokenizer.eos_tokens, vocab_size)
+        all_tokens = token_bits(slice(vocab_size), vocab_size)
+        self._other_tokens = all_tokens & ~self._end_tokens & ~tokenizer_ends
+
         self.banned = self._find_banned(InputError)
 
     def copy(self) -> "Constraint":
+        """A constraint at the same place, for another completion."""
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin.matcher = self.matcher.deep_copy()
         return twin
 
     def accept(self, token: int) -> bool:
         """Takes a token, and says whether nothing can follow it. If anything can, `update` must come next."""
-        self._matcher.consume_token(token)
-        return self._matcher.is_stopped() and not self._matcher.is_error()
+        self.matcher.consume_token(token)
+        return self.matcher.is_stopped() and not self.matcher.is_error()
 
     def update(self) -> None:
+        """Computes `banned` for the next token, which is the slow part."""
         self.banned = self._find_banned(MoemeshError)
 
     def _find_banned(self, error: type[MoemeshError]) -> np.ndarray:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._others)] & self._others
-        if self._matcher.is_error():
-            raise error(f"the grammar cannot go on: {one_line(self._matcher.get_error())}")
-        if self._matcher.is_accepting():
+        mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)
+        allowed = mask[: len(self._other_tokens)] & self._other_tokens
+        if self.matcher.is_error():
+            raise error(f"the grammar cannot go on: {one_line(self.matcher.get_error())}")
+
+        if self.matcher.is_accepting():
             allowed |= self._end_tokens
         if not allowed.any():
             raise error("the grammar allows no token here, but for end tokens and any that the model lacks")
         return ~allowed
 
 
-def token_bits(tokens: Any, vocab_size: int) -> np.ndarray:
-    is_set = np.zeros(-(-vocab_size // 32) * 32, bool)
+def token_bits(tokens: Sequence[int] | np.ndarray | slice, vocab_size: int) -> np.ndarray:
+    """A set of tokens as words of uint32, with one bit for each token, lowest first."""
+    num_words = -(-vocab_size // _WORD_BITS)
+    is_set = np.zeros(num_words * _WORD_BITS, bool)
     is_set[tokens] = True
-    return np.packbits(is_set, bitorder="little").view(np.uint32)
+    return np.packbits(is_set, bitorder="little").view(np.uint32)  # [num_words]
+
+
+def _bits_within(tokens: Collection[int], vocab_size: int) -> np.ndarray:
+    return token_bits([token for token in tokens if token < vocab_size], vocab_size)

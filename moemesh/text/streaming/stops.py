@@ -11,39 +11,46 @@ class StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops = stops
         self.first_letters = {stop[0] for stop in stops}
-        self.found: str | None = None
+        self.found: str | None = None  # the stop string that ended the text
         self._searches: list[_Search] = []  # made when first needed
         self._held = ""
 
     @property
     def is_busy(self) -> bool:
+        """Whether it holds text back, or has found a stop."""
         return bool(self._held or self.found)
 
     def add(self, text: str, *, is_hidden: bool = False) -> str:
-        """What is now certain to precede any stop. Hidden text can be part of a stop, but is never returned."""
+        """Returns what is now certain to precede any stop. Hidden text can be part of a stop, but is not returned."""
         if self.found:
             return ""
         if not self._held and self.first_letters.isdisjoint(text):
             return "" if is_hidden else text
         if not self._searches:
-            self._searches = [_Search(stop) for stop in sorted(self.stops, key=len, reverse=True)]
+            longest_first = sorted(self.stops, key=len, reverse=True)
+            self._searches = [_Search(stop) for stop in longest_first]
 
         first_end = len(text) + 1
         for search in self._searches:
             end = search.advance(text)
-            if end is not None and end < first_end:  # of those that end together, the longest
+            if end is not None and end < first_end:  # of stops that end together, the longest wins
                 first_end = end
                 self.found = search.stop
-        unsent = self._held + (_HIDDEN * len(text) if is_hidden else text)
+
+        if is_hidden:
+            text = _HIDDEN * len(text)
+        unsent = self._held + text
         if self.found:
-            certain = len(self._held) + first_end - len(self.found)
+            num_certain = len(self._held) + first_end - len(self.found)
             self._held = ""
         else:
-            certain = len(unsent) - max(search.matched for search in self._searches)
-            self._held = unsent[certain:]
-        return unsent[:certain].replace(_HIDDEN, "")
+            longest_match = max(search.matched for search in self._searches)
+            num_certain = len(unsent) - longest_match
+            self._held = unsent[num_certain:]
+        return unsent[:num_certain].replace(_HIDDEN, "")
 
     def release(self) -> str:
+        """Returns what is held back, at the end of the text."""
         held = self._held
         self._held = ""
         return held.replace(_HIDDEN, "")
@@ -60,11 +67,12 @@ class _Search:
         self._borders = [0, 0]  # for each length of a prefix, the longest shorter prefix that it ends with
 
     def advance(self, text: str) -> int | None:
-        """Where in `text` the stop ends, if it does."""
+        """Takes more text, and returns where in it the stop ends, if it does."""
         stop = self.stop
         matched = self.matched
         if not matched and stop[0] not in text:
             return None
+
         for end, letter in enumerate(text, 1):
             while matched and stop[matched] != letter:
                 matched = self._borders[matched]

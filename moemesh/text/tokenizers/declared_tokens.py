@@ -1,16 +1,16 @@
 """The tokens that the files beside a vocabulary declare, read in the order in which transformers reads them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken
 
 from moemesh.errors import CheckpointError, brief
 from moemesh.files import read_json_object
+from moemesh.type_aliases import Json, JsonObject
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _EXTRA_KEYS = ("extra_special_tokens", "additional_special_tokens")  # the second is the older name
 
 
@@ -21,20 +21,22 @@ class DeclaredTokens:
     special: list[AddedToken]  # added only if no added token has that text
 
 
-def read_declared_tokens(folder: Path, config: Mapping[str, Any]) -> DeclaredTokens:
-    """`config` is the content of `tokenizer_config.json`."""
+def read_declared_tokens(folder: Path, config: JsonObject) -> DeclaredTokens:
+    """`config` is the content of `tokenizer_config.json`. Older checkpoints keep their tokens in two further files."""
     legacy = read_json_object(folder / "special_tokens_map.json", optional=True)
     if "added_tokens_decoder" in config:
-        settings = dict(config)
+        settings = config
         numbered = _from_decoder(config["added_tokens_decoder"], folder / "tokenizer_config.json")
     else:
-        settings = {**config, **legacy}
+        settings = config | legacy
         numbered = _from_legacy_file(folder / "added_tokens.json", settings)
-    named = {name: token.content for name, token in (_named(legacy) | _named(settings)).items()}
-    return DeclaredTokens(named, numbered, [*_named(settings).values(), *_extra(settings)])
+
+    named_tokens = _named_tokens(legacy) | _named_tokens(settings)
+    named = {name: token.content for name, token in named_tokens.items()}
+    return DeclaredTokens(named, numbered, _special_tokens(settings))
 
 
-def _from_decoder(decoder: Any, origin: Path) -> list[AddedToken]:
+def _from_decoder(decoder: Json, origin: Path) -> list[AddedToken]:
     try:
         entries = sorted(decoder.items(), key=lambda entry: int(entry[0]))
         return [_added_token(fields) for _, fields in entries]
@@ -44,40 +46,54 @@ def _from_decoder(decoder: Any, origin: Path) -> list[AddedToken]:
         ) from None
 
 
-def _from_legacy_file(path: Path, settings: Mapping[str, Any]) -> list[AddedToken]:
+def _from_legacy_file(path: Path, settings: JsonObject) -> list[AddedToken]:
     ids = read_json_object(path, optional=True)
     if not all(isinstance(token_id, int) for token_id in ids.values()):
         raise CheckpointError(f"{path} must map each token's text to its id, not {brief(ids)}")
-    special = {token.content for token in [*_named(settings).values(), *_extra(settings)]}
-    return [AddedToken(text, special=text in special) for text in sorted(ids, key=ids.__getitem__)]
+
+    special = {token.content for token in _special_tokens(settings)}
+    texts = sorted(ids, key=ids.__getitem__)
+    return [AddedToken(text, special=text in special) for text in texts]
 
 
-def _named(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
+def _special_tokens(settings: JsonObject) -> list[AddedToken]:
+    return [*_named_tokens(settings).values(), *_unnamed_tokens(settings)]
+
+
+def _named_tokens(settings: JsonObject) -> dict[str, AddedToken]:
+    """The special tokens that have a name, with the standard ones first."""
     values = {name: value for name, value in settings.items() if name.endswith("_token")}
     if isinstance(settings.get("extra_special_tokens"), dict):
         values |= settings["extra_special_tokens"]
-    order = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token", *values]
-    return {name: _special_token(values[name]) for name in order if _is_token(values.get(name))}
+
+    tokens = {}
+    for name in (*_STANDARD_NAMES, *values):
+        if _is_token(values.get(name)):
+            tokens[name] = _special_token(values[name])
+    return tokens
 
 
-def _extra(settings: Mapping[str, Any]) -> list[AddedToken]:
+def _unnamed_tokens(settings: JsonObject) -> list[AddedToken]:
     for key in _EXTRA_KEYS:
-        if settings.get(key) and isinstance(settings[key], list):
-            return [_special_token(value) for value in settings[key] if _is_token(value)]
+        values = settings.get(key)
+        if values and isinstance(values, list):
+            return [_special_token(value) for value in values if _is_token(value)]
     return []
 
 
 def _is_token(value: object) -> bool:
     """Tokens are written as strings or as objects. Flags such as `add_bos_token` have names like theirs."""
-    return isinstance(value.get("content") if isinstance(value, dict) else value, str)
+    text = value.get("content") if isinstance(value, dict) else value
+    return isinstance(text, str)
 
 
-def _special_token(value: str | dict[str, Any]) -> AddedToken:
+def _special_token(value: str | JsonObject) -> AddedToken:
     fields = value if isinstance(value, dict) else {"content": value}
     return _added_token({**fields, "special": True})
 
 
-def _added_token(fields: Mapping[str, Any]) -> AddedToken:
+def _added_token(fields: JsonObject) -> AddedToken:
     if not isinstance(fields["content"], str):
         raise TypeError
-    return AddedToken(fields["content"], **{flag: bool(fields[flag]) for flag in _FLAGS if flag in fields})
+    flags = {flag: bool(fields[flag]) for flag in _FLAGS if flag in fields}
+    return AddedToken(fields["content"], **flags)

@@ -1,11 +1,27 @@
-"""The ways in which models write calls to tools. Each format reads them, and gives a grammar that enforces them."""
+"""The ways in which models write calls to tools.
+
+A `ToolFormat` (`base.py`) parses calls, gives a grammar that enforces them, and writes earlier ones into a prompt. To
+add one, write a file in `formats/`, name its class in `FORMATS` below, and put its signs in `detection.py`.
+
+- `call_parser.py` is the part of a format that reads calls. `reply_parser.py` and `reasoning_parser.py` run it on a
+  whole reply, and pass the words between the calls through `prose.py`.
+- `headed.py`, `keyed.py` and `unmarked.py` are base classes for families of formats.
+- `json_objects.py`, `loose_json.py` and `raw_values.py` read arguments, with the slips that models make.
+- `declarations.py` checks a request's tools. `parameters.py` and `value_types.py` take their schemas apart.
+- `calls.py` has the calls of a conversation's earlier turns.
+"""
 
 from moemesh.text.tools.base import ToolFormat
-from moemesh.text.tools.formats.kimi_k2 import DeepSeek, DeepSeekV3, KimiK2
+from moemesh.text.tools.formats.deepseek import DeepSeek, DeepSeekV3
+from moemesh.text.tools.formats.glm import Glm
+from moemesh.text.tools.formats.granite import Granite
+from moemesh.text.tools.formats.kimi_k2 import KimiK2
 from moemesh.text.tools.formats.kimi_k3 import KimiK3
+from moemesh.text.tools.formats.llama import Llama
+from moemesh.text.tools.formats.mistral import Mistral
 from moemesh.text.tools.formats.pythonic import Pythonic
-from moemesh.text.tools.formats.qwen import Granite, Llama, Mistral, Qwen
-from moemesh.text.tools.formats.qwen_coder import Glm, QwenCoder
+from moemesh.text.tools.formats.qwen import Qwen
+from moemesh.text.tools.formats.qwen_coder import QwenCoder
 
 FORMATS: dict[str, type[ToolFormat]] = {
     "deepseek": DeepSeek,

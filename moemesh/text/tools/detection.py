@@ -40,8 +40,12 @@ _OTHER_SIGNS = {
 
 
 def detect_format(template: str, added_tokens: Collection[str]) -> str:
-    """The likeliest format. `find_doubt` says whether it is only a guess."""
-    return _match_signs(template) or _match_signs(" ".join(added_tokens)) or DEFAULT_FORMAT
+    """The likeliest format, by the template or else by the vocabulary. `find_doubt` says whether it is only a guess."""
+    for text in (template, " ".join(added_tokens)):
+        tool_format = _match_signs(text)
+        if tool_format is not None:
+            return tool_format
+    return DEFAULT_FORMAT
 
 
 def find_doubt(template: str, tool_format: str) -> str | None:
@@ -49,6 +53,7 @@ def find_doubt(template: str, tool_format: str) -> str | None:
     for sign, other_format in _OTHER_SIGNS.items():
         if sign in template:
             return f"this model writes tool calls in {other_format}, which moemesh does not read; they may stay text"
+
     is_shown = tool_format == _match_signs(template) and _PROOFS.get(tool_format, "") in template
     if is_shown or tool_format == "kimi_k3":  # Kimi-K3 has no template
         return None
@@ -56,4 +61,7 @@ def find_doubt(template: str, tool_format: str) -> str | None:
 
 
 def _match_signs(text: str) -> str | None:
-    return next((name for name, signs in _SIGNS.items() if all(sign in text for sign in signs)), None)
+    for tool_format, signs in _SIGNS.items():
+        if all(sign in text for sign in signs):
+            return tool_format
+    return None

@@ -1,123 +1,167 @@
 """What the formats share that give each argument a key and a value of its own, with strings left unquoted."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 
 from moemesh.text.grammars.lark import ANYTHING, Lark, either, literal
 from moemesh.text.grammars.schemas import Schema
-from moemesh.text.reply import Reply
-from moemesh.text.streaming.scanner import EndOfReply, Parsing, Scanner, Sink
+from moemesh.text.streaming.scanner import STAND_INS, EndOfReply, Parsing, Scanner, Sink, discard
+from moemesh.text.streaming.writer import ReplyWriter
 from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.declarations import MAX_NAME
 from moemesh.text.tools.loose_json import copy_value
-from moemesh.text.tools.parameters import FREE_KEY, Choice, Parameters, Signatures
+from moemesh.text.tools.parameters import FREE_KEY, Parameter, Parameters, Signatures
 from moemesh.text.tools.raw_values import ValueWriter, string_grammar
+from moemesh.text.tools.value_types import ValueType
 
 MAX_TAGS_AHEAD = 64  # in the search for a value's closer, which would otherwise take quadratic time
+_BEFORE_TAG = re.compile(f"[^<{STAND_INS}]*")
 
 type IsKey = Callable[[str], Parsing[bool]]  # whether one of `next_value`, just read, does start another value
 
 
 class KeyedFormat(ToolFormat):
+    """A subclass reads the keys, and calls `parse_value` after each."""
+
     value_closer: str
     after_value: tuple[str, ...]  # the tags that may follow the closer, and so end a value that lacks it
-    next_value: tuple[str, ...]  # those that may show that another value has begun
+    next_value: tuple[str, ...]  # the tags that may show that another value has begun
 
     @cached_property
     def signatures(self) -> Signatures:
         return Signatures(self.tools)
 
+    # Parsing
+
     def parse_value(
-        self, scanner: Scanner, reply: Reply, choices: Sequence[Choice], closers: tuple[str, ...], is_key: IsKey
+        self, scanner: Scanner, reply: ReplyWriter, types: Sequence[ValueType], closers: tuple[str, ...], is_key: IsKey
     ) -> Parsing[None]:
-        """Reads a value and its closer. The first of `closers` is the usual one."""
-        types = {choice.type for choice in choices}
-        if "string" not in types and types & {"object", "array"} and (yield from _is_container_next(scanner)):
-            yield from copy_value(scanner, reply.arguments)
-            yield from self._read_to_end(scanner, len, closers, is_key)
+        """Reads a value that has one of `types`, and its closer. The first of `closers` is the usual one."""
+        type_names = {value_type.name for value_type in types}
+        may_be_container = "object" in type_names or "array" in type_names
+        is_json = False
+        if may_be_container and "string" not in type_names:
+            is_json = yield from _is_container_next(scanner)
+
+        if is_json:
+            yield from copy_value(scanner, reply.add_arguments)
+            yield from self._read_to_end(scanner, discard, closers, is_key)
         else:
-            writer = ValueWriter(reply, choices)
+            writer = ValueWriter(reply, types)
             yield from self._read_to_end(scanner, writer.add, closers, is_key)
             writer.close()
 
     def _read_to_end(self, scanner: Scanner, sink: Sink, closers: tuple[str, ...], is_key: IsKey) -> Parsing[None]:
         """A value may lack its closer, or hold the format's own tags, as a file about the format does."""
         if self.is_enforced:
-            yield from scanner.until(closers[0], sink=sink)
+            yield from scanner.read_until(closers[0], sink=sink)
             return
-        ends = (*closers, *self.after_value, *(f"\n{tag}" for tag in self.after_value))
-        while tag := (yield from scanner.find(*ends, sink=sink)):
+
+        on_new_lines = [f"\n{tag}" for tag in self.after_value]
+        while tag := (yield from scanner.find(*closers, *self.after_value, *on_new_lines, sink=sink)):
             mark = scanner.mark()
             scanner.skip(tag)
-            is_end = True
-            with suppress(EndOfReply):
-                if tag.lstrip() in self.next_value:
-                    is_end = yield from is_key(tag)
-                elif tag not in closers or not (yield from self._is_surely_closed(scanner, tag)):
-                    is_end = not (yield from self._reach_closer(scanner, closers, is_key))
-            if is_end:
+            if (yield from self._ends_value(scanner, tag, closers, is_key)):
                 scanner.rewind(mark)
                 yield from scanner.accept(*closers, after_space=False)
                 return
-            sink(scanner.spelt(scanner.since(mark)))
+            sink(scanner.spell_markers(scanner.since(mark)))
+
+    def _ends_value(self, scanner: Scanner, tag: str, closers: tuple[str, ...], is_key: IsKey) -> Parsing[bool]:
+        """Whether the tag just read ends the value. If not, all that this reads in looking ahead is in the value."""
+        try:
+            if tag.lstrip() in self.next_value:
+                return (yield from is_key(tag))
+            if tag in closers and (yield from self._is_surely_closed(scanner, tag)):
+                return True
+            has_later_closer = yield from self._reach_closer(scanner, closers, is_key)
+            return not has_later_closer
+        except EndOfReply:
+            return True
 
     def _is_surely_closed(self, scanner: Scanner, closer: str) -> Parsing[bool]:
+        """Only the usual closer, spelt out, could be the value's own text. It is not if markup follows it."""
         if scanner.is_token(closer) or closer.strip() != self.value_closer.strip():
             return True
-        return (yield from scanner.is_next(closer.strip(), *self.after_value)) is not None
+        return (yield from scanner.is_next(closer.strip(), *self.after_value))
 
     def _reach_closer(self, scanner: Scanner, closers: tuple[str, ...], is_key: IsKey) -> Parsing[bool]:
         """Whether a closer comes before another value starts."""
         for _ in range(MAX_TAGS_AHEAD):
             tag = yield from scanner.find(*closers, *self.next_value, *self.openers)
-            if tag is None or tag in closers:
-                return tag is not None
+            if tag is None:
+                return False
+            if tag in closers:
+                return True
             scanner.skip(tag)
             if tag in self.next_value and (yield from is_key(tag)):
-                break
+                return False
         return False
 
+    # Grammars
+
     def arguments_grammar(self, lark: Lark, name: str, schema: Schema) -> str:
+        """All the arguments of a call to one tool, in the order of its schema."""
         parameters = Parameters(name, schema)
-        forms = []
-        for form in parameters.forms():
-            parts = []
-            for key, choices, is_required in form:
-                key_grammar = FREE_KEY if key is None else self.key_grammar(key)
-                options = [self._argument_grammar(lark, parameters, key_grammar, one, choices) for one in choices]
-                parts.append(either(*options) + ("" if is_required else "*" if key is None else "?"))
-            forms.append(" ".join(parts) or '""')
-        return either(*forms)
+        overloads = []
+        for overload in parameters.overloads():
+            arguments = [self._parameter_grammar(lark, parameters, parameter) for parameter in overload]
+            overloads.append(" ".join(arguments) if arguments else '""')
+        return either(*overloads)
 
-    def _argument_grammar(
-        self, lark: Lark, parameters: Parameters, key: str, choice: Choice, choices: Sequence[Choice]
-    ) -> str:
-        start = self.before_value(lark, key, choice.type)
-        end = self.value_closer
-        if choice.type != "string":
-            return f"{start} {lark.simple_json(parameters.schema_of(choice))} {lark.markup(end)}"
-        text = string_grammar(choice, self.rivals(choices))
-        if end.startswith(tuple(lark.marker_tokens)):
-            return f"{start} {lark.terminal(text)} {lark.markup(end)}"
-        text = lark.terminal(f"{text} & ~({ANYTHING} {literal(end)} {ANYTHING})")
-        return f"{start} {lark.rule(f'{text} {literal(end)}', '[lazy]')}"
+    def _parameter_grammar(self, lark: Lark, parameters: Parameters, parameter: Parameter) -> str:
+        key = FREE_KEY if parameter.key is None else self.key_grammar(parameter.key)
+        options = []
+        for value_type in parameter.types:
+            start = self.before_value_grammar(lark, key, value_type.name)
+            if value_type.name == "string":
+                value = self._closed_string_grammar(lark, value_type, parameter.types)
+            else:
+                json_value = lark.simple_json(parameters.schema_of(value_type))
+                value = f"{json_value} {lark.markup(self.value_closer)}"
+            options.append(f"{start} {value}")
 
-    def rivals(self, choices: Sequence[Choice]) -> Sequence[Choice]:
-        """The choices that a string could be taken for."""
-        return choices
+        argument = either(*options)
+        if parameter.is_required:
+            return argument
+        return f"{argument}*" if parameter.key is None else f"{argument}?"
+
+    def _closed_string_grammar(self, lark: Lark, string: ValueType, types: Sequence[ValueType]) -> str:
+        """A string and its closer. A closer that is not a token must not occur inside the string."""
+        closer = self.value_closer
+        text = string_grammar(string, self.rivals(types))
+        if closer.startswith(tuple(lark.marker_tokens)):
+            return f"{lark.terminal(text)} {lark.markup(closer)}"
+
+        without_closer = lark.terminal(f"{text} & ~({ANYTHING} {literal(closer)} {ANYTHING})")
+        return lark.rule(f"{without_closer} {literal(closer)}", "[lazy]")
+
+    def rivals(self, types: Sequence[ValueType]) -> Sequence[ValueType]:
+        """Those of a parameter's types that the parser could take a string for."""
+        return types
 
     def key_grammar(self, key: str) -> str:
         return literal(key)
 
     @abstractmethod
-    def before_value(self, lark: Lark, key: str, kind: str) -> str:
-        """The grammar of what precedes a value, given that of its key."""
+    def before_value_grammar(self, lark: Lark, key: str, type_name: str) -> str:
+        """What precedes a value, given the grammar of its key."""
+
+
+def read_text_before_tag(scanner: Scanner) -> Parsing[str]:
+    """Reads up to the next tag, but no more than a name's length, and returns that text stripped."""
+    yield from scanner.skip_space()
+    text = yield from scanner.read_span(_BEFORE_TAG, MAX_NAME)
+    return text.strip()
 
 
 def _is_container_next(scanner: Scanner) -> Parsing[bool]:
     """Whether a value starts as JSON or Python does, and not as "[draft] notes" does."""
     mark = scanner.mark()
-    is_container = (yield from scanner.accept("[", "{")) and (yield from scanner.is_next(*"\"'[{"))
+    is_container = False
+    if (yield from scanner.accept("[", "{")):
+        is_container = yield from scanner.is_next('"', "'", "[", "{")
     scanner.rewind(mark)
-    return bool(is_container)
+    return is_container

@@ -8,140 +8,177 @@ to see.
 import ast
 import json
 import re
+import sys
 from contextlib import suppress
 
-from moemesh.text.reply import to_json
 from moemesh.text.streaming.scanner import STAND_INS, Parsing, Scanner, Sink
+from moemesh.text.streaming.writer import to_json
 
-_CLOSERS = {"{": "}", "[": "]", "(": "]"}
+_CLOSERS = {"{": "}", "[": "]", "(": "]"}  # in the JSON, where a tuple becomes a list
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(r"[+-]?[0-9.][0-9a-fA-FxXoO_.]{0,64}")
 _WORD = re.compile(rf"""[^][{{}}(),:"'<`\n{STAND_INS}]*""")
 _MARKUP = re.compile(f"[<`{STAND_INS}]")
 _HEX = re.compile("[0-9a-fA-F]*")
-_HEX_LENGTHS = {"x": 2, "u": 4, "U": 8}
+_HEX_LENGTHS = {"x": 2, "u": 4, "U": 8}  # the digits that follow each kind of escape
 _PYTHON_ESCAPES = {"'": "'", "0": "\0", "\n": ""}
 
 
 def copy_value(scanner: Scanner, sink: Sink) -> Parsing[None]:
-    """Markup outside a string ends the value early."""
-    closers: list[str] = []
-    has_comma = False  # held back, since it may be a trailing one
+    """Reads one value, and passes its JSON to `sink` in parts. Markup outside a string ends the value early."""
+    closers: list[str] = []  # of the containers that are open, outermost first
+    has_comma = False  # a comma is held back, since it may be a trailing one
     yield from scanner.skip_space()
     while True:
         space = yield from scanner.skip_space()
         letter = yield from scanner.peek()
-        if not letter or _MARKUP.match(letter) or (letter in ",:)]}" and not closers):
+        is_cut_off = not letter or _MARKUP.match(letter)
+        if is_cut_off or (letter in ",:)]}" and not closers):
             sink("".join(reversed(closers)))
             return
+
         if letter == ",":
             scanner.take(1)
             sink(space)
             has_comma = True
             continue
-        sink("," + space if has_comma and letter not in ")]}" else space)
+        is_closer = letter in ")]}"
+        keeps_comma = has_comma and not is_closer
+        sink("," + space if keeps_comma else space)
         has_comma = False
 
-        if letter in ")]}":
-            if (letter == "}") == (closers[-1] == "}"):  # or else it closes something further out
+        if is_closer:
+            closes_innermost = (letter == "}") == (closers[-1] == "}")
+            if closes_innermost:  # otherwise it is read again, for a container further out
                 scanner.take(1)
             sink(closers.pop())
         elif letter in _CLOSERS:
-            closers.append(_CLOSERS[scanner.take(1)])
-            sink(letter.replace("(", "["))
+            scanner.take(1)
+            closers.append(_CLOSERS[letter])
+            sink("{" if letter == "{" else "[")
         elif letter == ":":
             sink(scanner.take(1))
         elif letter in "\"'":
-            if not (yield from _copy_string(scanner, sink)):
+            is_closed = yield from _copy_string(scanner, sink)
+            if not is_closed:
                 return
         else:
-            yield from _copy_word(scanner, sink, may_be_key=closers[-1:] == ["}"])
+            is_in_object = bool(closers) and closers[-1] == "}"
+            yield from _copy_word(scanner, sink, may_be_key=is_in_object)
+
         if not closers:
             return
 
 
 def read_value(scanner: Scanner) -> Parsing[str]:
+    """Reads one value, and returns its JSON whole."""
     parts: list[str] = []
     yield from copy_value(scanner, parts.append)
     return "".join(parts)
 
 
-def unquoted(value: str) -> str | None:
+def string_content(value: str) -> str | None:
     """The content of a JSON string, or None for any other value."""
-    if value.startswith('"'):
-        with suppress(ValueError):
-            return str(json.loads(value)).encode(errors="replace").decode()
-    return None
+    if not value.startswith('"'):
+        return None
+    try:
+        content: str = json.loads(value)
+    except ValueError:
+        return None
+    return content.encode(errors="replace").decode()  # without lone surrogates
 
 
-def scalar(word: str) -> str | None:
+def scalar_json(word: str) -> str | None:
     """The JSON for a number or constant in either language's spelling, or None."""
     if _JSON_NUMBER.fullmatch(word):
         return word
     if _PYTHON_NUMBER.fullmatch(word):
         with suppress(ValueError):
-            return to_json(float(word) if "." in word else int(word, 0))
+            number = float(word) if "." in word else int(word, 0)
+            return to_json(number)
     return _CONSTANTS.get(word.lower())
 
 
-def container(text: str) -> str | None:
+def container_json(text: str) -> str | None:
     """The JSON for a whole text that is a list or a dict in either language's spelling, or None."""
-    if text.startswith(tuple(_CLOSERS)):
-        with suppress(ValueError, RecursionError):
-            to_json(json.loads(text))  # which refuses NaN
-            return text
-        with suppress(ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
-            value = ast.literal_eval(text)
-            return to_json(value) if isinstance(value, dict | list | tuple) else None
+    if not text.startswith(tuple(_CLOSERS)):
+        return None
+    with suppress(ValueError, RecursionError):
+        to_json(json.loads(text))  # which refuses NaN
+        return text
+    with suppress(ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        value = ast.literal_eval(text)
+        if isinstance(value, dict | list | tuple):
+            return to_json(value)
     return None
 
 
 def _copy_word(scanner: Scanner, sink: Sink, *, may_be_key: bool) -> Parsing[None]:
-    """A number, a constant, or anything else without quotes, which becomes a string."""
+    """Copies a number or a constant. Anything else without quotes becomes a string."""
     mark = scanner.mark()
-    depth = 0
+    depth = 0  # in parentheses, so that an expression such as f(1, 2) is kept whole
     while True:
-        yield from scanner.span(_WORD)
+        yield from scanner.read_span(_WORD)
         letter = yield from scanner.peek()
-        if not letter or _MARKUP.match(letter) or (not depth and letter != "("):
+        if not letter or _MARKUP.match(letter):
             break
-        depth += (letter == "(") - (letter == ")")  # an expression, such as f(1, 2), is kept whole
+        if letter == "(":
+            depth += 1
+        elif depth == 0:
+            break
+        elif letter == ")":
+            depth -= 1
         scanner.take(1)
+
     text = scanner.since(mark)
     word = text.rstrip()
-    value = None if may_be_key and letter == ":" else scalar(word)
-    sink((value or to_json(word)) + text[len(word) :])
+    is_key = may_be_key and letter == ":"
+    value = None if is_key else scalar_json(word)
+    if value is None:
+        value = to_json(word)
+    sink(value + text[len(word) :])
 
 
 def _copy_string(scanner: Scanner, sink: Sink) -> Parsing[bool]:
-    """False if the reply ends inside it."""
+    """Copies a string in any of Python's quotes. Returns False if the reply ends inside it."""
+
+    def copy_content(text: str) -> None:
+        sink(to_json(text)[1:-1])
+
     quote = scanner.take(1)
     if (yield from scanner.accept(quote * 2, after_space=False)):
         quote *= 3
     sink('"')
+
     while True:
-        end = yield from scanner.until(quote, "\\", sink=lambda text: sink(to_json(text)[1:-1]))
+        end = yield from scanner.read_until(quote, "\\", sink=copy_content)
         if end is None:
             return False
         if end == quote:
             sink('"')
             return True
-        sink((yield from _read_escape(scanner)))
+        escape = yield from _read_escape(scanner)
+        sink(escape)
 
 
 def _read_escape(scanner: Scanner) -> Parsing[str]:
-    """From after the backslash. One that escapes nothing is itself part of the string."""
+    """Reads on from a backslash, and returns the JSON for the escape. One that escapes nothing is itself text."""
     letter = yield from scanner.peek()
     if letter and letter in '"\\/bfnrt':
         return "\\" + scanner.take(1)
     if letter in _PYTHON_ESCAPES:
-        return to_json(_PYTHON_ESCAPES[scanner.take(1)])[1:-1]
+        scanner.take(1)
+        return to_json(_PYTHON_ESCAPES[letter])[1:-1]
+
     if letter in _HEX_LENGTHS:
         mark = scanner.mark()
         scanner.take(1)
-        digits = yield from scanner.span(_HEX, _HEX_LENGTHS[letter])
-        if len(digits) == _HEX_LENGTHS[letter] and int(digits, 16) < 0x110000:
-            return f"\\u{digits}" if letter == "u" else to_json(chr(int(digits, 16)))[1:-1]
+        digits = yield from scanner.read_span(_HEX, _HEX_LENGTHS[letter])
+        if len(digits) == _HEX_LENGTHS[letter] and int(digits, 16) <= sys.maxunicode:
+            if letter == "u":
+                return f"\\u{digits}"
+            character = chr(int(digits, 16))
+            return to_json(character)[1:-1]
         scanner.rewind(mark)
     return "\\\\"

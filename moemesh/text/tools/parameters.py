@@ -3,161 +3,121 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moemesh.errors import InputError, LimitError, brief
-from moemesh.text.grammars.patterns import whole_match
-from moemesh.text.grammars.schemas import Schema, type_of
-from moemesh.text.grammars.simple_schemas import DEFINITIONS, simplify
+from moemesh.errors import InputError
+from moemesh.text.grammars.patterns import has_match
+from moemesh.text.grammars.schemas import Schema
+from moemesh.text.grammars.simple_schemas import simplify
 from moemesh.text.tools.declarations import Tools
+from moemesh.text.tools.value_types import ANY_VALUE, TypeFinder, ValueType
+from moemesh.type_aliases import Json
 
-MAX_ALTERNATIVES = 4096  # and references, in one parameter
 FREE_KEY = "/[A-Za-z0-9_$@.-]{1,64}/"  # the grammar of a key that the schema does not name
-_TYPES = ("string", "number", "boolean", "object", "array", "null")
-
-
-class Choice(NamedTuple):
-    """One type that a value may have. A value of that type must fit all of `parts`."""
-
-    type: str
-    parts: tuple[Schema, ...] = ()
-    values: list[Any] | None = None  # if they are listed
 
 
 class Parameter(NamedTuple):
-    key: str | None  # None for any key; if it is not required, for any number of them
-    choices: list[Choice]
+    key: str | None  # None stands for any key; if it is not required, for any number of them
+    types: list[ValueType]
     is_required: bool
 
 
-ANY_VALUE = tuple(map(Choice, _TYPES))
-
-
 class Parameters:
+    """The parameters of one tool. If its schema is a union of objects, each of those is an *overload*."""
+
     def __init__(self, name: str, schema: Schema, *, for_grammar: bool = True) -> None:
         self._name = name
         root = simplify(schema, for_grammar=for_grammar)
         self._definitions = root.pop("$defs", {})
-        self._objects = [choice.parts for choice in self._choices([root]) if choice.type == "object"]
-        self.keys = list(dict.fromkeys(key for parts in self._objects for key in self._keys_in(parts)))
+        self._type_finder = TypeFinder(name, self._definitions)
 
-    def forms(self) -> list[list[Parameter]]:
-        """The parameters under each alternative of the schema."""
-        forms = [form for form in map(self._form, self._objects) if form is not None]
-        if not forms:
+        root_types = self._type_finder.find([root])
+        self._objects = [root_type for root_type in root_types if root_type.name == "object"]  # one for each overload
+
+        keys: list[str] = []
+        for overload in self._objects:
+            keys += self._keys_in(overload.constraints)
+        self.keys = list(dict.fromkeys(keys))
+
+    def overloads(self) -> list[list[Parameter]]:
+        """The parameters of each overload that some arguments fit."""
+        overloads = []
+        for overload in self._objects:
+            parameters = self._parameters_in(overload.constraints)
+            self._check_enforceable(parameters, overload.constraints)
+            if all(parameter.types for parameter in parameters):
+                overloads.append(parameters)
+        if not overloads:
             raise InputError(f"the schema cannot be used: no arguments fit the parameters of {self._name}")
-        return forms
+        return overloads
 
-    def choices(self, key: str) -> list[Choice]:
-        """Under the alternatives that declare the key, if any does."""
-        objects = [parts for parts in self._objects if key in self._keys_in(parts)] or self._objects
-        return [choice for parts in objects for choice in self._choices_of(key, parts)]
+    def types(self, key: str) -> list[ValueType]:
+        """The types of a key's value in the overloads that declare the key, or in all of them if none does."""
+        declaring = [overload for overload in self._objects if key in self._keys_in(overload.constraints)]
+        types = []
+        for overload in declaring if declaring else self._objects:
+            types += self._types_in(key, overload.constraints)
+        return types
 
-    def schema_of(self, choice: Choice) -> Schema:
-        """A simplified schema that stands alone."""
-        schema: Schema = {"type": choice.type}
-        if choice.parts:
-            schema |= choice.parts[0] if len(choice.parts) == 1 else {"allOf": list(choice.parts)}
-        return schema | {"$defs": self._definitions} if '"$ref"' in json.dumps(schema) else schema
+    def schema_of(self, value_type: ValueType) -> Schema:
+        """A simplified schema for the values of one type, which stands alone."""
+        schema: Schema = {"type": value_type.name}
+        constraints = value_type.constraints
+        if len(constraints) == 1:
+            schema |= constraints[0]
+        elif constraints:
+            schema["allOf"] = list(constraints)
 
-    def _form(self, parts: Sequence[Schema]) -> list[Parameter] | None:
-        """None if no arguments fit."""
-        required = [key for part in parts for key in part.get("required", ())]
-        form = [Parameter(key, self._choices_of(key, parts), key in required) for key in self._keys_in(parts)]
-        keywords = {keyword for part in parts for keyword in part}
-        least = max((part.get("minProperties", 0) for part in parts), default=0)
-        if not form and not keywords & {"patternProperties", "maxProperties"}:
-            choices = self._choices_of("", parts)
-            form = [Parameter(None, choices, True)] * (least == 1) + [Parameter(None, choices, False)]
-        form = [parameter for parameter in form if parameter.choices or parameter.is_required]
+        if '"$ref"' in json.dumps(schema):
+            schema["$defs"] = self._definitions
+        return schema
 
-        is_too_few = not isinstance(least, int) or least > sum(parameter.is_required for parameter in form)
-        is_too_many = any(len(form) > part["maxProperties"] for part in parts if "maxProperties" in part)
-        if is_too_few or is_too_many or keywords & {"enum", "const"}:
+    # In the methods below, `schemas` are the constraints of one overload.
+
+    def _parameters_in(self, schemas: Sequence[Schema]) -> list[Parameter]:
+        """A required parameter that no value fits has no types. An optional one is left out."""
+        required = []
+        for schema in schemas:
+            required += schema.get("required", ())
+
+        parameters = []
+        for key in self._keys_in(schemas):
+            parameters.append(Parameter(key, self._types_in(key, schemas), is_required=key in required))
+
+        if not parameters and not _has_keyword(schemas, "patternProperties", "maxProperties"):  # any keys will do
+            types = self._types_in("", schemas)
+            if _min_properties(schemas) == 1:
+                parameters.append(Parameter(None, types, is_required=True))
+            parameters.append(Parameter(None, types, is_required=False))
+        return [parameter for parameter in parameters if parameter.types or parameter.is_required]
+
+    def _check_enforceable(self, parameters: list[Parameter], schemas: Sequence[Schema]) -> None:
+        """A grammar takes each parameter by itself, so it cannot enforce a rule about them all."""
+        num_required = sum(parameter.is_required for parameter in parameters)
+        maxima = [schema["maxProperties"] for schema in schemas if "maxProperties" in schema]
+        allows_too_few = _min_properties(schemas) > num_required
+        allows_too_many = any(len(parameters) > maximum for maximum in maxima)
+        if allows_too_few or allows_too_many or _has_keyword(schemas, "enum", "const"):
             raise InputError(
                 f"the schema cannot be used: in this model's tool format, no grammar can enforce the enum, const, "
                 f"minProperties or maxProperties at the top of the parameters of {self._name}"
             )
-        return form if all(parameter.choices for parameter in form) else None
 
-    def _keys_in(self, parts: Sequence[Schema]) -> dict[str, None]:
+    def _keys_in(self, schemas: Sequence[Schema]) -> dict[str, None]:
+        """The keys that are declared or required, as an ordered set."""
         keys: dict[str, None] = {}
-        for part in parts:
-            required = part.get("required", [])
-            sizes = [part.get("minProperties", 0), part.get("maxProperties", 0)]
-            if not isinstance(required, list) or set(map(type, required)) - {str} or set(map(type, sizes)) != {int}:
-                raise self._invalid(part)
-            keys |= dict.fromkeys([*part.get("properties", {}), *required])
+        for schema in schemas:
+            if not _has_valid_key_rules(schema):
+                raise self._type_finder.invalid(schema)
+            keys |= dict.fromkeys(schema.get("properties", {}))
+            keys |= dict.fromkeys(schema.get("required", []))
         return keys
 
-    def _choices_of(self, key: str, parts: Sequence[Schema]) -> list[Choice]:
-        schemas = []
-        for part in parts:
-            own = [schema for pattern, schema in part.get("patternProperties", {}).items() if _matches(pattern, key)]
-            if key in part.get("properties", {}):
-                own.append(part["properties"][key])
-            schemas += own or [part.get("additionalProperties", True)]
-        return self._choices(schemas)
-
-    def _choices(self, schemas: list[Any]) -> list[Choice]:
-        """The values that fit all of `schemas`, with each reference followed and each union multiplied out."""
-        found: list[Choice] = []
-        paths: list[tuple[list[Schema], list[Any]]] = [([], schemas)]  # the parts so far, and the schemas to come
-        budget = MAX_ALTERNATIVES
-        while paths:
-            parts, unread = paths.pop()
-            if not unread:
-                found += self._by_type(parts)
-                continue
-            budget -= 1 + len(unread) // 64
-            if budget < 0:
-                raise LimitError(f"a tool's parameter may have {MAX_ALTERNATIVES} alternatives and references at most")
-            if unread[0] is not False:
-                paths += reversed(self._unfold(parts, unread[0], unread[1:]))
-        return found
-
-    def _unfold(self, parts: list[Schema], schema: Any, rest: list[Any]) -> list[tuple[list[Schema], list[Any]]]:
-        if schema is True:
-            return [(parts, rest)]
-        if not isinstance(schema, dict):
-            raise self._invalid(schema)
-        keyword = next((keyword for keyword in ("$ref", "allOf", "anyOf", "oneOf") if keyword in schema), None)
-        if keyword is None:
-            return [([*parts, schema], rest)]
-        value = schema[keyword]
-        siblings = {key: item for key, item in schema.items() if key != keyword}
-        if keyword == "$ref":
-            return [(parts, [siblings, self._definitions[value.removeprefix(DEFINITIONS)], *rest])]
-        if not isinstance(value, list):
-            raise self._invalid(schema)
-        if keyword == "allOf":
-            return [(parts, [siblings, *value, *rest])]
-        return [(parts, [siblings, option, *rest]) for option in value]
-
-    def _by_type(self, parts: list[Schema]) -> list[Choice]:
-        types = [*_TYPES, "integer"]
-        values: list[Any] | None = None
-        for part in parts:
-            named = part.get("type", types)
-            named = named if isinstance(named, list) else [named]
-            listed = [part["const"]] if "const" in part else part.get("enum", values)
-            if not isinstance(listed, list | None) or any(kind not in (*_TYPES, "integer") for kind in named):
-                raise self._invalid(part)
-            types = [kind for kind in types if kind in named or (kind == "integer" and "number" in named)]
-            values = listed if values is None or listed is None else [value for value in listed if value in values]
-        if "number" in types:
-            types.remove("integer")
-
-        untyped = ({key: item for key, item in part.items() if key != "type"} for part in parts)
-        limits = tuple(filter(None, untyped))
-        if values is None:
-            return [Choice(kind, limits) for kind in types]
-        choices = [Choice(kind, limits, [value for value in values if _is_of(value, kind)]) for kind in types]
-        return [choice for choice in choices if choice.values]
-
-    def _invalid(self, schema: Any) -> InputError:
-        return InputError(f"the parameters of {self._name} are not a valid schema: {brief(schema)}")
+    def _types_in(self, key: str, schemas: Sequence[Schema]) -> list[ValueType]:
+        value_schemas = []
+        for schema in schemas:
+            value_schemas += _value_schemas(key, schema)
+        return self._type_finder.find(value_schemas)
 
 
 class Signatures:
@@ -165,17 +125,23 @@ class Signatures:
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
-        self._parameters: dict[str, Parameters | None] = {}
+        self._parameters: dict[str, Parameters | None] = {}  # each is read when it is first needed
 
     def keys(self, name: str) -> Sequence[str]:
+        """The keys that a tool declares, in order."""
         parameters = self._read(name)
         return parameters.keys if parameters else ()
 
-    def choices(self, name: str, key: str) -> Sequence[Choice]:
+    def types(self, name: str, key: str) -> Sequence[ValueType]:
+        """The types that a tool's argument may have."""
         parameters = self._read(name)
-        with suppress(InputError):
-            return (parameters.choices(key) if parameters else ()) or ANY_VALUE
-        return ANY_VALUE
+        if parameters is None:
+            return ANY_VALUE
+        try:
+            types = parameters.types(key)
+        except InputError:
+            return ANY_VALUE
+        return types if types else ANY_VALUE
 
     def _read(self, name: str) -> Parameters | None:
         if name in self._tools and name not in self._parameters:
@@ -185,21 +151,29 @@ class Signatures:
         return self._parameters.get(name)
 
 
-def _is_of(value: Any, kind: str) -> bool:
-    return type_of(value) == kind or (kind, type_of(value)) == ("number", "integer")
+def _value_schemas(key: str, schema: Schema) -> list[Json]:
+    """The schemas that an object's schema gives to the value of one key."""
+    found = []
+    for pattern, value_schema in schema.get("patternProperties", {}).items():
+        if has_match(pattern, key):
+            found.append(value_schema)
+    if key in schema.get("properties", {}):
+        found.append(schema["properties"][key])
+    if not found:
+        found.append(schema.get("additionalProperties", True))
+    return found
 
 
-def _matches(pattern: str, key: str) -> bool:
-    """By llguidance, since a user's pattern can take Python's `re` exponential time."""
-    from llguidance import LLMatcher
-
-    matcher = LLMatcher(_bytes_tokenizer(), LLMatcher.grammar_from_regex(whole_match(pattern)), log_level=0)
-    data = list(key.encode(errors="replace"))
-    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+def _has_valid_key_rules(schema: Schema) -> bool:
+    required = schema.get("required", [])
+    if not isinstance(required, list) or any(type(key) is not str for key in required):
+        return False
+    return all(type(schema.get(keyword, 0)) is int for keyword in ("minProperties", "maxProperties"))
 
 
-@cache
-def _bytes_tokenizer() -> Any:
-    from llguidance import LLTokenizer
+def _has_keyword(schemas: Sequence[Schema], *keywords: str) -> bool:
+    return any(schema.keys() & keywords for schema in schemas)
 
-    return LLTokenizer("byte")
+
+def _min_properties(schemas: Sequence[Schema]) -> int:
+    return max((schema.get("minProperties", 0) for schema in schemas), default=0)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from moemesh.errors import InputError, brief
 from moemesh.text.grammars.lark import ANYTHING, either, literal, regex
 from moemesh.text.grammars.patterns import whole_match
-from moemesh.text.reply import Reply, to_json
-from moemesh.text.tools.loose_json import container, scalar, unquoted
-from moemesh.text.tools.parameters import Choice
+from moemesh.text.grammars.schemas import Schema
+from moemesh.text.streaming.writer import ReplyWriter, to_json
+from moemesh.text.tools.loose_json import container_json, scalar_json, string_content
+from moemesh.text.tools.value_types import ValueType
 
 _SPACE = " \t\r\n"
-_TYPES = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}  # by the first letter in JSON
+_TYPE_BY_FIRST_LETTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}  # of JSON text
 _CONSTANTS = ("true", "false", "null", "True", "False", "None")
-# All that `_typed` could take for each type, if the value may also be a string.
-_LOOKS = {
+# All that `ValueWriter` could take for each type, if the value may also be a string.
+_SPELLINGS = {
     "null": "null|None",
     "boolean": "[Tt]rue|[Ff]alse",
     "integer": "-?(0|[1-9][0-9]*)",
@@ -21,80 +22,122 @@ _LOOKS = {
     "array": r"\[(?s:.*)\]",
     "object": r"\{(?s:.*)\}",
 }
-_UNDECIDED = 16  # characters; a longer text is no constant
+_DECIDING_LENGTH = 16  # characters; a longer text is no constant
 
 
 class ValueWriter:
     """Writes one value as JSON. A string is passed on as it comes, from the moment that it can be nothing else."""
 
-    def __init__(self, reply: Reply, choices: Sequence[Choice]) -> None:
+    def __init__(self, reply: ReplyWriter, types: Sequence[ValueType]) -> None:
         self._reply = reply
-        self._choices = choices
-        self._types = {choice.type for choice in choices}
+        self._types = types
+        self._type_names = {value_type.name for value_type in types}
         self._held: list[str] = []
         self._start = ""  # of what is held, without leading space
         self._is_string = False
-        if self._types == {"string"}:
+        if self._type_names == {"string"}:
             self._start_string()
 
     def add(self, text: str) -> None:
         if self._is_string:
-            self._reply.in_string(text)
+            self._reply.add_to_string(text)
             return
+
         self._held.append(text)
-        if len(self._start) < _UNDECIDED:
-            self._start = (self._start + text).lstrip(_SPACE)[:_UNDECIDED]
-            if "string" in self._types and len(self._start) == _UNDECIDED and not self._may_be_other():
+        if len(self._start) < _DECIDING_LENGTH:
+            self._start = (self._start + text).lstrip(_SPACE)[:_DECIDING_LENGTH]
+            can_decide = len(self._start) == _DECIDING_LENGTH and "string" in self._type_names
+            if can_decide and not self._may_be_other_type():
                 self._start_string()
 
     def close(self) -> None:
+        """Ends the string, or writes the value that was held back."""
+        if self._is_string:
+            self._reply.add_arguments('"')
+            return
+
         text = "".join(self._held)
-        self._reply.arguments('"' if self._is_string else self._typed(text) or to_json(text))
+        may_be_string = "string" in self._type_names
+        value = self._strict_non_string(text) if may_be_string else _loose_non_string(text)
+        self._reply.add_arguments(to_json(text) if value is None else value)
 
     def _start_string(self) -> None:
         self._is_string = True
-        self._reply.arguments('"')
-        self._reply.in_string("".join(self._held))
+        self._reply.add_arguments('"')
+        self._reply.add_to_string("".join(self._held))
 
-    def _may_be_other(self) -> bool:
-        if self._start[0] in "-0123456789":
-            return bool(self._types & {"integer", "number"})
-        if self._start[0] in "[{":
-            return _TYPES[self._start[0]] in self._types
+    def _may_be_other_type(self) -> bool:
+        first = self._start[0]
+        if first in "-0123456789":
+            return "integer" in self._type_names or "number" in self._type_names
+        if first in "[{":
+            return _TYPE_BY_FIRST_LETTER[first] in self._type_names
         return self._start.rstrip(_SPACE) in _CONSTANTS
 
-    def _typed(self, text: str) -> str | None:
-        """The JSON of a value that is not the string `text`."""
+    def _strict_non_string(self, text: str) -> str | None:
+        """The JSON of a text that could be a string, if it is the usual spelling of another type that is allowed."""
         word = text.strip(_SPACE)
-        value = scalar(word) or container(word)
-        if "string" not in self._types:
-            content = unquoted(word)  # of a number or an object that is in quotes
-            return value or (content and (scalar(content) or container(content)))
-        if value is None or any(text in (choice.values or ()) for choice in self._choices):
+        value = _literal_json(word)
+        if value is None or self._is_listed(text):
             return None
-        kind = _TYPES.get(value[0], "integer" if value.lstrip("-").isdigit() else "number")
-        if kind in ("array", "object"):
-            is_plain = word[0] + word[-1] in ("[]", "{}")
+
+        type_name = _type_of_json(value)
+        if type_name in ("array", "object"):
+            is_usual = word[0] + word[-1] in ("[]", "{}")
         else:
-            is_plain = word == value or word in _CONSTANTS  # so +47 and 0x1F stay strings
-        is_allowed = kind in self._types or (kind == "integer" and "number" in self._types)
-        return value if is_plain and is_allowed else None
+            is_usual = word == value or word in _CONSTANTS  # so +47 and 0x1F stay strings
+        is_allowed = type_name in self._type_names or (type_name == "integer" and "number" in self._type_names)
+        return value if is_usual and is_allowed else None
+
+    def _is_listed(self, text: str) -> bool:
+        return any(value_type.values and text in value_type.values for value_type in self._types)
 
 
-def string_grammar(choice: Choice, rivals: Sequence[Choice]) -> str:
-    """A terminal for the strings of `choice`, but those that would be read as an invalid value of a rival."""
-    terms = [ANYTHING]
-    for part in choice.parts:
-        low = part.get("minLength", 0)
-        high = part.get("maxLength", "")
-        if type(low) is not int or (high != "" and type(high) is not int):
-            raise InputError(f"a tool's string has a length that is not valid: {brief(part)}")
-        if low or high != "":
-            terms.append(f"/(?s:.){{{low},{high}}}/")
-        if "pattern" in part:
-            terms.append(regex(whole_match(part["pattern"])))
-    if choice.values is not None:
-        return " & ".join([either(*(literal(str(value)) for value in choice.values)), *terms[1:]])
-    for kind in sorted({rival.type for rival in rivals if rival.parts and rival.type in _LOOKS}):
-        terms.append(rf"~/[ \t\r\n]*({_LOOKS[kind]})[ \t\r\n]*/")
-    return " & ".join(terms)
+def _loose_non_string(text: str) -> str | None:
+    """The JSON of a text that must not be a string, however it is spelt, and even if it is in quotes."""
+    word = text.strip(_SPACE)
+    content = string_content(word)
+    return _literal_json(word if content is None else content)
+
+
+def _literal_json(word: str) -> str | None:
+    scalar = scalar_json(word)
+    return container_json(word) if scalar is None else scalar
+
+
+def _type_of_json(value: str) -> str:
+    if value[0] in _TYPE_BY_FIRST_LETTER:
+        return _TYPE_BY_FIRST_LETTER[value[0]]
+    return "integer" if value.lstrip("-").isdigit() else "number"
+
+
+def string_grammar(string: ValueType, rivals: Sequence[ValueType]) -> str:
+    """A terminal for the values of `string`, but for those that would be read as an invalid value of a rival type."""
+    conditions = []
+    for constraint in string.constraints:
+        conditions += _string_conditions(constraint)
+
+    if string.values is not None:
+        listed = [literal(str(value)) for value in string.values]
+        return " & ".join([either(*listed), *conditions])
+
+    constrained_rivals = {rival.name for rival in rivals if rival.constraints}
+    for type_name in sorted(constrained_rivals & _SPELLINGS.keys()):
+        conditions.append(rf"~/[ \t\r\n]*({_SPELLINGS[type_name]})[ \t\r\n]*/")
+    return " & ".join([ANYTHING, *conditions])
+
+
+def _string_conditions(schema: Schema) -> list[str]:
+    """Regexes for a string's length and its pattern."""
+    shortest = schema.get("minLength", 0)
+    longest = schema.get("maxLength", "")  # as a regex spells the lack of a bound
+    has_longest = longest != ""
+    if type(shortest) is not int or (has_longest and type(longest) is not int):
+        raise InputError(f"a tool's string has a length that is not valid: {brief(schema)}")
+
+    conditions = []
+    if shortest or has_longest:
+        conditions.append(f"/(?s:.){{{shortest},{longest}}}/")
+    if "pattern" in schema:
+        conditions.append(regex(whole_match(schema["pattern"])))
+    return conditions

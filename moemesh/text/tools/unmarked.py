@@ -10,12 +10,13 @@ from moemesh.text.tools.declarations import Tools
 
 
 class UnmarkedFormat(ToolFormat):
-    """Under a grammar, calls are the whole answer."""
+    """Under a grammar, the answer is either all calls or all text."""
 
     bracket = ""  # before the first call
 
     @abstractmethod
-    def heading(self, name: str) -> str: ...
+    def heading(self, name: str) -> str:
+        """The text with which a call to this tool starts."""
 
     @abstractmethod
     def arguments_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
@@ -30,20 +31,26 @@ class UnmarkedFormat(ToolFormat):
         return tuple(self.bracket + self.heading(name) for name in self.tools)
 
     def call_grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
-        return f"{literal(self.heading(name))} {self.arguments_grammar(lark, name, parameters)}"
+        heading = literal(self.heading(name))
+        return f"{heading} {self.arguments_grammar(lark, name, parameters)}"
 
     def calls_grammar(self, lark: Lark, tools: Tools, *, many: bool, space: str = "") -> str:
-        # The first heading is one lexeme with all that precedes it, since the lexer cannot step back out of a text.
-        firsts = []
-        others = []
+        first_calls = []
+        later_calls = []
         for name, parameters in tools.items():
+            heading = self.heading(name)
             arguments = lark.rule(self.arguments_grammar(lark, name, parameters))
-            firsts.append(f"{lark.terminal(f'{space} {literal(self.bracket + self.heading(name))}')} {arguments}")
-            others.append(f"{literal(self.heading(name))} {arguments}")
-        more = f"({literal(self.separator)} {either(*others)})*" if many else ""
-        return f"{either(*firsts)} {more} {lark.markup(self.closer)}"
+            # The first heading is one lexeme with all that precedes it, since the lexer cannot step back out of a text.
+            first_heading = lark.terminal(f"{space} {literal(self.bracket + heading)}")
+            first_calls.append(f"{first_heading} {arguments}")
+            later_calls.append(f"{literal(heading)} {arguments}")
+
+        more = f"({literal(self.separator)} {either(*later_calls)})*" if many else ""
+        return f"{either(*first_calls)} {more} {lark.markup(self.closer)}"
 
     def free_answer_grammar(self, lark: Lark, tools: Tools, *, many: bool) -> str:
         starts = either(*map(literal, self.answer_starts))
-        text = lark.terminal(rf"/(?s:.+)/ & ~(/[\s\x1c-\x1f]*/ {starts} {ANYTHING})")
-        return either(f"{text}?", self.calls_grammar(lark, tools, many=many, space=SPACE))
+        like_a_call = rf"/[\s\x1c-\x1f]*/ {starts} {ANYTHING}"
+        text = lark.terminal(f"/(?s:.+)/ & ~({like_a_call})")
+        calls = self.calls_grammar(lark, tools, many=many, space=SPACE)
+        return either(f"{text}?", calls)

@@ -92,7 +92,7 @@ def test_a_strict_tool_is_enforced_once_the_model_starts_a_call(engine):
     assert answer(False) is None
     for arguments, is_valid in ('{"city": "Oslo"}', True), ('{"city": 1}', False):
         call = engine.tokenizer.encode(f'Well. <tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>')
-        assert (answer(True)._matcher.validate_tokens(call) == len(call)) == is_valid
+        assert (answer(True).matcher.validate_tokens(call) == len(call)) == is_valid
 
 
 def test_a_guessed_tool_format_is_reported_once_there_are_tools(engine, monkeypatch, caplog):

@@ -7,12 +7,11 @@ import re
 import pytest
 
 from moemesh import InputError
-from moemesh.text.chat.conversation import Call
 from moemesh.text.chat.templates.jinja import Template
 from moemesh.text.reply import join
 from moemesh.text.streaming.stream import TextStream
 from moemesh.text.tools import FORMATS
-from moemesh.text.tools.calls import write_calls
+from moemesh.text.tools.calls import Call
 from tests.text.conversations import (
     RandomChat,
     around_template,
@@ -316,7 +315,7 @@ def test_calls_are_written_as_their_format_is_read(tmp_path, tool_format):
     kind = FORMATS[tool_format]
     tokenizer = around_template(tmp_path, "".join(kind.markers), tool_format)
     arguments = {"text": 'say "é"\nnow', "list": [1, None, {"on": True}]}
-    text = write_calls([Call(0, 0, None, "f", arguments), Call(1, 1, None, "g", {})], tool_format)
+    text = kind.write_calls([Call(0, 0, None, "f", arguments), Call(1, 1, None, "g", {})])
     declared = {"f": {"properties": {"text": {"type": "string"}, "list": {"type": "array"}}}, "g": {}}
     stream = TextStream(tokenizer._backend, (), kind(declared).parse, kind.all_markers())
     reply = join([*map(stream.add, tokenizer.encode(text, markers=True)), stream.finish()])

@@ -153,7 +153,7 @@ def hasten(tokenizer, constraint, seed, start=()):
         options = allowed(constraint)
         if len(options) > 100 and not closer and tokenizer.tool_format == "qwen_coder" and choose.random() < 0.2:
             closer = tokenizer.encode("\n</parameter>")
-            closer = closer if constraint._matcher.validate_tokens(closer) == len(closer) else []
+            closer = closer if constraint.matcher.validate_tokens(closer) == len(closer) else []
         if len(tokens) < len(start):
             token = start[len(tokens)]
         else:
@@ -210,7 +210,7 @@ def test_an_answer_fits_its_schema(tokenizer, schema):
 def is_allowed(tokenizer, text, tools=TOOLS, **answer):
     constraint = constrain(tokenizer, tools, **answer)
     tokens = tokenizer.encode(text, markers=True)
-    return constraint._matcher.try_consume_tokens(tokens) == len(tokens) and constraint._matcher.is_accepting()
+    return constraint.matcher.try_consume_tokens(tokens) == len(tokens) and constraint.matcher.is_accepting()
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from moemesh.text.loading import load_tokenizer
-from moemesh.text.reply import Reply, join
+from moemesh.text.reply import join
 from moemesh.text.streaming.scanner import Scanner
+from moemesh.text.streaming.writer import ReplyWriter
 from moemesh.text.structural_tags import tags_to_lark
 from moemesh.text.tools import FORMATS
 from moemesh.text.tools.declarations import read_tools
@@ -52,11 +53,11 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(name, tokenizer):
 
     kind = FORMATS[name](TOOLS, thinks=True)
     markers = tokenizer._backend.marker_tokens(FORMATS[name].all_markers())
-    text = Scanner(markers)._as_read(thought + lead + REPLIES[name])
+    text = Scanner(markers)._with_stand_ins(thought + lead + REPLIES[name])
     random = np.random.default_rng(0)
     for cuts in [[], range(len(text)), *np.sort(random.integers(len(text), size=(10, 30))).tolist()]:
         scanner = Scanner(markers)
-        reply = Reply()
+        reply = ReplyWriter()
         parsing = kind.parse(scanner, reply)
         for start, stop in itertools.pairwise([0, *cuts, len(text)]):
             scanner.pending += text[start:stop]
@@ -98,7 +99,7 @@ def test_plain_text_is_left_whole(tokenizer, text):
 def test_the_grammar_accepts_what_the_model_writes(name, tokenizer):
     constraint = constrain(tokenizer, TOOLS, must_call=True)
     for token in tokenizer.encode(REPLIES[name], markers=True):
-        assert token in allowed(constraint) or constraint._matcher.validate_tokens([token])
+        assert token in allowed(constraint) or constraint.matcher.validate_tokens([token])
         if constraint.accept(token):
             return
         constraint.update()

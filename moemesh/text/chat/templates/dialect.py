@@ -1,58 +1,92 @@
 """The form in which one template takes a conversation."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-from moemesh.text.chat.conversation import Call, Message
-from moemesh.text.chat.templates.jinja import Json
-from moemesh.text.chat.templates.rewrites import Chat, Rewrite, apply
-from moemesh.text.tools.calls import json_arguments, keyed_arguments
+from moemesh.text.chat.conversation import Message
+from moemesh.text.chat.templates import call_rewrites, rewrites
+from moemesh.text.chat.templates.rewrites import Chat, Rewrite
+from moemesh.text.tools.calls import Call, unquoted_json
+from moemesh.type_aliases import JsonObject
+
+# Rewrites run in this order, in which each comes after those that can make what it removes.
+_ORDER: tuple[Rewrite, ...] = (
+    rewrites.joined_parts,
+    rewrites.names_in_text,
+    rewrites.developer_as_system,
+    rewrites.one_leading_instruction,
+    rewrites.late_instructions_as_user,
+    rewrites.leading_instructions_as_user,
+    call_rewrites.distinct_ids,
+    call_rewrites.ids_with_names,
+    call_rewrites.nine_character_ids,
+    call_rewrites.every_call_answered,
+    call_rewrites.results_in_order,
+    call_rewrites.one_call_a_turn,
+    call_rewrites.stray_results_as_user,
+    call_rewrites.text_before_calls,
+    call_rewrites.calls_as_text,
+    call_rewrites.results_as_user,
+    rewrites.alternate_roles,
+)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The defaults are what most templates take."""
+    """How to give messages to a template. The defaults are what most templates take."""
 
     rewrites: frozenset[Rewrite] = frozenset()
     needs_parts: frozenset[str] = frozenset()  # the roles whose content must be a list
-    takes_parts: frozenset[str] = frozenset()  # those for which it may be
-    null_beside_calls: bool = False  # whether empty content is None there
+    takes_parts: frozenset[str] = frozenset()  # the roles whose content may be one
+    null_beside_calls: bool = False  # whether empty content is None in a message with calls
     text_arguments: bool = False  # whether a call's arguments are JSON text, and not a dict
-    takes_cut_arguments: bool = True  # whether those that are not a JSON object can be given as text
+    takes_cut_arguments: bool = True  # whether arguments that are not a JSON object can be given as text
     names_results: bool = False  # whether a result must have its tool's name
     reasoning_keys: tuple[str, ...] = ("reasoning_content", "thinking")
 
-    def adding(self, *rewrites: Rewrite) -> Self:
-        return replace(self, rewrites=self.rewrites | set(rewrites))
+    def adding(self, *added: Rewrite) -> Self:
+        return replace(self, rewrites=self.rewrites.union(added))
 
-    def write(self, chat: Chat) -> list[Json]:
-        """The template's `messages`."""
-        return [self._write_message(message) for message in apply(chat, self.rewrites).messages]
+    def rewrite(self, chat: Chat) -> Chat:
+        """Applies this dialect's rewrites."""
+        for rewrite in _ORDER:
+            if rewrite in self.rewrites:
+                chat = replace(chat, messages=list(rewrite(chat)))
+        return chat
 
-    def _write_message(self, message: Message) -> Json:
-        written = {"role": message.role, "content": self._write_content(message)}
+    def write(self, chat: Chat) -> list[JsonObject]:
+        """The value of the template's variable `messages`."""
+        return [self._write_message(message) for message in self.rewrite(chat).messages]
+
+    def _write_message(self, message: Message) -> JsonObject:
+        answered_call = message.answered_call
+        written: JsonObject = {"role": message.role, "content": self._write_content(message)}
         if message.name is not None:
             written["name"] = message.name
-        elif message.call and self.names_results:
-            written["name"] = message.call.name
+        elif answered_call and self.names_results:
+            written["name"] = answered_call.name
+
         if message.reasoning is not None:
             written |= dict.fromkeys(self.reasoning_keys, message.reasoning)
         if message.calls:
             written["tool_calls"] = [self._write_call(call) for call in message.calls]
-        if call_id := message.call.id if message.call else message.unknown_call_id:
+        call_id = answered_call.id if answered_call else message.unknown_call_id
+        if call_id:
             written["tool_call_id"] = call_id
-        return {**written, **message.extras}
+        return written | message.extras
 
-    def _write_content(self, message: Message) -> Any:
+    def _write_content(self, message: Message) -> str | list[JsonObject] | None:
         if message.calls and self.null_beside_calls and not message.text:
             return None
-        if message.role in self.needs_parts or (len(message.parts) > 1 and message.role in self.takes_parts):
-            return [{"type": "text", "text": part} for part in message.parts or ("",)]
+        keeps_parts = len(message.parts) > 1 and message.role in self.takes_parts
+        if keeps_parts or message.role in self.needs_parts:
+            parts = message.parts if message.parts else ("",)
+            return [{"type": "text", "text": part} for part in parts]
         return message.text
 
-    def _write_call(self, call: Call) -> Json:
-        arguments = call.arguments if self.takes_cut_arguments else keyed_arguments(call)
+    def _write_call(self, call: Call) -> JsonObject:
+        arguments = call.arguments if self.takes_cut_arguments else call.keyed_arguments
         if self.text_arguments:
-            arguments = json_arguments(replace(call, arguments=arguments))
-        given_id = {"id": call.id} if call.id else {}
-        return {**given_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+            arguments = unquoted_json(arguments)
+        written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return {"id": call.id, **written} if call.id else written

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import jinja2.ext
 import jinja2.parser
@@ -16,8 +16,7 @@ from moemesh.errors import CheckpointError, InputError
 from moemesh.text.chat.templates.typescript import declare_tools, sort_keys
 from moemesh.text.length import join_within
 from moemesh.text.tokenizers.markers import restore_breaks
-
-type Json = dict[str, Any]
+from moemesh.type_aliases import JsonObject
 
 _UNFINISHED_TAG = re.compile(r"</?(\Z|[%{])")  # at the end of a string, or before a field of a format
 
@@ -27,33 +26,51 @@ class TemplateRefusalError(InputError):
 
 
 class Template:
+    """A compiled template, with what its source shows about it.
+
+    Attributes:
+        fields: its attributes and whole strings, among which are all the keys and roles that it knows.
+        words: its fields and its variables.
+        builds_tags: whether it may put a value in angle brackets.
+    """
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation])
         environment.filters |= {"tojson": to_json, "own_list": _OwnList}
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
+
         try:
             tree = environment.parse(source)
             self.fields = _find_fields(tree)
-            self.words = self.fields | {node.name for node in tree.find_all(nodes.Name)}  # with its variables
+            self.words = self.fields | {node.name for node in tree.find_all(nodes.Name)}
             self.builds_tags = _builds_tags(tree)
-            self._compiled = environment.from_string(_MarkOwnLists().visit(tree).set_environment(environment))
+            marked = _MarkOwnLists().visit(tree)
+            self._compiled = environment.from_string(marked.set_environment(environment))
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise CheckpointError(f"the model's chat template is not valid Jinja: {error}") from None
         self._defaults = {**named_tokens, "documents": None, "add_generation_prompt": True}
 
     def render(
-        self, messages: list[Json], tools: list[Json] | None, options: Json, token_limit: int | None = None
+        self,
+        messages: list[JsonObject],
+        tools: list[JsonObject] | None,
+        options: JsonObject,
+        token_limit: int | None = None,
     ) -> str:
-        return restore_breaks(join_within(self._generate(messages, tools, options), token_limit))
+        """Runs the template. With a `token_limit`, it stops one that writes far more than could fit."""
+        pieces = self._generate(messages, tools, options)
+        return restore_breaks(join_within(pieces, token_limit))
 
-    def _generate(self, messages: list[Json], tools: list[Json] | None, options: Json) -> Iterator[str]:
+    def _generate(
+        self, messages: list[JsonObject], tools: list[JsonObject] | None, options: JsonObject
+    ) -> Iterator[str]:
         try:
             variables = {**self._defaults, **self._tool_variables(tools), **options, "messages": messages}
             yield from self._compiled.generate(variables)
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise TemplateRefusalError(f"the model's chat template refused these messages: {error}") from None
 
-    def _tool_variables(self, tools: list[Json] | None) -> Json:
+    def _tool_variables(self, tools: list[JsonObject] | None) -> JsonObject:
         """From K2.5 on, Kimi's templates count on their tokenizer's code to declare the tools in TypeScript."""
         if not tools or "tools_ts_str" not in self.words:
             return {"tools": tools}
@@ -62,10 +79,18 @@ class Template:
 
 
 def to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    """The filter `tojson`. Jinja's own escapes HTML and sorts keys, which models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -73,16 +98,16 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _find_fields(tree: nodes.Template) -> frozenset[str]:
-    """The attributes and whole strings in a template, among which are all the keys and roles that it knows."""
     attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
-    strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    constants = [node.value for node in tree.find_all(nodes.Const)]
+    strings = [value for value in constants if isinstance(value, str)]
     return frozenset(attributes + strings)
 
 
 def _builds_tags(tree: nodes.Template) -> bool:
-    """Whether it may put a value in angle brackets."""
     texts = [node.data for node in tree.find_all(nodes.TemplateData)]
-    return any(map(_UNFINISHED_TAG.search, [*texts, *_find_fields(tree)]))
+    texts += _find_fields(tree)
+    return any(_UNFINISHED_TAG.search(text) for text in texts)
 
 
 class _Generation(jinja2.ext.Extension):
@@ -95,11 +120,13 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _OwnList(list[Any]):
+class _OwnList(list[object]):
     """A list that the template made with `[]`. Unlike its input it may change these, as one of Kimi-K2's does."""
 
 
 class _MarkOwnLists(jinja2.visitor.NodeTransformer):
+    """Makes each `[]` in a template an `_OwnList`."""
+
     def visit_List(self, node: nodes.List) -> nodes.Node:
         if node.items:
             return self.generic_visit(node)
@@ -107,5 +134,7 @@ class _MarkOwnLists(jinja2.visitor.NodeTransformer):
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        if isinstance(obj, _OwnList) and attr in ("append", "pop"):
+            return True
+        return super().is_safe_attribute(obj, attr, value)

@@ -7,31 +7,33 @@ template never shows that feature, and what it does show stays as transformers w
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
-from moemesh.text.chat.conversation import Call, Message
-from moemesh.text.chat.templates import rewrites
+from moemesh.text.chat.conversation import Message
+from moemesh.text.chat.templates import call_rewrites, rewrites
 from moemesh.text.chat.templates.dialect import Dialect
-from moemesh.text.chat.templates.jinja import Json, Template, TemplateRefusalError
+from moemesh.text.chat.templates.jinja import Template, TemplateRefusalError
 from moemesh.text.chat.templates.rewrites import Chat, Rewrite
 from moemesh.text.chat.templates.tracing import Tracer
+from moemesh.text.tools.calls import Call
+from moemesh.type_aliases import JsonObject
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Text."}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "Text.", "parameters": _PARAMETERS}}
-_FIRST = Call(0, 0, "call_first_of_two", "look_up", {"key": "value"})
-_SECOND = Call(1, 1, "call_second_of_two", "look_up", {"key": "value"})
+_FIRST = Call(number=0, index_in_turn=0, id="call_first_of_two", name="look_up", arguments={"key": "value"})
+_SECOND = Call(number=1, index_in_turn=1, id="call_second_of_two", name="look_up", arguments={"key": "value"})
 
 SYSTEM = Message("system", ("Text.",))
 DEVELOPER = Message("developer", ("Text.",))
 USER = Message("user", ("Text.",))
 ASSISTANT = Message("assistant", ("Text.",))
 CALL = Message("assistant", calls=(_FIRST,))
-RESULT = Message("tool", ("Text.",), call=_FIRST)
+RESULT = Message("tool", ("Text.",), answered_call=_FIRST)
 TWO_CALLS = Message("assistant", calls=(_FIRST, _SECOND))
-TWO_RESULTS = [RESULT, Message("tool", ("Other text.",), call=_SECOND)]
+TWO_RESULTS = [RESULT, Message("tool", ("Other text.",), answered_call=_SECOND)]
 
 
 def learn_dialect(template: Template, tool_format: str) -> Dialect:
+    """Each stage builds on the dialect that the earlier ones have found."""
     probe = _Probe(template, tool_format)
     probe.learn_turns()
     probe.learn_instructions()
@@ -43,6 +45,8 @@ def learn_dialect(template: Template, tool_format: str) -> Dialect:
 
 
 class _Probe:
+    """Holds the dialect that has been learnt so far."""
+
     def __init__(self, template: Template, tool_format: str) -> None:
         self._template = template
         self._tool_format = tool_format
@@ -51,13 +55,15 @@ class _Probe:
             self.dialect = replace(self.dialect, reasoning_keys=(*self.dialect.reasoning_keys, "reasoning"))
 
     def learn_turns(self) -> None:
+        """Learns the form of the user's and the assistant's content, and whether the two must alternate."""
         self._choose([USER], [self._needing_parts("user")])
-        both = self._needing_parts("user", "assistant")
-        self._choose([USER, ASSISTANT, USER], [self._needing_parts("assistant"), both])
+        with_parts = [self._needing_parts("assistant"), self._needing_parts("user", "assistant")]
+        self._choose([USER, ASSISTANT, USER], with_parts)
         self._rewrite_if_needed([USER, USER], rewrites.alternate_roles)
         self._rewrite_if_needed([USER, ASSISTANT, ASSISTANT, USER], rewrites.alternate_roles)
 
     def learn_instructions(self) -> None:
+        """Learns which instructions the template takes, and where."""
         as_user = self.dialect.adding(rewrites.leading_instructions_as_user, rewrites.late_instructions_as_user)
         self._choose([SYSTEM, USER], [self._needing_parts("system"), as_user])
         if self._knows_developer():
@@ -68,44 +74,50 @@ class _Probe:
         self._rewrite_if_needed([USER, ASSISTANT, SYSTEM, USER], rewrites.late_instructions_as_user)
 
     def learn_calls(self) -> None:
+        """Learns the form of a call: its id, its arguments, and the content beside it."""
         if self._template.words & {"id", "tool_call_id"}:
-            self.dialect = self.dialect.adding(rewrites.distinct_ids)
-        id_forms: list[list[Rewrite]] = [[], [rewrites.nine_character_ids], [rewrites.ids_with_names]]
-        forms = [
-            replace(self.dialect.adding(*ids), null_beside_calls=is_null, text_arguments=as_text)
-            for ids, is_null, as_text in product(id_forms, (False, True), (False, True))
-        ]
-        after: list[Message] = []
-        if not self._choose([USER, CALL], forms):
-            after = [RESULT]  # a template may take a last assistant's message for the start of the reply
-            if not self._choose([USER, CALL, *after], forms):
-                self._rewrite_if_needed([USER, CALL], rewrites.calls_as_text)
-        if repr(_FIRST.arguments) in (self._render([USER, CALL, *after], self.dialect) or ""):
+            self.dialect = self.dialect.adding(call_rewrites.distinct_ids)
+
+        forms = self._call_forms()
+        after_call: list[Message] = []
+        is_shown = self._choose([USER, CALL], forms)
+        if not is_shown:
+            after_call = [RESULT]  # a template may take a last assistant's message for the start of the reply
+            is_shown = self._choose([USER, CALL, *after_call], forms)
+        if not is_shown:
+            self._rewrite_if_needed([USER, CALL], call_rewrites.calls_as_text)
+
+        prompt = self._render([USER, CALL, *after_call], self.dialect)
+        if prompt and repr(_FIRST.arguments) in prompt:  # it expects JSON text, and has printed the dict as Python
             self.dialect = replace(self.dialect, text_arguments=True)
-        cut = Message("assistant", calls=(replace(_FIRST, arguments='{"key": "val'),))
-        self._choose([USER, cut, *after], [replace(self.dialect, takes_cut_arguments=False)])
+
+        cut_call = replace(_FIRST, arguments='{"key": "val')
+        cut_short = Message("assistant", calls=(cut_call,))
+        self._choose([USER, cut_short, *after_call], [replace(self.dialect, takes_cut_arguments=False)])
 
     def learn_results(self) -> None:
+        """Learns the form of a result, and how the template ties it to its call."""
         forms = [
             self._needing_parts("tool"),
             replace(self.dialect, names_results=True),
-            self.dialect.adding(rewrites.nine_character_ids),
-            self.dialect.adding(rewrites.results_as_user),
-            self.dialect.adding(rewrites.results_as_user, rewrites.calls_as_text),
+            self.dialect.adding(call_rewrites.nine_character_ids),
+            self.dialect.adding(call_rewrites.results_as_user),
+            self.dialect.adding(call_rewrites.results_as_user, call_rewrites.calls_as_text),
         ]
         self._choose([USER, CALL, RESULT], forms)
         self._rewrite_if_needed([USER, CALL, RESULT, USER], rewrites.alternate_roles)
         if not self._pairs_by_id():
-            self.dialect = self.dialect.adding(rewrites.results_in_order)
+            self.dialect = self.dialect.adding(call_rewrites.results_in_order)
         if self._pairs_with_unanswered_calls():
-            self.dialect = self.dialect.adding(rewrites.every_call_answered)
+            self.dialect = self.dialect.adding(call_rewrites.every_call_answered)
 
     def learn_exchanges(self) -> None:
-        self._rewrite_if_needed([USER, TWO_CALLS, *TWO_RESULTS], rewrites.one_call_a_turn)
-        self._rewrite_if_needed([USER, replace(CALL, parts=("Text.",)), RESULT], rewrites.text_before_calls)
+        """Learns whether a turn may have several calls, or text beside them."""
+        self._rewrite_if_needed([USER, TWO_CALLS, *TWO_RESULTS], call_rewrites.one_call_a_turn)
+        self._rewrite_if_needed([USER, replace(CALL, parts=("Text.",)), RESULT], call_rewrites.text_before_calls)
 
     def learn_parts(self) -> None:
-        """A template takes parts if a list of one gives the same prompt as the string."""
+        """Learns whose content may be a list of parts: a list of one must give the same prompt as the string."""
         samples = {
             "system": [SYSTEM, USER],
             "user": [USER],
@@ -119,8 +131,17 @@ class _Probe:
                 roles.add(role)
         self.dialect = replace(self.dialect, takes_parts=frozenset(roles))
 
+    def _call_forms(self) -> list[Dialect]:
+        """Each combination of the ways to give a call, plainest first."""
+        id_rewrites: list[list[Rewrite]] = [[], [call_rewrites.nine_character_ids], [call_rewrites.ids_with_names]]
+        forms = []
+        for added, null_beside_calls, text_arguments in product(id_rewrites, (False, True), (False, True)):
+            dialect = self.dialect.adding(*added)
+            forms.append(replace(dialect, null_beside_calls=null_beside_calls, text_arguments=text_arguments))
+        return forms
+
     def _knows_developer(self) -> bool:
-        """As a role of its own. Some templates write out any role, though their models have never seen this one."""
+        """Whether it is a role of its own. Some templates write out any role, even one that the model never saw."""
         if "developer" not in self._template.fields:
             return False
         return self._render([DEVELOPER, USER], self.dialect) != self._render([SYSTEM, USER], self.dialect)
@@ -133,12 +154,13 @@ class _Probe:
             return False
         first_swapped = first | {"tool_call_id": second["tool_call_id"]}
         second_swapped = second | {"tool_call_id": first["tool_call_id"]}
-        return self._run(messages) != self._run([*messages[:-2], first_swapped, second_swapped])
+        swapped = [*messages[:-2], first_swapped, second_swapped]
+        return self._run(messages) != self._run(swapped)
 
     def _pairs_with_unanswered_calls(self) -> bool:
         """Whether an earlier call that has no result lends its name to the result of a later one."""
         unanswered = Message("assistant", calls=(replace(_FIRST, name="left_open"),))
-        later = Message("assistant", calls=(replace(_SECOND, place=0),))
+        later = Message("assistant", calls=(replace(_SECOND, index_in_turn=0),))
         sample = [USER, unanswered, USER, later]
         before = self._render(sample, self.dialect) or ""
         after = self._render([*sample, TWO_RESULTS[1]], self.dialect) or ""
@@ -151,25 +173,31 @@ class _Probe:
         self._choose(sample, [self.dialect.adding(rewrite)])
 
     def _choose(self, sample: Sequence[Message], others: Iterable[Dialect]) -> bool:
-        """Keeps the dialect if it shows all of the sample, or else takes the first other that does. False if none."""
+        """Keeps the dialect if it shows all of the sample, or else takes the first other that does, if any does."""
         tracer = Tracer()
         traced = tracer.trace_messages(sample)
         for dialect in (self.dialect, *others):
             messages = dialect.write(Chat(traced, self._tool_format))
-            prompts = (self._run_with(messages, tools) for tools in ([_TOOL], None))
-            if any(prompt is not None and not tracer.find_lost(prompt) for prompt in prompts):
-                self.dialect = dialect
-                return True
+            for tools in ([_TOOL], None):
+                prompt = self._run_with_tools(messages, tools)
+                if prompt is not None and not tracer.find_lost(prompt):
+                    self.dialect = dialect
+                    return True
         return False
 
     def _render(self, sample: Sequence[Message], dialect: Dialect) -> str | None:
-        return self._run(dialect.write(Chat(sample, self._tool_format)))
+        messages = dialect.write(Chat(sample, self._tool_format))
+        return self._run(messages)
 
-    def _run(self, messages: list[Json]) -> str | None:
+    def _run(self, messages: list[JsonObject]) -> str | None:
         """Some templates show calls only if there are tools, and others refuse tools."""
-        return self._run_with(messages, [_TOOL]) or self._run_with(messages, None)
+        prompt = self._run_with_tools(messages, [_TOOL])
+        if prompt:
+            return prompt
+        return self._run_with_tools(messages, None)
 
-    def _run_with(self, messages: list[Json], tools: list[Any] | None) -> str | None:
+    def _run_with_tools(self, messages: list[JsonObject], tools: list[JsonObject] | None) -> str | None:
+        """Returns None if the template refuses."""
         try:
             return self._template.render(messages, tools, {})
         except TemplateRefusalError:

@@ -1,21 +1,22 @@
-"""Finds out what a template leaves out: each piece in a copy of its input gets a tag, to look for in the prompt.
+"""Finds out what a template leaves out: each item in a copy of its input gets a tag, to look for in the prompt.
 
-Looking for the pieces themselves would not do. Templates trim and escape them, and a short one is found anywhere.
+Looking for the items themselves would not do. Templates trim and escape them, and a short one is found anywhere.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
 
-from moemesh.text.chat.conversation import INSTRUCTION_ROLES, Call, Message, change_calls
+from moemesh.text.chat.conversation import INSTRUCTION_ROLES, Message, change_calls
+from moemesh.text.tools.calls import Call
+from moemesh.type_aliases import JsonObject
 
 # Digits survive any escaping or change of case, and can stand in for a number.
 _TAG = re.compile("73519[0-9]{8}46")
 
 
-class Kind(Enum):
+class ItemKind(Enum):
     NAME = auto()
     INSTRUCTION = auto()
     USER_TEXT = auto()
@@ -26,16 +27,18 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Piece:
-    kind: Kind
+class Item:
+    """Something that the prompt must show."""
+
+    kind: ItemKind
     label: str  # for an error's message
 
 
 _TEXT_KINDS = {
-    **dict.fromkeys(INSTRUCTION_ROLES, Kind.INSTRUCTION),
-    "user": Kind.USER_TEXT,
-    "assistant": Kind.ASSISTANT_TEXT,
-    "tool": Kind.RESULT,
+    **dict.fromkeys(INSTRUCTION_ROLES, ItemKind.INSTRUCTION),
+    "user": ItemKind.USER_TEXT,
+    "assistant": ItemKind.ASSISTANT_TEXT,
+    "tool": ItemKind.RESULT,
 }
 
 
@@ -44,55 +47,70 @@ def remove_tags(prompt: str) -> str:
 
 
 class Tracer:
-    def __init__(self) -> None:
-        self._pieces: dict[str, Piece] = {}
+    """Hands out tags, and remembers the item that each stands for."""
 
-    def tag(self, piece: Piece) -> str:
-        tag = f"73519{len(self._pieces):08}46"
-        self._pieces[tag] = piece
+    def __init__(self) -> None:
+        self._items: dict[str, Item] = {}
+
+    def tag(self, item: Item) -> str:
+        """Makes a new tag. An item may have several, and is lost if any of them is."""
+        tag = f"73519{len(self._items):08}46"
+        self._items[tag] = item
         return tag
 
-    def find_lost(self, prompt: str) -> list[Piece]:
+    def find_lost(self, prompt: str) -> list[Item]:
+        """The item of each tag that the prompt lacks, in the order of tagging."""
         shown = set(_TAG.findall(prompt))
-        return [piece for tag, piece in self._pieces.items() if tag not in shown]
+        return [item for tag, item in self._items.items() if tag not in shown]
 
     def trace_messages(self, messages: Sequence[Message]) -> list[Message]:
-        """Reasoning gets no tag, because templates leave it out on purpose."""
-        turns = {call.number: index for index, message in enumerate(messages) for call in message.calls}
+        """Returns copies with tags. Reasoning gets none, because templates leave it out on purpose."""
+        message_indices = {}  # by the call's number
+        for index, message in enumerate(messages):
+            for call in message.calls:
+                message_indices[call.number] = index
 
         def trace_call(call: Call) -> Call:
-            piece = Piece(Kind.CALL, f"a call in messages[{turns[call.number]}]")
-            return replace(call, name=self.tag(piece), arguments=self._trace_arguments(call.arguments, piece))
+            item = Item(ItemKind.CALL, f"a call in messages[{message_indices[call.number]}]")
+            name = self.tag(item)
+            return replace(call, name=name, arguments=self._trace_arguments(call.arguments, item))
 
-        with_calls = change_calls(messages, trace_call)
-        return [self._trace_message(*entry) for entry in zip(range(len(messages)), messages, with_calls, strict=True)]
+        traced = []
+        for index, with_traced_calls in enumerate(change_calls(messages, trace_call)):
+            traced.append(self._trace_message(index, messages[index], with_traced_calls))
+        return traced
 
-    def _trace_message(self, index: int, given: Message, traced: Message) -> Message:
-        piece = Piece(_TEXT_KINDS[given.role], f"the content of messages[{index}], whose role is {given.role}")
-        parts = tuple(self._trace_text(part, piece) if part.strip() else part for part in given.parts)
+    def _trace_message(self, index: int, given: Message, with_traced_calls: Message) -> Message:
+        item = Item(_TEXT_KINDS[given.role], f"the content of messages[{index}], whose role is {given.role}")
+        parts = tuple(self._trace_text(part, item) for part in given.parts)
+
         name = given.name
         if given.has_own_name:
-            name = self.tag(Piece(Kind.NAME, f"the name of messages[{index}]"))
-        elif name and traced.call:
-            name = traced.call.name
-        return replace(traced, parts=parts, name=name)
+            name = self.tag(Item(ItemKind.NAME, f"the name of messages[{index}]"))
+        elif name and with_traced_calls.answered_call:
+            name = with_traced_calls.answered_call.name
+        return replace(with_traced_calls, parts=parts, name=name)
 
-    def _trace_text(self, text: str, piece: Piece) -> str:
-        if piece.kind is Kind.ASSISTANT_TEXT:  # it may hold reasoning
-            return self.tag(piece)
-        return f"{self.tag(piece)} {text} {self.tag(piece)}"
+    def _trace_text(self, text: str, item: Item) -> str:
+        if not text.strip():
+            return text
+        if item.kind is ItemKind.ASSISTANT_TEXT:  # it may hold reasoning, so the tag replaces it
+            return self.tag(item)
+        return f"{self.tag(item)} {text} {self.tag(item)}"
 
-    def _trace_arguments(self, value: Any, piece: Piece) -> Any:
+    def _trace_arguments(self, arguments: JsonObject | str, item: Item) -> JsonObject | str:
+        if not isinstance(arguments, dict):
+            return self.tag(item)
+        return {self.tag(item): self._trace_value(value, item) for value in arguments.values()}
+
+    def _trace_value(self, value: object, item: Item) -> object:
+        """One tag for an argument, inside a value of the same type."""
         if isinstance(value, dict):
-            return {self.tag(piece): self._trace_value(item, piece) for item in value.values()}
-        return self.tag(piece)
-
-    def _trace_value(self, value: Any, piece: Piece) -> Any:
-        """One tag for each argument, inside a value of the same type."""
-        if isinstance(value, dict):
-            return {"key": self.tag(piece)}
+            return {"key": self.tag(item)}
         if isinstance(value, list):
-            return [self.tag(piece)]
+            return [self.tag(item)]
         if isinstance(value, str):
-            return self.tag(piece)
-        return value if value is None or isinstance(value, bool) else int(self.tag(piece))
+            return self.tag(item)
+        if value is None or isinstance(value, bool):
+            return value
+        return int(self.tag(item))

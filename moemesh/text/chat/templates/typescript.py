@@ -1,11 +1,10 @@
 """Tools as the TypeScript namespace that Kimi models from K2.5 on were trained with."""
 
 import json
-from typing import Any
 
+from moemesh.text.grammars.schemas import Schema
 from moemesh.text.tokenizers.markers import BREAK
-
-type Schema = dict[str, Any]
+from moemesh.type_aliases import Json, JsonObject
 
 _INDENT = "  "
 _TYPES = {
@@ -27,8 +26,8 @@ _BOUNDS = {
 _ROOT = "parameters"  # the name of the interface for parameters that refer to themselves
 
 
-def declare_tools(tools: list[Any]) -> str | None:
-    """None if a schema has no such form, and the template then writes them all as JSON."""
+def declare_tools(tools: list[JsonObject]) -> str | None:
+    """Returns None if a schema has no such form, and the template then writes all the tools as JSON."""
     try:
         functions = [_Function(tool["function"]).declare() for tool in tools]
     except (AttributeError, KeyError, TypeError):
@@ -36,16 +35,19 @@ def declare_tools(tools: list[Any]) -> str | None:
     return "# Tools\n\n## functions\nnamespace functions {\n" + "\n".join(functions) + "\n}\n"
 
 
-def sort_keys(value: Any) -> Any:
+def sort_keys(value: Json) -> Json:
+    """A copy in which every object has its keys in order."""
     if isinstance(value, dict):
         return {key: sort_keys(value[key]) for key in sorted(value, key=str)}
-    return [sort_keys(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [sort_keys(item) for item in value]
+    return value
 
 
 class _Function:
-    """Raises KeyError for a schema with no type, or a reference that it cannot follow."""
+    """Declares one tool. It raises KeyError for a schema with no type, or a reference that it cannot follow."""
 
-    def __init__(self, function: Schema) -> None:
+    def __init__(self, function: JsonObject) -> None:
         self._function = function
         self._parameters = function.get("parameters") or {}
         self._definitions = self._parameters.get("$defs") or {}
@@ -55,23 +57,31 @@ class _Function:
         argument = self._object(self._parameters, "")
         lines = []
         for name, schema in self._definitions.items():
-            lines.append(f"{_comment(schema.get('description'), '')}interface {name} {self._type(schema, '')}")
+            comment = _comment(schema.get("description"), "")
+            body = self._type(schema, "")
+            lines.append(f"{comment}interface {name} {body}")
+
         if self._refers_to_root:
-            lines.insert(0, f"interface {_ROOT} {_braces(self._fields(self._parameters, _INDENT), '')}")
+            body = _braces(self._fields(self._parameters, _INDENT), "")
+            lines.insert(0, f"interface {_ROOT} {body}")
             argument = _ROOT
+
         description = _comment(self._function.get("description"), "")
         lines.append(f"{description}type {self._function['name']} = (_: {argument}) => any;")
         return "\n".join(lines)
 
     def _type(self, schema: Schema | bool, indent: str) -> str:
-        if isinstance(schema, bool) or not schema:
-            return "null" if schema is False else "any"
+        if schema is False:
+            return "null"
+        if schema is True or not schema:
+            return "any"
         if "$ref" in schema:
             return self._reference(schema["$ref"])
         if "anyOf" in schema:
             return " | ".join(self._type(choice, indent) for choice in schema["anyOf"])
         if "enum" in schema:
-            return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in schema["enum"])
+            return " | ".join(_enum_member(value) for value in schema["enum"])
+
         match schema["type"]:
             case "object":
                 return self._object(schema, indent)
@@ -79,7 +89,10 @@ class _Function:
                 return self._array(schema.get("items") or {}, indent)
             case list(names):
                 return " | ".join(_TYPES[name] for name in names)
-        return _TYPES.get(schema["type"]) or BREAK + schema["type"]  # unbroken, `Array<think>` would hold a marker
+            case name if name in _TYPES:
+                return _TYPES[name]
+            case unknown:
+                return BREAK + unknown  # unbroken, `Array<think>` would hold a marker
 
     def _reference(self, reference: str) -> str:
         if reference == "#":
@@ -92,7 +105,8 @@ class _Function:
 
     def _array(self, items: Schema | bool, indent: str) -> str:
         inner = indent + _INDENT
-        if notes := _notes(items, inner):
+        notes = _notes(items, inner)
+        if notes:
             return f"Array<\n{notes}{inner}{self._type(items, inner)}\n{indent}>"
         return f"Array<{self._type(items, indent)}>"
 
@@ -100,11 +114,14 @@ class _Function:
         inner = indent + _INDENT
         required = schema.get("required", [])
         properties = schema.get("properties", {})
-        order = sorted(properties, key=lambda name: (name not in required, name))
-        fields = self._fields({**schema, "properties": {name: properties[name] for name in order}}, inner)
+        required_first = sorted(properties, key=lambda name: (name not in required, name))
+        ordered = {name: properties[name] for name in required_first}
+        fields = self._fields({**schema, "properties": ordered}, inner)
+
         others = schema.get("additionalProperties")
         if others is not None:
-            fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
+            others_type = "never" if others is False else self._type(others, inner)
+            fields.append(f"{inner}[k: string]: {others_type}")
         return _braces(fields, indent)
 
     def _fields(self, schema: Schema, indent: str) -> list[str]:
@@ -120,8 +137,14 @@ class _Function:
         return fields
 
 
+def _enum_member(value: object) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
 def _braces(fields: list[str], indent: str) -> str:
-    return "{\n" + ",\n".join(fields) + f"\n{indent}}}" if fields else "{}"
+    if not fields:
+        return "{}"
+    return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
 
 
 def _notes(schema: Schema | bool, indent: str) -> str:
@@ -131,9 +154,15 @@ def _notes(schema: Schema | bool, indent: str) -> str:
     is_plain = isinstance(schema.get("type"), str) and not schema.keys() & {"$ref", "anyOf", "enum"}
     keys = _BOUNDS.get(schema["type"], ()) if is_plain else ()
     bounds = ", ".join(f"{key}: {schema[key]}" for key in keys if key in schema)
-    return _comment(schema.get("description"), indent) + (f"{indent}// {bounds}\n" if bounds else "")
+
+    notes = _comment(schema.get("description"), indent)
+    if bounds:
+        notes += f"{indent}// {bounds}\n"
+    return notes
 
 
 def _comment(text: str | None, indent: str) -> str:
-    lines = text.split("\n") if text else []
-    return "".join(f"{indent}// {line}\n" if line else "\n" for line in lines)
+    if not text:
+        return ""
+    lines = [f"{indent}// {line}" if line else "" for line in text.split("\n")]
+    return "\n".join(lines) + "\n"
