@@ -51,7 +51,7 @@ def sparse_attention(
     positions = jnp.arange(tokens) + (sequences.length - sequences.queries - sequences.first_query)[sequences.owners]
     positions = jnp.where(jnp.arange(tokens) < sequences.queries.sum(), positions, -1)
     if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.sparse_attention import gpu as sparse_attention_gpu
+        from moemesh.kernels.sparse_attention import attend_gpu as sparse_attention_gpu
         from moemesh.kernels.sparse_attention import index_gpu as sparse_index_gpu
 
         pool_size = cache.shape[2] // index.keys.shape[2]
@@ -75,7 +75,7 @@ def _in_kernels(
     positions: Array,
     version: str,
 ) -> Array:
-    from moemesh.kernels.sparse_attention.gpu import attend_to_pools
+    from moemesh.kernels.sparse_attention.attend_gpu import attend_to_pools
     from moemesh.kernels.sparse_attention.index_gpu import best_pools
 
     _, layer_pages, page_size, _, width = cache.shape
