@@ -17,9 +17,12 @@ LONG_RUN = 16  # layers of one kind; such a run takes several layers in each tri
 MOST_UNROLLED = 4
 
 type Pattern = tuple[int | Repeat, ...]  # an int is one layer of that kind
+type Body[State] = Callable[[Array, State], State]  # runs the layer with that index
 
 
 class Repeat(NamedTuple):
+    """A loop over some layers: kinds 0, 1, 0, 1 are `Repeat((0, 1), 2)`."""
+
     body: Pattern
     trips: int
 
@@ -37,14 +40,16 @@ def for_each_layer[Kind: Hashable, State](
     `state` must hold no scalar counter: XLA would merge it with a loop's own, and no longer know the trips.
     """
     distinct = list(dict.fromkeys(kinds))
-    numbers = tuple(distinct.index(kind) for kind in kinds)
+    kind_ids = tuple(distinct.index(kind) for kind in kinds)
     bodies = [partial(run, kind) for kind in distinct]
     if not (static_loops or is_differentiable):
-        return _in_rounds(numbers, bodies, state)
-    pattern = find_repeats(numbers)
+        return _in_rounds(kind_ids, bodies, state)
+
+    pattern = find_repeats(kind_ids)
     if not is_differentiable:
-        pattern = tuple(map(_unrolled, pattern))
-    return _in_static_loops(pattern, 0, [jax.jit(body) for body in bodies], state, is_differentiable)
+        pattern = tuple(_unrolled(item) for item in pattern)
+    traced_once = [jax.jit(body) for body in bodies]
+    return _in_static_loops(pattern, 0, traced_once, state, is_differentiable)
 
 
 def set_entry(stack: Array, entry: Array, value: Array, *, static_loops: bool) -> Array:
@@ -52,107 +57,122 @@ def set_entry(stack: Array, entry: Array, value: Array, *, static_loops: bool) -
     if not static_loops:
         return lax.dynamic_update_index_in_dim(stack, value, entry, 0)
     # XLA fuses the selections of all the layers in one trip into one launch.
-    return jnp.where(lax.broadcasted_iota(jnp.int32, stack.shape, 0) == entry, value, stack)
+    is_entry = lax.broadcasted_iota(jnp.int32, stack.shape, 0) == entry
+    return jnp.where(is_entry, value, stack)
 
 
 @cache
 def find_repeats(kinds: tuple[int, ...]) -> Pattern:
     """Writes the layers as nested repeats, with the fewest copies of a layer's body."""
-    best: dict[int, tuple[int, Pattern]] = {len(kinds): (0, ())}  # the copies and the pattern, from each layer on
+    best: dict[int, Pattern] = {len(kinds): ()}  # for the layers from each index on
     for start in reversed(range(len(kinds))):
-        copies, rest = best[start + 1]
-        best[start] = (copies + 1, (kinds[start], *rest))
-        covered = 0  # a longer period that fits twice in a shorter one's repeats adds nothing
+        best[start] = (kinds[start], *best[start + 1])
+        covered = 0  # layers, by the latest repeat found
         for period in range(1, (len(kinds) - start) // 2 + 1):
-            if 2 * period <= covered:
+            if 2 * period <= covered:  # a longer period that fits twice in a shorter one's repeats adds nothing
                 continue
             group = kinds[start : start + period]
             stop = start + period
             while kinds[stop : stop + period] == group:
                 stop += period
                 covered = stop - start
-                body = find_repeats(group)
-                copies, rest = best[stop]
-                if copies + _copies(body) <= best[start][0]:
-                    best[start] = (copies + _copies(body), (Repeat(body, covered // period), *rest))
-    return best[0][1]
+                repeat = Repeat(find_repeats(group), covered // period)
+                candidate = (repeat, *best[stop])
+                if _count_bodies(candidate) <= _count_bodies(best[start]):
+                    best[start] = candidate
+    return best[0]
 
 
-def _copies(pattern: Pattern) -> int:
-    return sum(_copies(item.body) if isinstance(item, Repeat) else 1 for item in pattern)
+def _count_bodies(pattern: Pattern) -> int:
+    """The copies of a layer's body that the pattern puts in a program."""
+    return sum(_count_bodies(item.body) if isinstance(item, Repeat) else 1 for item in pattern)
 
 
-def _depth(pattern: Pattern) -> int:
-    return sum(item.trips * _depth(item.body) if isinstance(item, Repeat) else 1 for item in pattern)
+def _count_layers(pattern: Pattern) -> int:
+    """The layers that the pattern runs."""
+    return sum(item.trips * _count_layers(item.body) if isinstance(item, Repeat) else 1 for item in pattern)
 
 
 def _unrolled(item: int | Repeat) -> int | Repeat:
-    """Spreads what a GPU launches once in each trip over several layers."""
-    if not isinstance(item, Repeat) or _depth(item.body) > 1 or item.trips < LONG_RUN:
+    """Unrolls a long run of one kind, so that what a GPU launches once in each trip serves several layers."""
+    if not isinstance(item, Repeat) or _count_layers(item.body) > 1 or item.trips < LONG_RUN:
         return item
     layers = max(count for count in range(1, MOST_UNROLLED + 1) if item.trips % count == 0)
     return Repeat(item.body * layers, item.trips // layers)
 
 
 def _in_static_loops[State](
-    pattern: Pattern,
-    first: Array | int,
-    bodies: Sequence[Callable[[Array, State], State]],
-    state: State,
-    is_differentiable: bool,
+    pattern: Pattern, first: Array | int, bodies: Sequence[Body[State]], state: State, is_differentiable: bool
 ) -> State:
     """Runs a pattern from the layer `first`, in loops whose trips the compiler can count."""
-
-    def repeat(item: Repeat, first: Array | int, state: State) -> State:
-        period = _depth(item.body)
-
-        def run_trip(layer: Array, state: State) -> State:
-            return _in_static_loops(item.body, layer, bodies, state, is_differentiable)
-
-        if is_differentiable:
-            return lax.fori_loop(0, item.trips, lambda trip, state: run_trip(first + trip * period, state), state)
-
-        # Every further index is a launch, so an outermost loop's counter is the layer itself.
-        start = first if isinstance(first, int) else 0
-
-        def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
-            counter, state = carry
-            # Without the barrier, late fusions repeat the sum, and XLA copies the counter to keep it for them.
-            layer = counter if isinstance(first, int) else lax.optimization_barrier(first + counter)
-            return counter + period, run_trip(layer, state)
-
-        stop = start + item.trips * period
-        return lax.while_loop(lambda carry: carry[0] < stop, advance, (jnp.int32(start), state))[1]
-
     offset = 0
     for item in pattern:
+        layer = first + offset
         if isinstance(item, Repeat):
-            state = repeat(item, first + offset, state)
+            state = _run_repeat(item, layer, bodies, state, is_differentiable)
         else:
-            state = bodies[item](jnp.int32(first + offset), state)
-        offset += _depth((item,))
+            state = bodies[item](jnp.int32(layer), state)
+        offset += _count_layers((item,))
     return state
 
 
-def _in_rounds[State](kinds: Sequence[int], bodies: Sequence[Callable[[Array, State], State]], state: State) -> State:
+def _run_repeat[State](
+    repeat: Repeat, first: Array | int, bodies: Sequence[Body[State]], state: State, is_differentiable: bool
+) -> State:
+    period = _count_layers(repeat.body)
+
+    def run_trip(layer: Array, state: State) -> State:
+        return _in_static_loops(repeat.body, layer, bodies, state, is_differentiable)
+
+    if is_differentiable:  # a `while_loop` has no gradient
+        return lax.fori_loop(0, repeat.trips, lambda trip, state: run_trip(first + trip * period, state), state)
+
+    # Every further index is a launch, so an outermost loop's counter is the layer itself.
+    is_outermost = isinstance(first, int)
+    start = first if is_outermost else 0
+    stop = start + repeat.trips * period
+
+    def has_more(carry: tuple[Array, State]) -> Array:
+        counter, _ = carry
+        return counter < stop
+
+    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
+        counter, state = carry
+        # Without the barrier, late fusions repeat the sum, and XLA copies the counter to keep it for them.
+        layer = counter if is_outermost else lax.optimization_barrier(first + counter)
+        return counter + period, run_trip(layer, state)
+
+    _, state = lax.while_loop(has_more, advance, (jnp.int32(start), state))
+    return state
+
+
+def _in_rounds[State](kinds: Sequence[int], bodies: Sequence[Body[State]], state: State) -> State:
     """Compiles each kind once. A round has one loop for each kind, which may be empty, with bounds from a table."""
-    rounds: list[list[tuple[int, int]]] = []  # (start, stop) for each kind
-    previous = len(bodies)
-    layer = 0
-    for kind, same in itertools.groupby(kinds):
-        length = len(list(same))
-        if kind <= previous:
-            rounds.append([(0, 0)] * len(bodies))
-        rounds[-1][kind] = (layer, layer + length)
-        previous = kind
-        layer += length
+    table = _round_bounds(kinds, len(bodies))
 
     def run_round(bounds: Array | np.ndarray, state: State) -> State:
         for kind, body in enumerate(bodies):
             state = lax.fori_loop(bounds[kind, 0], bounds[kind, 1], body, state)
         return state
 
-    table = np.array(rounds, np.int32)  # [rounds, kinds, 2]
+    def run_round_at(index: Array, state: State) -> State:
+        return run_round(jnp.asarray(table)[index], state)
+
     if len(table) == 1:
         return run_round(table[0], state)
-    return lax.fori_loop(0, len(table), lambda i, state: run_round(jnp.asarray(table)[i], state), state)
+    return lax.fori_loop(0, len(table), run_round_at, state)
+
+
+def _round_bounds(kinds: Sequence[int], num_kinds: int) -> np.ndarray:
+    """int32 [rounds, kinds, 2]: the layers at which each kind's loop starts and stops in each round."""
+    rounds: list[list[tuple[int, int]]] = []
+    previous_kind = num_kinds
+    layer = 0
+    for kind, same_kind in itertools.groupby(kinds):
+        length = len(list(same_kind))
+        if kind <= previous_kind:  # this round is past that kind's loop
+            rounds.append([(0, 0)] * num_kinds)
+        rounds[-1][kind] = (layer, layer + length)
+        previous_kind = kind
+        layer += length
+    return np.array(rounds, np.int32)

@@ -1,31 +1,61 @@
-"""What the Mosaic GPU kernels share. Only they import it, so other backends never load Pallas."""
+"""What the Mosaic GPU kernels share. Only they import it, so other backends never load Pallas.
+
+For a reader who knows CUDA or Triton:
+
+- A *block* is a thread block of one warpgroup, whose 128 threads are called *lanes*. A kernel's body is written for
+  the whole block, as in Triton. An `Array` in it lives in registers, and its *layout* says which lane has what.
+- A `Ref` is memory: indexing it loads, assigning to it stores, and `ref.at[...]` is a view. A name that ends in `_ref`
+  is in global memory, and one that ends in `_smem` in shared memory.
+- `copy_gmem_to_smem` starts a TMA copy, which signals a barrier when it lands. `commit_smem` is the fence between
+  the lanes' accesses to shared memory and those of TMA and of `wgmma`, the tensor cores' asynchronous matmul.
+- `pl.when` is an `if`, and `lax.fori_loop` and `pl.loop` are loops. Python's own loops are unrolled.
+
+A kernel takes the name of its body, which is what a profile shows.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from moemesh.kernels.hopper import LANES
-from moemesh.kernels.selection import MOSAIC_INTERPRETED
+from moemesh.kernels.selection import MOSAIC_INTERPRETED, KernelVersion
+from moemesh.type_aliases import PyTree
+
+# Memory, a barrier or an accumulator in a kernel. No type fits: Pallas passes tracers and views, while its own
+# annotations ask for abstract values that cannot be indexed.
+type Ref = Any
+
+SWIZZLE_COLUMNS = 64  # of bfloat16, in one tile of swizzled shared memory
 
 
 def launch(
     body: Callable[..., None],
-    results: Any,
+    results: jax.ShapeDtypeStruct | Sequence[jax.ShapeDtypeStruct],
     *,
     blocks: int,
-    version: str,
-    scratch: Sequence[Any] = (),
-    approximate: bool = False,  # allows the hardware's exp, good to about 2**-21, and its tanh, good to 2**-11
-) -> Callable[..., Any]:
-    """The kernel that runs `body(block, *input_refs, *result_refs, *scratch_refs)` once in each block."""
+    version: KernelVersion,
+    scratch: Sequence[PyTree] = (),
+    approximate: bool = False,
+) -> Callable[..., PyTree]:
+    """The kernel that runs `body(block, *input_refs, *result_refs, *scratch_refs)` once in each block.
+
+    Call it with the inputs. An input that is a tree of arrays, such as a NamedTuple, reaches the body as the same
+    tree of refs.
+
+    Args:
+        scratch: the shared memory and the barriers that each block gets.
+        approximate: allows the hardware's exp, good to about 2**-21, and its tanh, good to 2**-11.
+    """
     is_interpreted = version == MOSAIC_INTERPRETED
 
-    def run(*refs: Any) -> None:
+    def run(*refs: PyTree) -> None:
         body(lax.axis_index("block"), *refs)
 
     return plgpu.kernel(
@@ -40,17 +70,51 @@ def launch(
     )
 
 
+def scalar(value: Array | int) -> Array:
+    """A number as a kernel's input, int32 [1]."""
+    return jnp.asarray(value, jnp.int32).reshape(1)
+
+
+def pad_to_lanes(x: Array, fill: float) -> Array:
+    """Pads the last axis to a multiple of the lanes, so that a kernel can load it as a vector."""
+    padding = [(0, 0)] * x.ndim
+    padding[-1] = (0, -x.shape[-1] % LANES)
+    return jnp.pad(x, padding, constant_values=fill)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
+    """Scratch in shared memory, laid out as `wgmma` reads it."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle_bytes = plgpu.find_swizzle(shape[-1] * itemsize * 8)
+    tiling = plgpu.TilingTransform((8, swizzle_bytes // itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(swizzle_bytes)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+# The rest runs inside kernels.
+
+
 def unravel(block: Array, grid: Sequence[int]) -> list[Array]:
     """A block's index along each axis of a grid whose last axis runs fastest."""
-    return [lax.rem(lax.div(block, math.prod(grid[axis + 1 :])), size) for axis, size in enumerate(grid)]
+    indices = []
+    for axis, size in enumerate(grid):
+        stride = math.prod(grid[axis + 1 :])
+        indices.append(lax.rem(lax.div(block, stride), size))
+    return indices
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory laid out as `wgmma` reads it."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = plgpu.find_swizzle(shape[-1] * itemsize * 8)
-    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+def ceil_div(dividend: Array, divisor: int) -> Array:
+    """The quotient rounded up, if it is positive. `lax.div` is one instruction, where `//` also mends signs."""
+    return lax.div(dividend + divisor - 1, divisor)
+
+
+def window(start: Array | int, size: int, alignment: int | None = None) -> pl.Slice:
+    """A slice whose start the compiler may take for a multiple of `alignment`, by default of its size."""
+    if alignment is None:
+        alignment = size
+    if not isinstance(start, int):
+        start = pl.multiple_of(start, alignment)
+    return pl.ds(start, size)
 
 
 def pipeline[State](
@@ -61,10 +125,14 @@ def pipeline[State](
     state: State,
     lag: int = 0,
 ) -> State:
-    """Runs `use(step, stage, state)` for each step, with `fetch(step, stage)` up to `stages` steps ahead.
+    """A software pipeline over a ring of `stages` buffers in shared memory.
 
-    `use` waits for its stage's copies. When it returns, it has finished with the stage of `lag` steps before.
+    It runs `use(step, stage, state)` for each step, with `fetch(step, stage)` up to `stages` steps ahead. `use` waits
+    for its stage's copies. When it returns, it has finished with the stage of `lag` steps before.
     """
+
+    def prefetch(step: Array, _: None) -> None:
+        fetch(step, step)
 
     def run(step: Array, state: State) -> State:
         state = use(step, lax.rem(step, stages), state)
@@ -77,22 +145,8 @@ def pipeline[State](
 
         return state
 
-    lax.fori_loop(0, jnp.minimum(steps, stages), lambda step, _: fetch(step, step), None)
+    lax.fori_loop(0, jnp.minimum(steps, stages), prefetch, None)
     return lax.fori_loop(0, steps, run, state)
-
-
-def window(start: Array | int, size: int, alignment: int | None = None) -> Any:
-    """A slice whose start is a multiple of its size, or of `alignment`."""
-    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, alignment or size), size)
-
-
-def scalar(value: Array | int) -> Array:
-    """A number as a kernel's input."""
-    return jnp.asarray(value, jnp.int32).reshape(1)
-
-
-def pad_to_lanes(x: Array, fill: float) -> Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)], constant_values=fill)
 
 
 def across_lanes(vector: Array) -> Array:
@@ -100,25 +154,38 @@ def across_lanes(vector: Array) -> Array:
     return plgpu.layout_cast(vector, plgpu.Layout.WG_STRIDED(vector.shape, vec_size=1))
 
 
-def load_vector(ref: Any) -> Array:
+def load_vector(ref: Ref) -> Array:
+    """Loads a vector in the layout of `across_lanes`."""
     return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1), optimized=False)
 
 
 def lane_indices(length: int) -> Array:
+    """`arange(length)`, in the layout of `across_lanes`."""
     return across_lanes(lax.broadcasted_iota(jnp.int32, (length,), 0))
 
 
-def load_tile(ref: Any) -> Array:
-    """A matrix in the registers that `wgmma` uses, from memory of any layout."""
+def as_tile(matrix: Array) -> Array:
+    """Puts a matrix in the layout of the registers that `wgmma` uses. Such a matrix is called a tile."""
+    return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
+
+
+def as_column(vector: Array) -> Array:
+    """Lays out a vector that has an entry for each row of a tile."""
+    return plgpu.layout_cast(vector, plgpu.Layout.WGMMA.reduce(1))
+
+
+def load_tile(ref: Ref) -> Array:
+    """Loads a tile from memory of any layout."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
 
 
-def load_column(ref: Any) -> Array:
-    """A vector with an entry for each row of a tile."""
+def load_column(ref: Ref) -> Array:
+    """Loads a vector that has an entry for each row of a tile."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
-def store_tile(ref: Any, tile: Array) -> None:
+def store_tile(ref: Ref, tile: Array) -> None:
+    """Stores registers of any layout to memory of any layout."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, tile, optimized=False)
     else:  # JAX 0.11 stores to any layout without being asked
@@ -126,8 +193,10 @@ def store_tile(ref: Any, tile: Array) -> None:
 
 
 def tile_indices(shape: tuple[int, ...], axis: int) -> Array:
+    """A tile that holds each element's row, for axis 0, or its column, for axis 1."""
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
 def per_row(vector: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcasts a vector [rows] to `shape`, [rows, columns]."""
     return lax.broadcast_in_dim(vector, shape, [0])

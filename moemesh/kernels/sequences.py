@@ -7,12 +7,15 @@ from jax import Array
 
 
 class Sequences(NamedTuple):
-    """The decodes, which have one query each, come first; then the prefill chunks, then padding."""
+    """The sequences of one step. A query is a token that the step computes.
 
-    size: Array  # int32 []: the sequences that are not padding
-    decodes: Array  # int32 []
-    first_query: Array  # int32 [sequences]: where each one's tokens start in the batch
-    queries: Array  # int32 [sequences]
+    The decodes, which have one query each, come first; then the prefill chunks, then padding.
+    """
+
+    size: Array  # int32 []: how many sequences are not padding
+    decodes: Array  # int32 []: how many of them are decodes
+    first_query: Array  # int32 [sequences]: where each one's queries start in the batch
+    queries: Array  # int32 [sequences]: how many queries each one has
     length: Array  # int32 [sequences]: its tokens so far, these queries included; 0 for padding
     request_slots: Array  # int32 [sequences]: its index in the arrays of per-sequence state; -1 for padding
     page_table: Array  # int32 [sequences, pages]
@@ -20,11 +23,13 @@ class Sequences(NamedTuple):
 
 
 def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:
-    """For each block, the job that it works on and its number there, when job j takes `counts[j]` blocks.
+    """Hands out blocks to jobs, where job j takes `counts[j]` of them.
 
-    Blocks that are left over go to the last job, with numbers from its count on.
+    Returns each block's job, and its index within that job. For counts [2, 0, 1] and 4 blocks, those are
+    [0, 0, 2, 2] and [0, 1, 0, 1]: blocks that are left over go to the last job, with indices from its count on.
     """
-    ends = jnp.cumsum(counts)
+    ends = jnp.cumsum(counts)  # [jobs]
     block = jnp.arange(blocks)
-    job = (ends[:-1] <= block[:, None]).sum(1)
-    return job, block - (ends - counts)[job]
+    job = (ends[:-1] <= block[:, None]).sum(1)  # [blocks]
+    starts = ends - counts
+    return job, block - starts[job]

@@ -11,7 +11,7 @@ _usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
 
 @contextmanager
 def recording(usage: Usage) -> Iterator[None]:
-    """Adds the operations that this thread traces meanwhile."""
+    """Adds to `usage` each operation that this thread traces inside the `with` block."""
     token = _usage.set(usage)
     try:
         yield
@@ -21,5 +21,6 @@ def recording(usage: Usage) -> Iterator[None]:
 
 def record(operation: str, version: str) -> None:
     """Each operation calls this as it is traced, once it knows which version takes its shapes."""
-    if (usage := _usage.get()) is not None:
+    usage = _usage.get()
+    if usage is not None:
         usage.setdefault(operation, set()).add(version)

@@ -16,21 +16,33 @@ def recent_rows(x: Array, histories: Array, layer: Array | int, sequences: Seque
     Returns:
         `kept + 1` float32 arrays shaped as x, from the oldest rows to x itself; and the new histories.
     """
-    slots = len(sequences.request_slots)
+    max_sequences = len(sequences.request_slots)
     kept = histories.shape[2]
-    earlier = histories[layer, sequences.request_slots].reshape(slots * kept, *x.shape[1:])
-    rows = jnp.concatenate([earlier, x.astype(histories.dtype)])
-    start = sequences.length - sequences.queries
+    history_rows = max_sequences * kept
+    earlier = histories[layer, sequences.request_slots].reshape(history_rows, *x.shape[1:])
+    rows = jnp.concatenate([earlier, x.astype(histories.dtype)])  # [history_rows + tokens, ...]
+    first_position = sequences.length - sequences.queries  # [sequences]
 
     def row_at(sequence: Array, offset: Array) -> Array:
-        """`offset` counts from the sequence's first token in this batch, and may be negative."""
-        index = offset + jnp.where(offset < 0, (sequence + 1) * kept, slots * kept + sequences.first_query[sequence])
+        """`offset` counts from the sequence's first token in this batch. A negative one reaches into its history."""
+        is_in_history = offset < 0
+        history_end = (sequence + 1) * kept
+        batch_start = history_rows + sequences.first_query[sequence]
+        index = offset + jnp.where(is_in_history, history_end, batch_start)
+
         # A request slot still holds its last occupant's rows when a new sequence starts there.
-        exists = (start[sequence] + offset >= 0).reshape(*offset.shape, *[1] * (x.ndim - 1))
+        exists = first_position[sequence] + offset >= 0
+        exists = exists.reshape(offset.shape + (1,) * (x.ndim - 1))
         return jnp.where(exists, rows[index], 0)
 
-    owner = sequences.owners
-    offset = jnp.arange(len(x)) - sequences.first_query[owner]
-    window = [row_at(owner, offset - back).astype(jnp.float32) for back in range(kept, -1, -1)]
-    latest = row_at(jnp.arange(slots)[:, None], sequences.queries[:, None] + jnp.arange(-kept, 0))
-    return window, histories.at[layer, sequences.request_slots].set(latest, mode="drop", wrap_negative_indices=False)
+    offset = jnp.arange(len(x)) - sequences.first_query[sequences.owners]  # [tokens]
+    window = []
+    for tokens_back in reversed(range(kept + 1)):
+        shifted = row_at(sequences.owners, offset - tokens_back)
+        window.append(shifted.astype(jnp.float32))
+
+    each_sequence = jnp.arange(max_sequences)[:, None]
+    last_offsets = sequences.queries[:, None] + jnp.arange(-kept, 0)  # [sequences, kept]
+    latest = row_at(each_sequence, last_offsets)
+    histories = histories.at[layer, sequences.request_slots].set(latest, mode="drop", wrap_negative_indices=False)
+    return window, histories

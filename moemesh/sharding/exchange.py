@@ -7,8 +7,7 @@ the second stage. A buffer with a row for every token holds the worst case, so n
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from moemesh.defaults import PADDED, RAGGED
-from moemesh.kernels.exchange import Plan, SumNorm, plan_dispatch, slots_of_peer, unpack, unpack_own
-from moemesh.kernels.exchange.combine import combine
+from moemesh.kernels.exchange import Plan, SumNorm, combine, plan_dispatch, slots_of_peer, unpack, unpack_own
+from moemesh.kernels.selection import KernelVersion
 from moemesh.sharding.mesh import ALL_DEVICES, TENSOR
-from moemesh.sharding.wire import ALONE, Peers, Sizes, send, swap
+from moemesh.sharding.wire import ALONE, Peers, Sizes, reverse, send, swap
 
-type RunExperts = Callable[[Array, Any], Array]
+type RunExperts[Payloads] = Callable[[Array, Payloads], Array]  # see `Exchange.__call__`
 
 
 def own_share(x: Array) -> Array:
@@ -29,26 +28,31 @@ def own_share(x: Array) -> Array:
     tp = lax.axis_size(TENSOR)
     if tp == 1:
         return x
-    x = jnp.pad(x, [(0, -len(x) % tp)] + [(0, 0)] * (x.ndim - 1))
-    return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * (len(x) // tp), len(x) // tp)
-
-
-def exchange(slots: Array, payloads: Any, run_experts: RunExperts, **settings: Any) -> Array:
-    """`Exchange(**settings)`, with nothing to compute meanwhile."""
-    return Exchange(**settings)(slots, payloads, run_experts)[0]
+    padding = [(0, 0)] * x.ndim
+    padding[0] = (0, -len(x) % tp)
+    x = jnp.pad(x, padding)
+    share = len(x) // tp
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * share, share)
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """Expert parallelism's dispatch and combine, around a function that runs one device's experts."""
+
     slots_per_device: int
     wire_dtype: DTypeLike  # the type in which results travel back
-    plan_version: str  # of the kernels that plan, unpack and combine
-    kind: str = PADDED  # whether whole buffers travel within a host, or only their rows in use
+    plan_version: KernelVersion  # of the kernels that plan, unpack and combine
+    kind: str = PADDED  # within a host, whole buffers travel if `PADDED`, and only their rows in use if `RAGGED`
     hosts: int = 1
 
-    def __call__(
-        self, slots: Array, payloads: Any, run_experts: RunExperts, meanwhile: Any = None, norm: SumNorm | None = None
-    ) -> tuple[Array, Any]:
+    def __call__[Payloads](
+        self,
+        slots: Array,
+        payloads: Payloads,
+        run_experts: RunExperts[Payloads],
+        meanwhile: Array | None = None,
+        norm: SumNorm | None = None,
+    ) -> tuple[Array, Array | None]:
         """Sends tokens to their experts, and sums what comes back. A stage has one collective each way.
 
         Args:
@@ -56,79 +60,101 @@ class Exchange:
             payloads: a tree of arrays [tokens, ...] that travel with the tokens.
             run_experts: takes the slots on this device [rows, top_k], with -1 for all others, and the payloads
                 [rows, ...]; returns float32 [rows, width]. Rows with no slot here may hold anything, both ways.
-            meanwhile: arrays that are to be computed while the tokens travel.
-            norm: of the sums.
+            meanwhile: an array that is to be computed while the tokens travel.
+            norm: is applied to the sums.
 
         Returns:
-            The sums [tokens, width], and `meanwhile`. They are float32, or `wire_dtype` after a norm.
+            The sums [tokens, width], and `meanwhile`. The sums are float32, or `wire_dtype` after a norm.
         """
         devices = lax.axis_size(ALL_DEVICES)
-        hosts = 1 if devices % self.hosts else self.hosts  # unequal hosts have no place in common
-        across = Peers(hosts, stride=devices // hosts)
-        within = Peers(devices // hosts)
         run_experts = jax.named_scope("experts")(run_experts)
         if devices == 1:
             sums = run_experts(slots, payloads)
-            return sums if norm is None else norm.apply(sums, self.wire_dtype), meanwhile
+            if norm is not None:
+                sums = norm.apply(sums, self.wire_dtype)
+            return sums, meanwhile
+
+        hosts = self.hosts if devices % self.hosts == 0 else 1  # unequal hosts have no place in common
+        across_hosts = Peers(hosts, stride=devices // hosts)
+        within_host = Peers(devices // hosts)
         if hosts == 1:
-            return self._stage(within, slots, payloads, run_experts, meanwhile, norm)
-        # XLA makes a ragged collective between hosts from an all-gather, which sends every buffer to every host.
-        padded = replace(self, kind=PADDED)
-        # A padded buffer for each device of a host would hold all rows, so one copy of them serves all.
-        if self.kind == PADDED or within == ALONE:
-            return padded._stage(across, slots, payloads, run_experts, meanwhile, norm, neighbours=within)
+            return self._stage(self.kind, within_host, slots, payloads, run_experts, meanwhile, norm)
 
-        def run_host(host_slots: Array, arrived: Any) -> Array:
-            return self._stage(within, host_slots, arrived, run_experts)[0]
+        # Between hosts the buffers are always padded: XLA makes a ragged collective there from an all-gather, which
+        # sends every buffer to every host.
+        if self.kind == PADDED or within_host == ALONE:
+            # A padded buffer for each device of a host would hold all rows, so one copy of them serves all.
+            return self._stage(PADDED, across_hosts, slots, payloads, run_experts, meanwhile, norm, within_host)
 
-        return padded._stage(across, slots, payloads, run_host, meanwhile, norm)
+        def run_host(host_slots: Array, arrived: Payloads) -> Array:
+            sums, _ = self._stage(self.kind, within_host, host_slots, arrived, run_experts)
+            return sums
 
-    def _stage(
+        return self._stage(PADDED, across_hosts, slots, payloads, run_host, meanwhile, norm)
+
+    def _stage[Payloads](
         self,
+        kind: str,
         peers: Peers,
         slots: Array,
-        payloads: Any,
-        run: RunExperts,
-        meanwhile: Any = None,
+        payloads: Payloads,
+        run: RunExperts[Payloads],
+        meanwhile: Array | None = None,
         norm: SumNorm | None = None,
         neighbours: Peers = ALONE,
-    ) -> tuple[Array, Any]:
-        """There and back. The slots count from the first peer's first. Each peer shares the work with `neighbours`."""
+    ) -> tuple[Array, Array | None]:
+        """Dispatches to the peers, calls `run` on what arrives, and combines the results.
+
+        The slots count from the first peer's first. Each peer shares the work with its `neighbours`.
+        """
 
         def unpack_here(words: Array, packed: Sequence[Array]) -> list[Array]:
             if neighbours == ALONE:
-                numbers, *others = unpack(words, packed)
-                return [numbers - 1, *others]
+                slots_from_one, *others = unpack(words, packed)
+                return [slots_from_one - 1, *others]
             device = lax.axis_index(ALL_DEVICES)
             return unpack_own(words, packed, device, neighbours.count, self.slots_per_device, version=self.plan_version)
 
         slots_per_peer = self.slots_per_device * peers.stride
         with jax.named_scope("plan"):
             plan = plan_dispatch(slots, peers.count, slots_per_peer, version=self.plan_version)
-            sizes = Sizes(plan.counts, swap(plan.counts, peers)) if self.kind == RAGGED else None
+            sizes = None
+            if kind == RAGGED:
+                sizes = Sizes(sent=plan.counts, received=swap(plan.counts, peers))
+
         with jax.named_scope("dispatch"):
             buffers = _fill_buffers(plan, slots, payloads, slots_per_peer)
-            (own_slots, arrived), meanwhile = send(buffers, sizes, meanwhile, peers, neighbours, unpack_here)
-        results = run(own_slots, arrived)
+            arrived, meanwhile = send(buffers, sizes, meanwhile, peers, neighbours, unpack_here)
+
+        own_slots, own_payloads = arrived  # each [neighbours * peers * tokens, ...]
+        results = run(own_slots, own_payloads)
+
         with jax.named_scope("combine"):
             if neighbours != ALONE:
                 results = self._sum_within_host(results, own_slots, neighbours)
-            returned = swap(results.astype(self.wire_dtype), peers, sizes and sizes.reversed())
+            returned = swap(results.astype(self.wire_dtype), peers, reverse(sizes))  # [peers * tokens, width]
             return combine(returned, plan.row, norm, version=self.plan_version), meanwhile
 
     def _sum_within_host(self, results: Array, slots: Array, neighbours: Peers) -> Array:
         """From results [neighbours * rows, width] to the sums [rows, width] for the rows that this device passed on."""
         is_used = functools.reduce(jnp.maximum, slots.T) >= 0  # unlike a reduction, this fuses with the cast
-        parts = swap(jnp.where(is_used[:, None], results, 0).astype(self.wire_dtype), neighbours)
-        return functools.reduce(jnp.add, jnp.split(parts.astype(jnp.float32), neighbours.count))
+        results = jnp.where(is_used[:, None], results, 0).astype(self.wire_dtype)
+        parts = swap(results, neighbours).astype(jnp.float32)
+        return functools.reduce(jnp.add, jnp.split(parts, neighbours.count))
 
 
-def _fill_buffers(plan: Plan, slots: Array, payloads: Any, slots_per_peer: int) -> tuple[Array, Any]:
-    """Each is [peers * tokens, ...]. Slots count from 1 in them, because a row that is not sent arrives as zeros."""
-    token = plan.token.ravel()
+def _fill_buffers[Payloads](
+    plan: Plan, slots: Array, payloads: Payloads, slots_per_peer: int
+) -> tuple[Array, Payloads]:
+    """The slots and the payloads to send, each [peers * tokens, ...].
+
+    Slots count from 1 in a buffer, because a row that is not sent arrives as zeros.
+    """
+    token = plan.token.ravel()  # of each row
     peer = jnp.arange(len(token))[:, None] // len(slots)
 
     def take(array: Array) -> Array:
         return array.at[token].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    return slots_of_peer(take(slots), peer, slots_per_peer) + 1, jax.tree.map(take, payloads)
+    slots_from_one = slots_of_peer(take(slots), peer, slots_per_peer) + 1
+    return slots_from_one, jax.tree.map(take, payloads)

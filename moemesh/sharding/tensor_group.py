@@ -1,6 +1,7 @@
 """The collectives of a tensor group, whose devices have the same tokens. They run inside `shard_map`.
 
-Each travels in `dtype`, and returns the type that it was given. A group of one rounds nothing.
+A device's *part* is its term of a sum. Its *share* is its slice of an array that the group divides along an axis.
+Each collective travels in `dtype`, and returns the type that it was given. A group of one rounds nothing.
 """
 
 import jax.numpy as jnp
@@ -28,8 +29,11 @@ def share_as_part(share: Array, length: int, axis: int = 0) -> Array:
     """The share in its place among zeros, so that `sum_parts` joins the shares along with other parts."""
     tp = lax.axis_size(TENSOR)
     if tp > 1:
-        copies = jnp.tile(share, [tp if other == axis else 1 for other in range(share.ndim)])
-        owner = lax.div(lax.broadcasted_iota(jnp.int32, copies.shape, axis), share.shape[axis])
+        repeats = [1] * share.ndim
+        repeats[axis] = tp
+        copies = jnp.tile(share, repeats)
+        index = lax.broadcasted_iota(jnp.int32, copies.shape, axis)
+        owner = lax.div(index, share.shape[axis])
         share = jnp.where(owner == lax.axis_index(TENSOR), copies, 0)
     return lax.slice_in_dim(share, 0, length, axis=axis)
 
@@ -48,7 +52,10 @@ def sum_parts_and_shares(part: Array, share: Array, dtype: DTypeLike, axis: int 
         shares, parts = sum_parts(jnp.stack([placed, part]), dtype)
         return shares + parts
 
-    return lax.platform_dependent(cpu=side_by_side, default=lambda: sum_parts(placed + part, dtype))
+    def added_first() -> Array:
+        return sum_parts(placed + part, dtype)
+
+    return lax.platform_dependent(cpu=side_by_side, default=added_first)
 
 
 def columns_to_share(columns: Array, width: int, dtype: DTypeLike) -> Array:
@@ -58,4 +65,5 @@ def columns_to_share(columns: Array, width: int, dtype: DTypeLike) -> Array:
         return columns
     padded = jnp.pad(columns.astype(dtype), ((0, -len(columns) % tp), (0, 0)))
     pieces = lax.all_to_all(padded.reshape(tp, -1, columns.shape[1]), TENSOR, 0, 0)  # [tp, share, columns]
-    return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1)[:, :width].astype(columns.dtype)
+    share = pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1)  # [share, tp * columns]
+    return share[:, :width].astype(columns.dtype)

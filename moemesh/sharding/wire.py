@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from moemesh.kernels.exchange import pack, unpack
 from moemesh.sharding.mesh import ALL_DEVICES
+from moemesh.type_aliases import PyTree
 
-type Unpack = Callable[[Array, Sequence[Array]], list[Array]]  # as `unpack`
+type Unpack = Callable[[Array, Sequence[Array]], list[Array]]  # has the signature of `unpack`
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,13 @@ class Peers:
 
     @property
     def groups(self) -> list[list[int]]:
-        """The peers of all devices."""
+        """All devices, divided into groups of peers."""
         devices = np.arange(lax.axis_size(ALL_DEVICES)).reshape(-1, self.count, self.stride)
         return devices.swapaxes(1, 2).reshape(-1, self.count).tolist()
 
     @property
     def own_index(self) -> Array:
+        """This device's index among its peers."""
         return lax.axis_index(ALL_DEVICES) // self.stride % self.count
 
 
@@ -38,35 +40,40 @@ ALONE = Peers(1)
 
 
 class Sizes(NamedTuple):
-    """The rows in use, int32 [peers]: of the buffer for each peer, and of the buffer from each."""
+    """The rows in use in each buffer of a ragged all-to-all."""
 
-    sent: Array
-    received: Array
-
-    def reversed(self) -> "Sizes":
-        return Sizes(self.received, self.sent)
+    sent: Array  # int32 [peers]: in the buffer for each peer
+    received: Array  # int32 [peers]: in the buffer from each peer
 
 
-def has_ragged_collective(device: Any) -> bool:
+def reverse(sizes: Sizes | None) -> Sizes | None:
+    """The sizes for the way back."""
+    if sizes is None:
+        return None
+    return Sizes(sent=sizes.received, received=sizes.sent)
+
+
+def has_ragged_collective(device: jax.Device) -> bool:
     return device.platform != "cpu"
 
 
-def swap(arrays: Any, peers: Peers, sizes: Sizes | None = None) -> Any:
-    """Each array [peers * rows, ...] is a buffer for each peer, and becomes a buffer from each.
+def swap[Arrays](arrays: Arrays, peers: Peers, sizes: Sizes | None = None) -> Arrays:
+    """The all-to-all. Each array [peers * rows, ...] of a tree is a buffer for each peer, and becomes one from each.
 
     With `sizes` only the rows in use travel, and the others arrive as zeros.
     """
-    return send(arrays, sizes, None, peers, ALONE, unpack)[0]
+    arrived, _ = send(arrays, sizes, None, peers, ALONE, unpack)
+    return arrived
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
 def send(
-    arrays: Any, sizes: Sizes | None, meanwhile: Any, peers: Peers, neighbours: Peers, unpacking: Unpack
-) -> tuple[Any, Any]:
+    arrays: PyTree, sizes: Sizes | None, meanwhile: PyTree, peers: Peers, neighbours: Peers, unpack_words: Unpack
+) -> tuple[PyTree, PyTree]:
     """`swap`, after which each device copies what it got to its `neighbours`.
 
     Returns:
-        The arrays [neighbours * peers * rows, ...], as `unpacking` reads them; and `meanwhile`, which is made due
+        The arrays [neighbours * peers * rows, ...], as `unpack_words` reads them; and `meanwhile`, which is made due
         when the swap ends, so that XLA computes it while the swap is under way.
     """
     leaves, structure = jax.tree.flatten(arrays)
@@ -75,33 +82,42 @@ def send(
         words, meanwhile = lax.optimization_barrier((words, meanwhile))
     if neighbours != ALONE:
         words = lax.all_gather(words, ALL_DEVICES, axis_index_groups=neighbours.groups, tiled=True)
-    return jax.tree.unflatten(structure, unpacking(words, leaves)), meanwhile
+    arrived = jax.tree.unflatten(structure, unpack_words(words, leaves))
+    return arrived, meanwhile
 
 
-def _send_forward(arrays: Any, sizes: Sizes | None, *others: Any) -> tuple[tuple[Any, Any], Sizes | None]:
-    return send(arrays, sizes, *others), sizes
+def _send_forward(
+    arrays: PyTree, sizes: Sizes | None, meanwhile: PyTree, peers: Peers, neighbours: Peers, unpack_words: Unpack
+) -> tuple[tuple[PyTree, PyTree], Sizes | None]:
+    return send(arrays, sizes, meanwhile, peers, neighbours, unpack_words), sizes
 
 
-def _send_back(peers: Peers, neighbours: Peers, _: Unpack, sizes: Sizes | None, gradients: Any) -> tuple[Any, ...]:
-    """Words have no gradient, so the packing cannot be differentiated as it stands."""
+def _send_backward(
+    peers: Peers, neighbours: Peers, _: Unpack, sizes: Sizes | None, gradients: tuple[PyTree, PyTree]
+) -> tuple[PyTree, None, PyTree]:
+    """Sends the gradients the opposite way. Words have no gradient, so JAX cannot derive this from the packing."""
+
+    def drop_if_of_integers(gradient: Array) -> Array | None:
+        return None if gradient.dtype == jax.dtypes.float0 else gradient
 
     def sum_copies(gradient: Array) -> Array:
         copies = swap(gradient, neighbours).reshape(neighbours.count, -1, *gradient.shape[1:])
         return copies.sum(0)
 
     of_arrays, of_meanwhile = gradients
-    floats = jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, of_arrays)
+    of_floats = jax.tree.map(drop_if_of_integers, of_arrays)
     if neighbours != ALONE:
-        floats = jax.tree.map(sum_copies, floats)
-    return swap(floats, peers, sizes and sizes.reversed()), None, of_meanwhile
+        of_floats = jax.tree.map(sum_copies, of_floats)
+    return swap(of_floats, peers, reverse(sizes)), None, of_meanwhile
 
 
-send.defvjp(_send_forward, _send_back)
+send.defvjp(_send_forward, _send_backward)
 
 
 def _all_to_all(buffers: Array, peers: Peers, sizes: Sizes | None) -> Array:
     if sizes is None:
         return lax.all_to_all(buffers, ALL_DEVICES, 0, 0, axis_index_groups=peers.groups, tiled=True)
+
     rows = len(buffers) // peers.count
     read_from = rows * jnp.arange(peers.count)
     written_at = jnp.full(peers.count, rows * peers.own_index)

@@ -16,7 +16,7 @@ PAGES_EACH = 14
 KV_HEADS = 2
 HEADS = 3
 WIDTH = 8
-CASES = {  # tokens, sequence slots, and (queries, length) for each sequence
+CASES = {  # tokens, sequences with padding, and (queries, length) for each sequence
     "one decode": (1, 1, [(1, 70)]),
     "more decodes than a group": (24, 20, [(1, 1 + 11 * i) for i in range(19)]),
     "decodes and chunks": (256, 8, [(1, 1), (1, 130), (2, 2), (70, 200), (130, 130)]),
@@ -78,11 +78,11 @@ def test_more_heads_than_a_tile_holds_on_the_interpreted_gpu():
 
 def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):
     """The kernel's result, and that of plain attention."""
-    tokens, slots, shapes = CASES[case]
+    tokens, max_sequences, shapes = CASES[case]
     random = np.random.default_rng(0)
-    counts, lengths = np.array(shapes + [(0, 0)] * (slots - len(shapes)), np.int32).T
+    counts, lengths = np.array(shapes + [(0, 0)] * (max_sequences - len(shapes)), np.int32).T
     first = np.cumsum(counts) - counts
-    table = random.permutation(slots * PAGES_EACH).reshape(slots, PAGES_EACH)
+    table = random.permutation(max_sequences * PAGES_EACH).reshape(max_sequences, PAGES_EACH)
     cache = np.full((2, table.size, PAGE_SIZE, heads[0], 2 * width), np.nan, dtype)
     queries = random.standard_normal((tokens, *heads, width)).astype("bfloat16").astype(np.float32) / (width // 8)
     want = []
@@ -95,7 +95,7 @@ def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS)):
             values = seen[..., layout.value_start :][..., : layout.value_width]
             want.append(np.einsum("kht,tkd->khd", odds / odds.sum(-1, keepdims=True), values))
 
-    owners = np.pad(np.repeat(np.arange(slots), counts), (0, tokens - counts.sum()))
+    owners = np.pad(np.repeat(np.arange(max_sequences), counts), (0, tokens - counts.sum()))
     sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, None, table, owners)
     got = np.asarray(jax.jit(partial(paged_attention, layout=layout, version=version))(queries, cache, 1, sequences))
 

@@ -9,9 +9,9 @@ from moemesh.kernels.sequences import Sequences
 plan = jax.jit(plan_spans, static_argnums=(1, 2))
 
 
-def batch_of(queries, length, tokens, slots):
-    queries, length = (np.pad(x, (0, slots - len(x))).astype(np.int32) for x in (queries, length))
-    owners = np.pad(np.repeat(np.arange(slots), queries), (0, tokens - queries.sum()))
+def batch_of(queries, length, tokens, max_sequences):
+    queries, length = (np.pad(x, (0, max_sequences - len(x))).astype(np.int32) for x in (queries, length))
+    owners = np.pad(np.repeat(np.arange(max_sequences), queries), (0, tokens - queries.sum()))
     return Sequences(None, None, (np.cumsum(queries) - queries) * (queries > 0), queries, length, None, None, owners)
 
 

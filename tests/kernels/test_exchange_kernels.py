@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from moemesh.kernels import usage
-from moemesh.kernels.exchange import SumNorm, pack, unpack, unpack_own
-from moemesh.kernels.exchange.combine import combine
+from moemesh.kernels.exchange import SumNorm, combine, pack, unpack, unpack_own
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 
 VERSIONS = [XLA, MOSAIC_INTERPRETED]

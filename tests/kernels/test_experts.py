@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 
 from moemesh.kernels.experts import Choices, ExpertStacks, expert_sum
-from moemesh.kernels.experts import api as experts
 from moemesh.kernels.experts import gpu as experts_gpu
-from moemesh.kernels.matmul import gpu as matmul_gpu
+from moemesh.kernels.matmul import grouped_gpu
 from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
 from moemesh.model.activations import swiglu
@@ -23,8 +22,8 @@ ROUTINGS = {
 
 @pytest.mark.parametrize("version", [XLA, pytest.param(MOSAIC_INTERPRETED, marks=needs_wgmma_interpreter)])
 def test_matches_numpy_however_rows_are_routed(version, monkeypatch, no_races):
-    monkeypatch.setattr(matmul_gpu, "CORES", 1)  # so that blocks take several turns
-    monkeypatch.setattr(experts, "GPU_PASS_BYTES", 18 * 2 * 2 * (WIDTH + INNER))  # two parts, of 17 rows and 16
+    monkeypatch.setattr(grouped_gpu, "CORES", 1)  # so that blocks take several turns
+    monkeypatch.setattr(experts_gpu, "PASS_BYTES", 18 * 2 * 2 * (WIDTH + INNER))  # two parts, of 17 rows and 16
     random = np.random.default_rng(0)
     shapes = [(2, 3, INNER, WIDTH), (2, 3, INNER, WIDTH), (2, 3, WIDTH, INNER)]
     stacks = [(random.standard_normal(shape) / 8).astype("bfloat16") for shape in shapes]

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from moemesh.kernels.matmul import api as matmul
 from moemesh.kernels.matmul import gpu as matmul_gpu
+from moemesh.kernels.matmul import grouped_matmul, x86, xla
 from moemesh.kernels.packed import STORAGE, Encoding, Packed, int8_codes, int8_scales
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
@@ -42,7 +42,7 @@ def random_packed(code, groups, out, depth, dtype, block=None):
 @pytest.mark.parametrize("sizes", [[9], [3, 0, 6]], ids=["dense", "grouped"])
 @pytest.mark.parametrize("code", BLOCKS)
 def test_matches_numpy_beside_a_plain_stack(version_and_dtype, code, sizes, monkeypatch):
-    monkeypatch.setattr(matmul, "DECODED_AT_ONCE", 16 * 72)  # two whole tiles and a part
+    monkeypatch.setattr(xla, "DECODED_AT_ONCE", 16 * 72)  # two whole tiles and a part
     assert_matches_numpy(version_and_dtype[0], sizes, *random_packed(code, len(sizes), 37, 72, version_and_dtype[1]))
 
 
@@ -52,7 +52,7 @@ def test_matches_numpy_at_a_depth_that_the_native_kernel_takes(version_and_dtype
     packed, decoded = random_packed(
         code, len(sizes), 37, 160, version_and_dtype[1], (16, 64) if code == "fp8" else None
     )
-    assert matmul._native_takes(packed) == (version_and_dtype[1] == "bfloat16")
+    assert x86.supports(packed) == (version_and_dtype[1] == "bfloat16")
     assert_matches_numpy(version_and_dtype[0], sizes, packed, decoded)
 
 
@@ -60,7 +60,7 @@ def test_matches_numpy_at_a_depth_that_the_native_kernel_takes(version_and_dtype
 @pytest.mark.parametrize("code", BLOCKS)
 def test_matches_numpy_on_the_interpreted_gpu(code):
     packed, decoded = random_packed(code, 3, 64, 512, "bfloat16", (128, 128) if code == "fp8" else None)
-    assert matmul_gpu.takes(packed)
+    assert matmul_gpu.supports(packed)
     assert_matches_numpy(MOSAIC_INTERPRETED, [3, 0, 6], packed, decoded)
 
 
@@ -68,7 +68,7 @@ def assert_matches_numpy(version, sizes, packed, decoded):
     x = np.random.default_rng(1).standard_normal((9, decoded.shape[-1]), np.float32)
     dtype = decoded.dtype
 
-    results = jax.jit(partial(matmul.grouped_matmul, version=version))(x, [packed, -decoded], 1, jnp.array(sizes))
+    results = jax.jit(partial(grouped_matmul, version=version))(x, [packed, -decoded], 1, jnp.array(sizes))
 
     matrices = decoded[1, np.repeat(np.arange(len(sizes)), sizes)].astype(float)
     want = np.einsum("ri,roi->ro", x.astype(dtype).astype(float), matrices)
@@ -84,7 +84,7 @@ def test_not_even_one_matrix_is_decoded_whole(code, groups):
     codes = jax.ShapeDtypeStruct((4, groups, size, size // per_element), storage)
     scales = jax.ShapeDtypeStruct((4, groups, size // height, size // width), "uint8" if code == "mxfp4" else "float32")
     stack = Packed(codes, scales, Encoding(code, (height, width), size, jnp.dtype("bfloat16")))
-    lowered = jax.jit(matmul.grouped_matmul).lower(jnp.zeros((8, size)), [stack], 1, jnp.ones(groups, int))
+    lowered = jax.jit(grouped_matmul).lower(jnp.zeros((8, size)), [stack], 1, jnp.ones(groups, int))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < size * size
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moemesh.kernels.delta_rule import DeltaInputs, DeltaProjections, DeltaWeights, delta_inputs, delta_rule
-from moemesh.kernels.delta_rule.api import all_decodes, solve_by_halves
+from moemesh.kernels.delta_rule.xla import all_decodes, solve_by_halves
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.trials.delta_rule import delta_trial, inputs_trial
@@ -26,9 +26,9 @@ SEQUENCES = Sequences(5, 2, FIRST, QUERIES, LENGTH, REQUEST_SLOTS, None, OWNERS)
 
 
 def dirty_states(random, *shape):
-    request_slots = random.standard_normal((2, 7, *shape), np.float32)
-    request_slots[1, [4, 1]] = np.nan
-    return request_slots
+    states = random.standard_normal((2, 7, *shape), np.float32)
+    states[1, [4, 1]] = np.nan
+    return states
 
 
 def hard_inputs(random, heads, key, value):

@@ -44,7 +44,8 @@ def test_matches_numpy(run, case):
     experts, rule, has_bias = CASES[case]
     random = np.random.default_rng(0)
     logits = random.integers(-40, 40, (6, experts)).astype(np.float32) / 8  # with ties
-    logits[0], logits[1, 2:] = 1, -np.inf  # all tied; fewer finite than are chosen
+    logits[0] = 1  # all tied
+    logits[1, 2:] = -np.inf  # fewer finite than are chosen
     bias = random.normal(-0.5, 0.2, experts).astype(np.float32) if has_bias else None
 
     for row, chosen, weights in zip(logits, *run(logits, rule, bias), strict=True):

@@ -8,8 +8,7 @@ import pytest
 from moemesh.kernels.attention import EntryLayout
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
 from moemesh.kernels.sequences import Sequences
-from moemesh.kernels.sparse_attention import api as kernel
-from moemesh.kernels.sparse_attention import index_gpu as sparse_index_gpu
+from moemesh.kernels.sparse_attention import Index, index_gpu, sparse_attention, top_k_gpu, xla
 from moemesh.kernels.threshold_gpu import GROUPS, STEP
 from moemesh.kernels.trials.sparse_attention import sparse_trial
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
@@ -52,9 +51,9 @@ def attend(lengths, pool, budget, heads, width, index_shape, dtype, version):
             odds = np.exp(queries[token, 0] @ entries[:seen].T) * chosen
             want.append(odds / odds.sum(1, keepdims=True) @ entries[:seen, :value_width])
 
-    run = jax.jit(partial(kernel.sparse_attention, layout=EntryLayout(0, value_width), budget=budget, version=version))
+    run = jax.jit(partial(sparse_attention, layout=EntryLayout(0, value_width), budget=budget, version=version))
     sequences = Sequences(len(counts) - 1, np.sum(counts == 1), first, counts, lengths, None, table, owners)
-    index = kernel.Index(index_queries, index_weights, keys.astype(dtype))
+    index = Index(index_queries, index_weights, keys.astype(dtype))
     with recording(usage := {}):
         got = run(queries, cache.astype(dtype), 1, sequences, index=index)
     assert np.isfinite(got).all()
@@ -66,8 +65,8 @@ def attend(lengths, pool, budget, heads, width, index_shape, dtype, version):
     [(4, 35, "cpu", XLA), (16, 2, "cpu", XLA), (1, 1000, "cpu", MOSAIC), (4, 35, "default", XLA)],
 )
 def test_xla_attends_to_the_best_pools_and_takes_any_shape(pool, budget, platform, version, monkeypatch):
-    monkeypatch.setattr(kernel, "ON_CPU", kernel.ON_CPU._replace(scored_pages=3))
-    monkeypatch.setattr(kernel, "ON_GPU", kernel.Trips(32, 7, 128))
+    monkeypatch.setattr(xla, "ON_CPU", xla.ON_CPU._replace(scored_pages=3))
+    monkeypatch.setattr(xla, "ON_GPU", xla.TripSizes(32, 7, 128))
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[platform]())
     lengths = [(1, 1), (1, 317), (20, 20), (15, 200)]
     got, want, ran = attend(lengths, pool, budget, 3, 6, (2, 4), np.float32, version)
@@ -85,8 +84,8 @@ def test_xla_attends_to_the_best_pools_and_takes_any_shape(pool, budget, platfor
     ],
 )
 def test_the_kernels_attend_to_the_best_pools(lengths, pool, budget, heads, width, monkeypatch, no_races):
-    monkeypatch.setattr(sparse_index_gpu, "COST_BYTES", 4 * STEP * sparse_index_gpu.TILE)
-    monkeypatch.setattr(sparse_index_gpu, "SCORING_BLOCKS", 2)
+    monkeypatch.setattr(index_gpu, "COST_BYTES", 4 * STEP * index_gpu.TILE)
+    monkeypatch.setattr(index_gpu, "SCORING_BLOCKS", 2)
     got, want, ran = attend(lengths, pool, budget, heads, width, (8, 64), jnp.bfloat16, MOSAIC_INTERPRETED)
     assert ran == {MOSAIC_INTERPRETED}
     np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
@@ -101,7 +100,7 @@ def test_the_best_of_a_long_context_are_listed(no_races):
     costs[1] = random.integers(0, 3, 2 * STEP)  # ties
     costs[2, 5::GROUPS] = -(2**31) + 1  # more of the best in one group than the registers keep
     lengths = np.array([STEP + 1, 4100, STEP + 2000], np.int32)
-    best = jax.jit(partial(sparse_index_gpu._list_best, budget=budget, version=MOSAIC_INTERPRETED))(costs, lengths)
+    best = jax.jit(partial(top_k_gpu.list_best, budget=budget, version=MOSAIC_INTERPRETED))(costs, lengths)
     for got, row, length in zip(np.asarray(best), costs, lengths, strict=True):
         assert sorted(got[:budget]) == sorted(np.argsort(row[:length], kind="stable")[:budget])
     no_races()

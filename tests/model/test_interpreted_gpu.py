@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from moemesh.kernels.matmul import gpu as matmul_gpu
+from moemesh.kernels.matmul import dense_gpu
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
 from tests import k3_oracle
 from tests.support import load_tiny, log_softmax, needs_wgmma_interpreter, random_prompts
@@ -56,7 +56,7 @@ QWEN = {
 
 @pytest.fixture(autouse=True)
 def no_matmul_is_too_small(monkeypatch):
-    monkeypatch.setattr(matmul_gpu, "SUMMED_UP_TO", 0)
+    monkeypatch.setattr(dense_gpu, "SUMMED_UP_TO", 0)
 
 
 def assert_generates_as(engine, reference_logits, operations):

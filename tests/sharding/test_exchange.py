@@ -13,7 +13,7 @@ from moemesh.kernels import usage
 from moemesh.kernels.exchange import SumNorm
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
 from moemesh.kernels.selection import MOSAIC_INTERPRETED
-from moemesh.sharding.exchange import Exchange, exchange
+from moemesh.sharding.exchange import Exchange
 from moemesh.sharding.mesh import ALL_DEVICES, MeshShape
 from moemesh.sharding.placement import replica_lookup
 from tests import k3_oracle
@@ -69,7 +69,8 @@ def toy_layer(slots, x, weights, wire_dtype=jnp.float32, **settings):
 
     arrivals = []
     settings |= {"slots_per_device": SLOTS_PER_DEVICE, "wire_dtype": wire_dtype, "plan_version": "xla"}
-    return exchange(slots, {"x": x, "weights": weights}, run_experts, **settings), arrivals[0].sum()[None]
+    y, _ = Exchange(**settings)(slots, {"x": x, "weights": weights}, run_experts)
+    return y, arrivals[0].sum()[None]
 
 
 def toy_inputs(tokens, devices, routing="random", width=5):

@@ -1,8 +1,8 @@
-"""How the GPU's paged attention shares out a batch.
+"""How the GPU's paged attention shares out a batch, in the manner of split-KV or flash-decoding.
 
-A tile is a few of one sequence's tokens, with the heads that share a KV head: up to 64 rows of (token, head). Its
-context is cut into spans, of one length for the whole batch. So the GPU is filled alike by many short contexts and by
-one long one.
+A *tile* is a few of one sequence's tokens, with the heads that share a KV head: up to 64 rows of (token, head). Its
+context is cut into *spans*, of one length for the whole batch. So the GPU is filled alike by many short contexts and
+by one long one. The plan is computed on the device, by XLA.
 """
 
 import math
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
+from moemesh.kernels.rounding import ceil_div, round_up
 from moemesh.kernels.sequences import Sequences, spread_work
 
 ROWS = WGMMA_ROWS  # of a tile
@@ -21,74 +22,102 @@ BLOCKS = 2 * CORES  # that are worth cutting contexts for
 
 
 class Spans(NamedTuple):
-    """Each is int32 [spans]. The last spans of the batch come first, since a chunk's late tiles have most work."""
+    """What the blocks of the first kernel attend to. Each field is int32 [spans].
 
-    number: Array  # in the order of the batch
+    The last spans of the batch come first, since a chunk's late tiles have most work.
+    """
+
+    number: Array  # the span's index in the order of the batch, which is where its result goes
     sequence: Array
-    first_row: Array  # of all the batch's (token, head)
+    first_row: Array  # where its tile starts among all the batch's rows of (token, head)
     row_zero: Array  # the row that the sequence's position 0 would have in the tile
-    start: Array  # the first key
-    stop: Array  # `start` for a span that is not needed
+    start: Array  # the position of its first key
+    stop: Array  # the position after its last key; `start` for a span that is not needed
 
 
 class Merges(NamedTuple):
-    """Each is int32 [tokens]."""
+    """Where the second kernel finds each token's partial results. Each field is int32 [tokens]."""
 
-    first_span: Array
-    spans: Array  # 0 for padding
-    first_row: Array  # in the tile
+    first_span: Array  # the `number` of its tile's first span
+    spans: Array  # how many spans its tile has; 0 for padding
+    first_row: Array  # its first head's row in the tile
 
 
 class SpanPlan(NamedTuple):
+    """The work of both kernels, for one batch."""
+
     spans: Spans
     merges: Merges
 
 
 def heads_in_tile(heads: int) -> int:
-    """Of each token. A KV head that has more is treated as several."""
-    return max(size for size in range(1, heads + 1) if heads % size == 0 and _tokens_in_tile(size))
+    """How many of a KV head's `heads` query heads share a tile. A KV head that has more is treated as several."""
+    divisors = [size for size in range(1, heads + 1) if heads % size == 0]
+    return max(size for size in divisors if _tokens_in_tile(size) > 0)
 
 
 def padded_rows(tokens: int, heads: int) -> int:
-    return max(tokens * heads + -tokens * heads % ALIGNMENT, ROWS)
+    """The rows of (token, head) to which a batch's queries are padded, so that a whole tile can always be copied."""
+    return max(round_up(tokens * heads, ALIGNMENT), ROWS)
 
 
-def plan_spans(sequences: Sequences, kv_heads: int, all_heads: int) -> SpanPlan:
+def plan_spans(sequences: Sequences, kv_heads: int, heads_per_kv_head: int) -> SpanPlan:
+    """Cuts the queries into tiles, and the tiles' contexts into spans."""
     tokens = len(sequences.owners)
-    heads = heads_in_tile(all_heads)
-    each = _tokens_in_tile(heads)
-    tile_counts = -(-sequences.queries // each)
-    tiles = min(tokens // each + len(tile_counts), tokens)
-    sequence, number = spread_work(tile_counts, tiles)
+    heads = heads_in_tile(heads_per_kv_head)
+    tile_tokens = _tokens_in_tile(heads)
+
+    # The tiles. Each array here is [max_tiles], except the first.
+    tile_counts = ceil_div(sequences.queries, tile_tokens)  # [sequences]
+    max_tiles = min(tokens // tile_tokens + len(tile_counts), tokens)
+    sequence, tile_in_sequence = spread_work(tile_counts, max_tiles)
     first_query = sequences.first_query[sequence]
     first_position = (sequences.length - sequences.queries)[sequence]
-    keys = jnp.minimum(first_position + (number + 1) * each, sequences.length[sequence])  # that its last token sees
-    keys = jnp.where(number < tile_counts[sequence], keys, 0)
-    first_row = (first_query + number * each) * heads // ALIGNMENT * ALIGNMENT
+    tile_end = first_position + (tile_in_sequence + 1) * tile_tokens
+    context_len = jnp.minimum(tile_end, sequences.length[sequence])  # the keys that its last token sees
+    context_len = jnp.where(tile_in_sequence < tile_counts[sequence], context_len, 0)
+    first_row = (first_query + tile_in_sequence * tile_tokens) * heads // ALIGNMENT * ALIGNMENT
     first_row = jnp.minimum(first_row, padded_rows(tokens, heads) - ROWS)
 
-    wanted = -(-BLOCKS // (kv_heads * all_heads // heads))
-    steps = -(-keys // KEYS)
-    span_keys = KEYS * jnp.maximum(-(-steps.sum() // wanted), SHORTEST_SPAN)
-    span_counts = -(-keys // span_keys)
-    # Each tile's last span may be short, and there are at most `wanted` whole ones.
-    own_tile, own_number = spread_work(span_counts, tiles + wanted)
-    order = span_counts.sum() - 1 - jnp.arange(tiles + wanted)
-    tile = own_tile[order]
-    start = own_number[order] * span_keys
-    stop = jnp.where(order < 0, start, jnp.minimum(start + span_keys, keys[tile]))
-    row_zero = (first_query - first_position) * heads - first_row
-    spans = Spans(order, sequence[tile], first_row[tile], row_zero[tile], start, stop)
+    # The length of a span, chosen so that the spans of all groups of heads make about `BLOCKS` blocks.
+    head_groups = kv_heads * heads_per_kv_head // heads
+    wanted_spans = ceil_div(BLOCKS, head_groups)
+    total_steps = ceil_div(context_len, KEYS).sum()
+    span_keys = KEYS * jnp.maximum(ceil_div(total_steps, wanted_spans), SHORTEST_SPAN)
+    span_counts = ceil_div(context_len, span_keys)  # [max_tiles]
 
-    token = jnp.arange(tokens)
-    owner = sequences.owners
-    is_token = token < sequences.queries.sum()
-    tile = (jnp.cumsum(tile_counts) - tile_counts)[owner] + (token - sequences.first_query[owner]) // each
-    first_span = jnp.cumsum(span_counts) - span_counts
-    fields = first_span[tile], span_counts[tile], token * heads - first_row[tile]
-    return SpanPlan(spans, Merges(*(jnp.where(is_token, field, 0) for field in fields)))
+    # The spans, in reverse. Each tile's last one may be short, and there are at most `wanted_spans` whole ones.
+    max_spans = max_tiles + wanted_spans
+    tile_of_span, span_in_tile = spread_work(span_counts, max_spans)
+    number = span_counts.sum() - 1 - jnp.arange(max_spans)  # negative for a span that is not needed
+    tile = tile_of_span[number]
+    start = span_in_tile[number] * span_keys
+    stop = jnp.where(number < 0, start, jnp.minimum(start + span_keys, context_len[tile]))
+    row_zero = (first_query - first_position) * heads - first_row  # [max_tiles]
+    spans = Spans(number, sequence[tile], first_row[tile], row_zero[tile], start, stop)
+
+    return SpanPlan(spans, _plan_merges(sequences, heads, tile_counts, span_counts, first_row))
+
+
+def _plan_merges(
+    sequences: Sequences,
+    heads: int,
+    tile_counts: Array,  # [sequences]
+    span_counts: Array,  # [tiles]
+    first_row: Array,  # [tiles]
+) -> Merges:
+    token = jnp.arange(len(sequences.owners))
+    is_real = token < sequences.queries.sum()
+    first_tile = (jnp.cumsum(tile_counts) - tile_counts)[sequences.owners]  # of each token's sequence
+    token_in_chunk = token - sequences.first_query[sequences.owners]
+    tile = first_tile + token_in_chunk // _tokens_in_tile(heads)  # [tokens]
+
+    first_span = jnp.cumsum(span_counts) - span_counts  # [tiles]
+    merges = Merges(first_span[tile], span_counts[tile], token * heads - first_row[tile])
+    return Merges._make(jnp.where(is_real, field, 0) for field in merges)
 
 
 def _tokens_in_tile(heads: int) -> int:
-    """A tile starts at an aligned row, which may be before its first token."""
-    return (ROWS - ALIGNMENT + math.gcd(heads, ALIGNMENT)) // heads
+    """A tile starts at an aligned row, which may be before its first token. The rows between are lost."""
+    most_rows_lost = ALIGNMENT - math.gcd(heads, ALIGNMENT)
+    return (ROWS - most_rows_lost) // heads

@@ -5,7 +5,8 @@ takes that sequence's tokens one after another. Whole tiles of tokens arrive ahe
 The tokens that are left, such as a decode's, are read directly.
 """
 
-from typing import Any
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,139 +15,228 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.delta_rule.api import DeltaInputs
+from moemesh.kernels.delta_rule.base import DeltaInputs
+from moemesh.kernels.mosaic import Ref
+from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens
 STAGES = 2
-# The columns of a block, and the tokens that are unrolled. A long chunk wants many blocks that each do little for a
-# token, and overlap one token with the next. Decodes want wide reads of their states, and few registers.
-PREFILL = 16, 8
-DECODE = 32, 1
 
 
-def takes(states: Array) -> bool:
-    return states.shape[3] in (64, 128) and states.shape[4] % DECODE[0] == 0
+class Tuning(NamedTuple):
+    columns: int  # of the state, in one block
+    unroll: int  # tokens
 
 
-def delta_rule_on_gpu(
-    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: str
+# A long chunk wants many blocks that each do little for a token, and overlap one token with the next.
+PREFILL = Tuning(columns=16, unroll=8)
+# Decodes want wide reads of their states, and few registers.
+DECODE = Tuning(columns=32, unroll=1)
+
+
+class _InputRefs(NamedTuple):
+    """`DeltaInputs`, as the kernel sees them."""
+
+    q: Ref  # [tokens, heads, key]
+    k: Ref  # [tokens, heads, key]
+    v: Ref  # [tokens, heads, value]
+    log_decay: Ref  # [tokens, heads, key]
+    beta: Ref  # [tokens, heads, 1]
+
+
+class _Scratch(NamedTuple):
+    """A block's shared memory: its declarations outside the kernel, and refs inside."""
+
+    q: Ref  # [STAGES, TILE, key]
+    k: Ref  # [STAGES, TILE, key]
+    decay: Ref  # [STAGES, TILE, key]
+    v: Ref  # [STAGES, TILE, columns]
+    beta: Ref  # [TILE]
+    barriers: Ref  # [STAGES]
+
+
+def supports(states: Array) -> bool:
+    key_width, value_width = states.shape[3:]
+    return key_width in (64, 128) and value_width % DECODE.columns == 0
+
+
+def delta_rule(
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, version: KernelVersion
 ) -> tuple[Array, Array]:
-    tokens, heads, key = inputs.q.shape
-    slots = len(sequences.request_slots)
-    width, unroll = PREFILL if tokens > slots else DECODE
-    grid = 1 + slots, heads, states.shape[4] // width
-    layout = _state_layout(width)
+    """See `api.delta_rule`."""
+    tokens, heads, key_width = inputs.q.shape
+    max_sequences = len(sequences.request_slots)
+    tuning = PREFILL if tokens > max_sequences else DECODE
+    grid = (1 + max_sequences, heads, states.shape[4] // tuning.columns)
     states_ref = jax.new_ref(states)
 
-    def delta_rule(block: Array, layer_ref: Any, size_ref: Any, first_ref: Any, queries_ref: Any, *refs: Any) -> None:
-        length_ref, request_slots_ref, q_ref, k_ref, v_ref, log_decay_ref, beta_ref, outputs_ref, *scratch = refs
+    def delta_rule(
+        block: Array,
+        layer_ref: Ref,
+        num_sequences_ref: Ref,
+        query_starts_ref: Ref,  # [sequences]
+        query_lens_ref: Ref,  # [sequences]
+        seq_lens_ref: Ref,  # [sequences]
+        request_slots_ref: Ref,  # [sequences]
+        input_refs: _InputRefs,
+        outputs_ref: Ref,  # out: [tokens, heads, value]
+        scratch: _Scratch | None,
+    ) -> None:
         job, head, part = mosaic.unravel(block, grid)
-        columns = pl.ds(pl.multiple_of(part * width, width), width)
-
-        def run_tiles(first: Array, tiles: Array, state: Array) -> Array:
-            q_smem, k_smem, decay_smem, v_smem, beta_smem, arrived = scratch
-
-            def fetch(tile: Array, stage: Array) -> None:
-                rows = pl.ds(first + tile * TILE, TILE)
-                for source, target in ((q_ref, q_smem), (k_ref, k_smem), (log_decay_ref, decay_smem)):
-                    plgpu.copy_gmem_to_smem(source.at[rows, head], target.at[stage], arrived.at[stage])
-                plgpu.copy_gmem_to_smem(v_ref.at[rows, head, columns], v_smem.at[stage], arrived.at[stage])
-
-            def read_betas(tile: Array | int) -> Array:
-                rows = pl.ds(jnp.minimum(first + tile * TILE, tokens - TILE), TILE)
-                return _load(beta_ref.at[rows, head, 0], layout.reduce(1))
-
-            def run_tile(tile: Array, stage: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                state, betas = carry
-                next_betas = read_betas(tile + 1)  # they are too narrow for an asynchronous copy
-                mosaic.store_tile(beta_smem, betas)
-                plgpu.barrier_wait(arrived.at[stage])
-                decay_smem[stage] = jnp.exp(decay_smem[stage])  # once, and not in each warp
-                rows = plgpu.broadcasted_iota(jnp.int32, (TILE, width), 0, layout=layout)
-
-                def run_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                    state, outputs = carry
-                    q, k, decay = (_load(ref.at[stage, row], layout.reduce(1)) for ref in (q_smem, k_smem, decay_smem))
-                    v = _load(v_smem.at[stage, row], layout.reduce(0))
-                    state, output = _one_token(state, q, k, v, decay, beta_smem[row], layout)
-                    return state, jnp.where(rows == row, _spread(output, outputs.shape, 1, layout), outputs)
-
-                # A store waits for all warps, so the tile's outputs are stored together.
-                outputs = plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), layout)
-                state, outputs = lax.fori_loop(0, TILE, run_row, (state, outputs), unroll=unroll)
-                mosaic.store_tile(outputs_ref.at[pl.ds(first + tile * TILE, TILE), head, columns], outputs)
-                return state, next_betas
-
-            return mosaic.pipeline(tiles, STAGES, fetch, run_tile, (state, read_betas(0)))[0]
-
-        def run_token(token: Array, state: Array) -> Array:
-            q, k, log_decay = (_load(ref.at[token, head], layout.reduce(1)) for ref in (q_ref, k_ref, log_decay_ref))
-            v = _load(v_ref.at[token, head, columns], layout.reduce(0))
-            state, output = _one_token(state, q, k, v, jnp.exp(log_decay), beta_ref[token, head, 0], layout)
-            mosaic.store_tile(outputs_ref.at[token, head, columns], output)
-            return state
-
-        def clear_token(token: Array, _: None) -> None:
-            zeros = plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout.reduce(0))
-            mosaic.store_tile(outputs_ref.at[token, head, columns], zeros)
+        columns = mosaic.window(part * tuning.columns, tuning.columns)
+        recurrence = _Recurrence(input_refs, outputs_ref, head, columns, tuning)
 
         # The first job clears the padding. The others go backwards, so that the chunks start before the decodes.
-        sequence = jnp.maximum(size_ref[0] - jnp.maximum(job, 1), 0)
-        first = first_ref[sequence]
-        count = queries_ref[sequence]
+        sequence = jnp.maximum(num_sequences_ref[0] - jnp.maximum(job, 1), 0)
+        first = query_starts_ref[sequence]
+        query_len = query_lens_ref[sequence]
         request_slot = request_slots_ref[sequence]
-        is_new = length_ref[sequence] == count
+        is_new = seq_lens_ref[sequence] == query_len
         layer = layer_ref[0]
 
         @pl.when(job == 0)
         def clear_padding() -> None:
-            lax.fori_loop(first + count, tokens, clear_token, None)
+            lax.fori_loop(first + query_len, tokens, recurrence.clear_output, None)
 
-        @pl.when((job > 0) & (job <= size_ref[0]))
+        @pl.when((job > 0) & (job <= num_sequences_ref[0]))
         def run_sequence() -> None:
-            own = states_ref.at[layer, request_slot, head, :, columns]
-            state = jnp.where(is_new, 0.0, _load(own, layout))
-            tiles = lax.div(count, TILE)
-            if tokens >= TILE:
-                state = run_tiles(first, tiles, state)
-            mosaic.store_tile(own, lax.fori_loop(first + tiles * TILE, first + count, run_token, state))
+            state_ref = states_ref.at[layer, request_slot, head, :, columns]
+            state = jnp.where(is_new, 0.0, recurrence.load_state(state_ref))  # [key, columns]
+            tiles = lax.div(query_len, TILE)
+            if scratch is not None:
+                state = recurrence.run_tiles(first, tiles, state, scratch)
+            state = lax.fori_loop(first + tiles * TILE, first + query_len, recurrence.run_token, state)
+            mosaic.store_tile(state_ref, state)
 
-    staged = [plgpu.SMEM((STAGES, TILE, size), jnp.float32) for size in (key, key, key, width)]
-    scratch = [*staged, plgpu.SMEM((TILE,), jnp.float32), plgpu.Barrier(num_arrivals=len(staged), num_barriers=STAGES)]
-    kernel = mosaic.launch(
-        delta_rule,
-        jax.ShapeDtypeStruct(inputs.v.shape, jnp.float32),
-        blocks=grid[0] * grid[1] * grid[2],
-        scratch=scratch if tokens >= TILE else [],
-        version=version,
+    scratch = _declare_scratch(key_width, tuning.columns) if tokens >= TILE else None
+    result = jax.ShapeDtypeStruct(inputs.v.shape, jnp.float32)
+    kernel = mosaic.launch(delta_rule, result, blocks=math.prod(grid), scratch=[scratch], version=version)
+    outputs = kernel(
+        mosaic.scalar(layer),
+        mosaic.scalar(sequences.size),
+        sequences.first_query,
+        sequences.queries,
+        sequences.length,
+        sequences.request_slots,
+        _InputRefs(*inputs),
     )
-    extents = sequences.first_query, sequences.queries, sequences.length, sequences.request_slots
-    outputs = kernel(mosaic.scalar(layer), mosaic.scalar(sequences.size), *extents, *inputs)
     return outputs, jax.freeze(states_ref)
 
 
-def _state_layout(width: int) -> Any:
-    """Gives each warp a quarter of the columns, two to a lane, so that a sum over keys stays inside a warp."""
-    rows = 256 // width
-    tiling = plgpu.Tiling(((rows, width), (width // 4,), (2,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
+def _declare_scratch(key_width: int, columns: int) -> _Scratch:
+    return _Scratch(
+        q=plgpu.SMEM((STAGES, TILE, key_width), jnp.float32),
+        k=plgpu.SMEM((STAGES, TILE, key_width), jnp.float32),
+        decay=plgpu.SMEM((STAGES, TILE, key_width), jnp.float32),
+        v=plgpu.SMEM((STAGES, TILE, columns), jnp.float32),
+        beta=plgpu.SMEM((TILE,), jnp.float32),
+        barriers=plgpu.Barrier(num_arrivals=4, num_barriers=STAGES),  # one arrival for each staged array
+    )
 
 
-def _one_token(
-    state: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array, layout: Any
-) -> tuple[Array, Array]:
-    q, k, decay = (_spread(vector, state.shape, 0, layout) for vector in (q, k, decay))
-    state *= decay
-    correction = beta * (v - (k * state).sum(0))  # [columns]
-    state += k * _spread(correction, state.shape, 1, layout)
-    return state, (q * state).sum(0)
+class _Recurrence:
+    """Takes some columns of one head's state through tokens, inside the kernel."""
 
+    def __init__(
+        self, input_refs: _InputRefs, outputs_ref: Ref, head: Array, columns: pl.Slice, tuning: Tuning
+    ) -> None:
+        self._inputs = input_refs
+        self._outputs_ref = outputs_ref
+        self._head = head
+        self._columns = columns
+        self._tuning = tuning
 
-def _load(ref: Any, layout: Any) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
+        # Each warp has a quarter of the columns, two to a lane, so that a sum over keys stays inside a warp.
+        width = tuning.columns
+        tiling = plgpu.Tiling(((256 // width, width), (width // 4,), (2,)))
+        self._layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
 
+    def load_state(self, state_ref: Ref) -> Array:
+        return plgpu.load(state_ref, layout=self._layout, optimized=False)
 
-def _spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:
-    """The matrix that has the vector along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
+    def clear_output(self, token: Array, _: None) -> None:
+        zeros = plgpu.layout_cast(jnp.zeros(self._tuning.columns, jnp.float32), self._layout.reduce(0))
+        mosaic.store_tile(self._outputs_ref.at[token, self._head, self._columns], zeros)
+
+    def run_token(self, token: Array, state: Array) -> Array:
+        """Reads one token from global memory, and stores its output."""
+        head = self._head
+        q = self._load_per_row(self._inputs.q.at[token, head])
+        k = self._load_per_row(self._inputs.k.at[token, head])
+        log_decay = self._load_per_row(self._inputs.log_decay.at[token, head])
+        v = self._load_per_column(self._inputs.v.at[token, head, self._columns])
+        decay = jnp.exp(log_decay)
+        state, output = self._apply_rule(state, q, k, v, decay, self._inputs.beta[token, head, 0])
+        mosaic.store_tile(self._outputs_ref.at[token, head, self._columns], output)
+        return state
+
+    def run_tiles(self, first: Array, tiles: Array, state: Array, smem: _Scratch) -> Array:
+        """Runs whole tiles from the token `first` on, through a pipeline in shared memory."""
+        inputs = self._inputs
+        head = self._head
+        tokens = inputs.q.shape[0]
+
+        def fetch(tile: Array, stage: Array) -> None:
+            rows = pl.ds(first + tile * TILE, TILE)
+            barrier = smem.barriers.at[stage]
+            plgpu.copy_gmem_to_smem(inputs.q.at[rows, head], smem.q.at[stage], barrier)
+            plgpu.copy_gmem_to_smem(inputs.k.at[rows, head], smem.k.at[stage], barrier)
+            plgpu.copy_gmem_to_smem(inputs.log_decay.at[rows, head], smem.decay.at[stage], barrier)
+            plgpu.copy_gmem_to_smem(inputs.v.at[rows, head, self._columns], smem.v.at[stage], barrier)
+
+        def read_betas(tile: Array | int) -> Array:
+            """The betas are too narrow for an asynchronous copy, so they come a tile ahead, through registers."""
+            rows = pl.ds(jnp.minimum(first + tile * TILE, tokens - TILE), TILE)
+            return self._load_per_row(inputs.beta.at[rows, head, 0])
+
+        def run_tile(tile: Array, stage: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            state, betas = carry
+            next_betas = read_betas(tile + 1)
+            mosaic.store_tile(smem.beta, betas)
+            plgpu.barrier_wait(smem.barriers.at[stage])
+            smem.decay[stage] = jnp.exp(smem.decay[stage])  # once, and not in each warp
+            state, outputs = self._run_stage(state, smem, stage)
+            rows = pl.ds(first + tile * TILE, TILE)
+            mosaic.store_tile(self._outputs_ref.at[rows, head, self._columns], outputs)
+            return state, next_betas
+
+        state, _ = mosaic.pipeline(tiles, STAGES, fetch, run_tile, (state, read_betas(0)))
+        return state
+
+    def _run_stage(self, state: Array, smem: _Scratch, stage: Array) -> tuple[Array, Array]:
+        """Runs the tokens of one stage. A store waits for all warps, so their outputs are gathered in registers."""
+        shape = (TILE, self._tuning.columns)
+        output_rows = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=self._layout)
+
+        def run_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            state, outputs = carry
+            q = self._load_per_row(smem.q.at[stage, row])
+            k = self._load_per_row(smem.k.at[stage, row])
+            decay = self._load_per_row(smem.decay.at[stage, row])
+            v = self._load_per_column(smem.v.at[stage, row])
+            state, output = self._apply_rule(state, q, k, v, decay, smem.beta[row])
+            return state, jnp.where(output_rows == row, self._broadcast(output, shape, axis=1), outputs)
+
+        outputs = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), self._layout)
+        return lax.fori_loop(0, TILE, run_row, (state, outputs), unroll=self._tuning.unroll)
+
+    def _apply_rule(self, state: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> tuple[Array, Array]:
+        """The state [key, columns] after one token, and the token's output [columns]."""
+        q = self._broadcast(q, state.shape, axis=0)
+        k = self._broadcast(k, state.shape, axis=0)
+        state *= self._broadcast(decay, state.shape, axis=0)
+        correction = beta * (v - (k * state).sum(0))  # [columns]
+        state += k * self._broadcast(correction, state.shape, axis=1)
+        return state, (q * state).sum(0)
+
+    def _load_per_row(self, ref: Ref) -> Array:
+        """A vector with an entry for each row of a matrix in the state's layout."""
+        return plgpu.load(ref, layout=self._layout.reduce(1), optimized=False)
+
+    def _load_per_column(self, ref: Ref) -> Array:
+        return plgpu.load(ref, layout=self._layout.reduce(0), optimized=False)
+
+    def _broadcast(self, vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+        """The matrix that has the vector along `axis`."""
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), self._layout)

@@ -1,130 +1,192 @@
 """The delta rule's inputs from one Mosaic GPU kernel, which updates the convolutions' histories in place.
 
-A block takes one head of a few consecutive tokens of one sequence, with a channel in each lane. Only a sequence's
-first block reaches back into its history, so that block also writes the new one.
+A block takes one head of a few consecutive tokens of one sequence, with a channel in each lane. The grid has a block
+for every token, and those that start no such span do nothing. Only a sequence's first block reaches back into its
+history, so that block also writes the new one.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
-from moemesh.kernels.delta_rule.api import DeltaInputs
-from moemesh.kernels.delta_rule.inputs_xla import UNIT_EPSILON, DeltaProjections, DeltaWeights
+from moemesh.kernels.delta_rule.base import L2_EPSILON, DeltaInputs, DeltaProjections, DeltaWeights
 from moemesh.kernels.hopper import LANES
+from moemesh.kernels.mosaic import Ref
+from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.sequences import Sequences
 
 SPAN = 4  # the tokens of a block; no fewer than a history's rows
+QKV = range(3)
 
-type Window = list[list[Array]]  # a history's rows, from the oldest; each has a vector for q, for k and for v
-
-
-def takes(histories: Array) -> bool:
-    return histories.shape[2] <= SPAN and histories.shape[4] <= histories.shape[5] == LANES
+type Row = list[Array]  # one token's q, k and v for one head, each float32 [width]
+type Window = list[Row]  # consecutive tokens, from the oldest
 
 
-def delta_inputs_on_gpu(
+def supports(histories: Array) -> bool:
+    _, _, kept, _, heads, width = histories.shape
+    return kept <= SPAN and width == LANES and heads <= LANES  # the heads' betas travel as one vector
+
+
+def delta_inputs(
     projections: DeltaProjections,
     weights: DeltaWeights,
     histories: Array,
     layer: Array | int,
     sequences: Sequences,
     floor: float | None,
-    version: str,
+    version: KernelVersion,
 ) -> tuple[DeltaInputs, Array]:
+    """See `api.delta_inputs`."""
     tokens = len(projections.beta)
     _, _, kept, _, heads, width = histories.shape
     histories_ref = jax.new_ref(histories)
 
-    def delta_inputs(block: Array, layer_ref: Any, owners_ref: Any, first_ref: Any, *refs: Any) -> None:
-        queries_ref, length_ref, request_slots_ref, joined_ref, forget_ref = refs[:5]
-        taps_refs = refs[5:8]
-        bias_ref, log_rate_ref, *result_refs = refs[8:]
-        results = DeltaInputs(*result_refs)
-        token, head = mosaic.unravel(block, (tokens, heads))
-        channels = pl.ds(pl.multiple_of(head * width, width), width)
+    def delta_inputs(
+        block: Array,
+        layer_ref: Ref,
+        sequence_ids_ref: Ref,  # [tokens]
+        query_starts_ref: Ref,  # [sequences]
+        query_lens_ref: Ref,  # [sequences]
+        seq_lens_ref: Ref,  # [sequences]
+        request_slots_ref: Ref,  # [sequences]
+        joined_ref: Ref,  # [tokens, 3 * heads + 1, width]: the heads of q, of k and of v, and then all betas
+        forget_ref: Ref,  # [tokens, heads * width]
+        weight_refs: DeltaWeights,
+        q_ref: Ref,  # out: [tokens, heads, width], as are the next three
+        k_ref: Ref,
+        v_ref: Ref,
+        log_decay_ref: Ref,
+        beta_ref: Ref,  # out: [tokens, heads, 1]
+    ) -> None:
+        first_token, head = mosaic.unravel(block, (tokens, heads))
+        channels = mosaic.window(head * width, width)
         layer = layer_ref[0]
-        sequence = owners_ref[token]
-        offset = token - first_ref[sequence]
-        count = queries_ref[sequence]
-        earlier = length_ref[sequence] - count  # tokens in earlier steps
-        request_slot = request_slots_ref[sequence]
+        sequence = sequence_ids_ref[first_token]
+        offset = first_token - query_starts_ref[sequence]
+        query_len = query_lens_ref[sequence]
+        earlier_tokens = seq_lens_ref[sequence] - query_len  # those of earlier steps
+        rows = _HeadRows(joined_ref, histories_ref, layer, request_slots_ref[sequence], head)
 
-        def read_row(token: Array) -> list[Array]:
-            """Rounded as a history's rows are, so that chunking changes nothing."""
-            row = (_load(joined_ref.at[token, part * heads + head]) for part in range(3))
-            return [x.astype(histories.dtype).astype(jnp.float32) for x in row]
-
-        def read_window(stop: Array) -> Window:
-            return [read_row(stop - kept + row) for row in range(kept)]
-
-        def read_history() -> Window:
-            # A request slot still holds its last occupant's rows when a new sequence starts there.
-            return [
-                [
-                    jnp.where(earlier >= kept - row, _load(history(row, part)).astype(jnp.float32), 0.0)
-                    for part in range(3)
-                ]
-                for row in range(kept)
-            ]
-
-        def history(row: int, part: int) -> Any:
-            return histories_ref.at[layer, request_slot, row, part, head]
-
-        @pl.when((offset < count) & (lax.rem(offset, SPAN) == 0))
+        @pl.when((offset < query_len) & (lax.rem(offset, SPAN) == 0))
         def run() -> None:
-            taps = [[_load(ref.at[layer, channels, 0, tap]) for ref in taps_refs] for tap in range(kept + 1)]
-            bias = _load(bias_ref.at[layer, channels])
-            rate = jnp.exp(log_rate_ref[layer, head])
+            taps = []
+            for tap in range(kept + 1):
+                taps.append([mosaic.load_vector(ref.at[layer, channels, 0, tap]) for ref in weight_refs.convolutions])
+            bias = mosaic.load_vector(weight_refs.forget_bias.at[layer, channels])
+            rate = jnp.exp(weight_refs.log_rate[layer, head])
 
             def run_token(token: Array, window: Window) -> Window:
-                window = [*window, read_row(token)]
-                forget = _load(forget_ref.at[token, channels]) + bias
+                window = [*window, rows.read_token(token)]
+                forget = mosaic.load_vector(forget_ref.at[token, channels]) + bias
                 beta = joined_ref[token, 3 * heads, head]
-                sums = [sum(row[part] * tap[part] for row, tap in zip(window, taps, strict=True)) for part in range(3)]
-                q, k, v = (x * lax.logistic(x) for x in sums)
+                q, k, v = _convolve_and_activate(window, taps)
                 log_decay = -rate * _softplus(forget) if floor is None else floor * lax.logistic(rate * forget)
-                results.q[token, head] = _unit(q) * width**-0.5
-                results.k[token, head] = _unit(k)
-                results.v[token, head] = v
-                results.log_decay[token, head] = log_decay
-                results.beta[token, head, 0] = lax.logistic(beta)
+                q_ref[token, head] = _l2_normalize(q) * width**-0.5
+                k_ref[token, head] = _l2_normalize(k)
+                v_ref[token, head] = v
+                log_decay_ref[token, head] = log_decay
+                beta_ref[token, head, 0] = lax.logistic(beta)
                 return window[1:]
 
-            window = lax.cond(offset == 0, read_history, lambda: read_window(token))
-            window = lax.fori_loop(token, token + jnp.minimum(count - offset, SPAN), run_token, window)
+            window = lax.cond(
+                offset == 0, lambda: rows.read_history(earlier_tokens), lambda: rows.read_before(first_token)
+            )
+            stop = first_token + jnp.minimum(query_len - offset, SPAN)
+            window = lax.fori_loop(first_token, stop, run_token, window)
 
             @pl.when(offset == 0)
             def write_history() -> None:
-                latest = lax.cond(count > SPAN, lambda: read_window(token + count), lambda: window)
-                for row in range(kept):
-                    for part in range(3):
-                        history(row, part)[...] = latest[row][part].astype(histories.dtype)
+                latest = lax.cond(query_len > SPAN, lambda: rows.read_before(first_token + query_len), lambda: window)
+                rows.write_history(latest)
 
-    results = [jax.ShapeDtypeStruct((tokens, heads, size), jnp.float32) for size in (width, width, width, width, 1)]
+    vectors = jax.ShapeDtypeStruct((tokens, heads, width), jnp.float32)
+    betas = jax.ShapeDtypeStruct((tokens, heads, 1), jnp.float32)
+    results = [vectors, vectors, vectors, vectors, betas]
     kernel = mosaic.launch(delta_inputs, results, blocks=tokens * heads, version=version)
-    extents = sequences.owners, sequences.first_query, sequences.queries, sequences.length, sequences.request_slots
     # These come from one matmul, and XLA would take a launch for each shape to cut them out of its result.
     joined = jnp.concatenate([*projections.qkv, mosaic.pad_to_lanes(projections.beta, 0)], axis=1)
-    arrays = joined.reshape(tokens, -1, width), projections.forget, *jax.tree.leaves(weights)
-    inputs = kernel(mosaic.scalar(layer), *extents, *arrays)
+    joined = joined.reshape(tokens, -1, width)
+    inputs = kernel(
+        mosaic.scalar(layer),
+        sequences.owners,
+        sequences.first_query,
+        sequences.queries,
+        sequences.length,
+        sequences.request_slots,
+        joined,
+        projections.forget,
+        weights,
+    )
     return DeltaInputs(*inputs), jax.freeze(histories_ref)
 
 
-def _load(ref: Any) -> Array:
-    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1), optimized=False)
+@dataclass(frozen=True)
+class _HeadRows:
+    """One head's q, k and v before the convolution, for one sequence: in this batch, and in its history."""
+
+    joined_ref: Ref  # [tokens, 3 * heads + 1, width]
+    histories_ref: Ref  # [layers, request_slots, kept, 3, heads, width]
+    layer: Array
+    request_slot: Array
+    head: Array
+
+    def read_token(self, token: Array) -> Row:
+        """Rounds the row as a history's rows are rounded, so that chunking changes nothing."""
+        heads = self.histories_ref.shape[4]
+        row = []
+        for part in QKV:
+            vector = mosaic.load_vector(self.joined_ref.at[token, part * heads + self.head])
+            row.append(vector.astype(self.histories_ref.dtype).astype(jnp.float32))
+        return row
+
+    def read_before(self, token: Array) -> Window:
+        """As many of the batch's rows before `token` as a history has."""
+        kept = self.histories_ref.shape[2]
+        return [self.read_token(token - kept + index) for index in range(kept)]
+
+    def read_history(self, earlier_tokens: Array) -> Window:
+        """Gives zeros for rows before the sequence's start, where a request slot still holds its last occupant's."""
+        kept = self.histories_ref.shape[2]
+
+        def read(index: int, part: int) -> Array:
+            exists = earlier_tokens >= kept - index
+            vector = mosaic.load_vector(self._history_ref(index, part))
+            return jnp.where(exists, vector.astype(jnp.float32), 0.0)
+
+        window = []
+        for index in range(kept):
+            window.append([read(index, part) for part in QKV])
+        return window
+
+    def write_history(self, window: Window) -> None:
+        for index, row in enumerate(window):
+            for part in QKV:
+                self._history_ref(index, part)[...] = row[part].astype(self.histories_ref.dtype)
+
+    def _history_ref(self, index: int, part: int) -> Ref:
+        return self.histories_ref.at[self.layer, self.request_slot, index, part, self.head]
 
 
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt((x * x).sum() + UNIT_EPSILON)
+def _convolve_and_activate(window: Window, taps: list[Row]) -> Row:
+    """The depthwise convolution at the window's last token, and then SiLU."""
+    convolved = []
+    for part in QKV:
+        convolved.append(sum(row[part] * tap[part] for row, tap in zip(window, taps, strict=True)))
+    return [x * lax.logistic(x) for x in convolved]
+
+
+def _l2_normalize(x: Array) -> Array:
+    return x * lax.rsqrt((x * x).sum() + L2_EPSILON)
 
 
 def _softplus(x: Array) -> Array:
     """Mosaic has no `log1p`, so the logarithm is corrected for the rounding of its argument."""
     small = jnp.exp(-jnp.abs(x))
     rounded = 1 + small
-    return jnp.maximum(x, 0.0) + jnp.where(rounded == 1, small, jnp.log(rounded) * small / (rounded - 1))
+    positive_part = jnp.maximum(x, 0.0)
+    log1p = jnp.where(rounded == 1, small, jnp.log(rounded) * small / (rounded - 1))
+    return positive_part + log1p

@@ -4,8 +4,7 @@ The sort copies each row to a place for each of its experts. An expert's rows st
 matrix. The rest of its last tile is never set, and what is computed from it is never read.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,69 +12,95 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from moemesh.kernels import mosaic
+from moemesh.kernels.experts.base import Choices, ExpertStacks, add_results
 from moemesh.kernels.hopper import LANES
 from moemesh.kernels.matmul import gpu as matmul_gpu
-from moemesh.kernels.matmul.gpu import Tiles
+from moemesh.kernels.matmul.grouped_gpu import Tiles, choose_tile_rows, max_tiles, multiply_tiles
 from moemesh.kernels.matmul.weights_gpu import storage_format
-from moemesh.kernels.packed import Stack
+from moemesh.kernels.mosaic import Ref
+from moemesh.kernels.rounding import ceil_div, round_up
+from moemesh.kernels.selection import KernelVersion
 
+PASS_BYTES = 2 * 10**9  # for the sorted rows and their activations
 COUNTED_IN_KERNEL = 1024  # pairs; beyond that, every block counting them all costs more than XLA's running sum
 
 
-def takes(gate: Stack, up: Stack) -> bool:
-    return storage_format(gate) == storage_format(up) and gate.shape[-1] % LANES == 0
+def supports(stacks: ExpertStacks) -> bool:
+    can_multiply = all(matmul_gpu.supports(stack) for stack in (stacks.gate, stacks.up, stacks.down))
+    can_share_a_kernel = storage_format(stacks.gate) == storage_format(stacks.up)
+    return can_multiply and can_share_a_kernel and stacks.gate.shape[-1] % LANES == 0
 
 
-def run_experts(
-    x: Array,
-    slots: Array,
-    gate: Stack,
-    up: Stack,
-    down: Stack,
-    activation: Callable[[Array, Array], Array],
-    layer: Array | int,
-    expected_pairs: int,
-    version: str,
-) -> tuple[Array, Array]:
-    """Each pair's result, bfloat16 [places, width]; and the place of each of `slots` [rows, top_k], or -1."""
-    slot_count = gate.shape[1]
-    tile_rows = matmul_gpu.tile_rows(expected_pairs, slot_count)
-    by_slot, places, tiles = sort_rows(x.astype(jnp.bfloat16), slots, slot_count, tile_rows, version)
-    inner = matmul_gpu.by_tile(by_slot, [gate, up], layer, tiles, jnp.bfloat16, version, activation)
-    return matmul_gpu.by_tile(inner, [down], layer, tiles, jnp.bfloat16, version), places
+def expert_sum(
+    x: Array, choices: Choices, stacks: ExpertStacks, layer: Array | int, expected_pairs: int, version: KernelVersion
+) -> Array:
+    """See `api.expert_sum`.
+
+    Where room for every pair would be too large, as with many data rows, it takes the rows in equal passes.
+    """
+    rows, top_k = choices.slots.shape
+    _, num_slots, inner, width = stacks.gate.shape
+    bytes_per_row = matmul_gpu.BFLOAT16_BYTES * (width + inner) * min(top_k, num_slots)
+    max_rows = max(PASS_BYTES // bytes_per_row, 1)
+    passes = ceil_div(rows, max_rows)
+    pass_rows = ceil_div(rows, passes)
+    tile_rows = choose_tile_rows(expected_pairs * pass_rows // rows, num_slots)
+
+    def run_pass(inputs: tuple[Array, Choices]) -> Array:
+        x, choices = inputs
+        sorted_x, places, tiles = sort_rows(x.astype(jnp.bfloat16), choices.slots, num_slots, tile_rows, version)
+        gate_and_up = [stacks.gate, stacks.up]
+        activated = multiply_tiles(sorted_x, gate_and_up, layer, tiles, jnp.bfloat16, version, stacks.activation)
+        results = multiply_tiles(activated, [stacks.down], layer, tiles, jnp.bfloat16, version)
+        return add_results(jnp.zeros(x.shape, jnp.float32), results, places, choices.weights)
+
+    def split_into_passes(array: Array) -> Array:
+        padded = jnp.pad(array, ((0, -rows % pass_rows), (0, 0)), constant_values=-1)  # a slot of -1 is no expert
+        return padded.reshape(-1, pass_rows, array.shape[1])
+
+    if pass_rows == rows:
+        return run_pass((x, choices))
+    by_pass = lax.map(run_pass, jax.tree.map(split_into_passes, (x, choices)))  # [passes, pass_rows, width]
+    return by_pass.reshape(-1, width)[:rows]
 
 
-def sort_rows(x: Array, slots: Array, slot_count: int, tile_rows: int, version: str) -> tuple[Array, Array, Tiles]:
-    """A block takes one row, and counts the rows of each slot with the slots spread over its lanes."""
+class SortedRows(NamedTuple):
+    x: Array  # [tiles * tile_rows, width]: a copy of a row for each of its pairs
+    places: Array  # int32 [rows, top_k]: the row that each pair has in that, or -1
+    tiles: Tiles
+
+
+def sort_rows(x: Array, slots: Array, num_slots: int, tile_rows: int, version: KernelVersion) -> SortedRows:
+    """A counting sort. A block takes one row, and counts the rows of each slot with the slots spread over its lanes."""
     rows, top_k = slots.shape
-    lanes = pl.cdiv(slot_count, LANES) * LANES
-    tile_count = matmul_gpu.most_tiles(rows * min(top_k, slot_count), slot_count, tile_rows)
+    padded_slots = round_up(num_slots, LANES)
+    num_tiles = max_tiles(rows * min(top_k, num_slots), num_slots, tile_rows)
 
-    def count_rows(row: Array, slots_ref: Any, running_ref: Any) -> tuple[Array, Array]:
-        """For each slot: the rows before this one that have it, and all that do."""
-        if running_ref is not None:
-            before = mosaic.load_vector(running_ref.at[jnp.maximum(row - 1, 0)])
-            return before * jnp.minimum(row, 1), mosaic.load_vector(running_ref.at[rows - 1])
-
-        def add_row(other: Array, counts: tuple[Array, Array]) -> tuple[Array, Array]:
-            has_slot = sum(
-                jnp.where(mosaic.lane_indices(lanes) == slots_ref[other, rank], 1, 0) for rank in range(top_k)
-            )
-            return counts[0] + has_slot * (other < row).astype(jnp.int32), counts[1] + has_slot
-
-        zeros = mosaic.across_lanes(jnp.zeros(lanes, jnp.int32))
-        return lax.fori_loop(0, rows, add_row, (zeros, zeros), unroll=4 if rows % 4 == 0 else 1)
-
-    def sort_by_expert(row: Array, x_ref: Any, slots_ref: Any, running_ref: Any, *results: Any) -> None:
-        sorted_ref, places_ref, groups_ref, used_ref = results
+    def sort_by_expert(
+        row: Array,
+        x_ref: Ref,  # [rows, width]
+        slots_ref: Ref,  # [rows, top_k]
+        running_counts_ref: Ref | None,  # [rows, padded_slots]
+        sorted_ref: Ref,  # out: [tiles * tile_rows, width]
+        places_ref: Ref,  # out: [rows, top_k]
+        tile_groups_ref: Ref,  # out: [tiles]
+        used_tiles_ref: Ref,  # out: [1]
+    ) -> None:
         own_slots = [slots_ref[row, rank] for rank in range(top_k)]
         values = x_ref[row]
-        before, counts = count_rows(row, slots_ref, running_ref)
-        tiles = lax.div(counts + tile_rows - 1, tile_rows)  # of each slot
-        lane = mosaic.lane_indices(lanes)
+        if running_counts_ref is None:
+            counts = _count_rows(row, slots_ref, padded_slots)
+        else:
+            counts = _look_up_counts(row, running_counts_ref)
+        tile_counts = mosaic.ceil_div(counts.total, tile_rows)  # [padded_slots]
+        slot_ids = mosaic.lane_indices(padded_slots)
 
-        def put(rank: int, slot: Array) -> None:
-            place = jnp.sum(jnp.where(lane < slot, tiles * tile_rows, jnp.where(lane == slot, before, 0)))
+        def place_pair(rank: int, slot: Array) -> None:
+            # Ahead of this pair are the whole tiles of all lower slots, and the earlier rows of its own slot.
+            is_lower = slot_ids < slot
+            rows_in_tiles = tile_counts * tile_rows
+            earlier_in_slot = jnp.where(slot_ids == slot, counts.earlier, 0)
+            place = jnp.sum(jnp.where(is_lower, rows_in_tiles, earlier_in_slot))
             places_ref[row, rank] = jnp.where(slot < 0, -1, place)
 
             @pl.when(slot >= 0)
@@ -83,23 +108,57 @@ def sort_rows(x: Array, slots: Array, slot_count: int, tile_rows: int, version: 
                 sorted_ref[place] = values
 
                 @pl.when(lax.rem(place, tile_rows) == 0)
-                def name_tile() -> None:
-                    groups_ref[lax.div(place, tile_rows)] = slot
+                def label_tile() -> None:
+                    tile_groups_ref[lax.div(place, tile_rows)] = slot
 
         for rank, slot in enumerate(own_slots):
-            put(rank, slot)
+            place_pair(rank, slot)
 
         @pl.when(row == rows - 1)
         def count_tiles() -> None:
-            used_ref[0] = jnp.sum(tiles)
+            used_tiles_ref[0] = jnp.sum(tile_counts)
 
-    running = None
+    running_counts = None
     if slots.size > COUNTED_IN_KERNEL:
-        has_slot = (slots[:, :, None] == jnp.arange(lanes)).any(1)  # [rows, lanes]
-        running = jnp.cumsum(has_slot, axis=0, dtype=jnp.int32)
-    results = [jax.ShapeDtypeStruct((tile_count * tile_rows, x.shape[1]), x.dtype)]
-    results += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (slots.shape, (tile_count,), (1,))]
-    by_slot, places, groups, used = mosaic.launch(sort_by_expert, results, blocks=rows, version=version)(
-        x, slots, running
-    )
-    return by_slot, places, Tiles(groups, used)
+        has_slot = (slots[:, :, None] == jnp.arange(padded_slots)).any(1)  # [rows, padded_slots]
+        running_counts = jnp.cumsum(has_slot, axis=0, dtype=jnp.int32)
+
+    results = [
+        jax.ShapeDtypeStruct((num_tiles * tile_rows, x.shape[1]), x.dtype),
+        jax.ShapeDtypeStruct((rows, top_k), jnp.int32),
+        jax.ShapeDtypeStruct((num_tiles,), jnp.int32),
+        jax.ShapeDtypeStruct((1,), jnp.int32),
+    ]
+    kernel = mosaic.launch(sort_by_expert, results, blocks=rows, version=version)
+    sorted_x, places, tile_groups, used_tiles = kernel(x, slots, running_counts)
+    return SortedRows(sorted_x, places, Tiles(tile_groups, used_tiles))
+
+
+class _Counts(NamedTuple):
+    """How many rows have each slot. Both are int32 [padded_slots]."""
+
+    earlier: Array  # among the rows before the block's own
+    total: Array
+
+
+def _count_rows(row: Array, slots_ref: Ref, padded_slots: int) -> _Counts:
+    rows, top_k = slots_ref.shape
+
+    def add_row(other: Array, counts: _Counts) -> _Counts:
+        has_slot: Array | int = 0
+        for rank in range(top_k):
+            is_slot = mosaic.lane_indices(padded_slots) == slots_ref[other, rank]
+            has_slot += jnp.where(is_slot, 1, 0)
+        is_earlier = (other < row).astype(jnp.int32)
+        return _Counts(counts.earlier + has_slot * is_earlier, counts.total + has_slot)
+
+    zeros = mosaic.across_lanes(jnp.zeros(padded_slots, jnp.int32))
+    unroll = 4 if rows % 4 == 0 else 1
+    return lax.fori_loop(0, rows, add_row, _Counts(zeros, zeros), unroll=unroll)
+
+
+def _look_up_counts(row: Array, running_counts_ref: Ref) -> _Counts:
+    rows = running_counts_ref.shape[0]
+    through_previous = mosaic.load_vector(running_counts_ref.at[jnp.maximum(row - 1, 0)])
+    earlier = through_previous * jnp.minimum(row, 1)  # the first row has none before it
+    return _Counts(earlier, total=mosaic.load_vector(running_counts_ref.at[rows - 1]))

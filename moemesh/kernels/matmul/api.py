@@ -1,25 +1,21 @@
-"""The grouped matmul, under every dense layer (one group) and expert layer (a group to an expert)."""
+"""The grouped matmul: the choice of a version for each stack of weights, and the gradient."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from moemesh.kernels import native
-from moemesh.kernels.packed import Packed, Stack, take_rows
-from moemesh.kernels.precision import einsum
-from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA
-from moemesh.kernels.usage import record
-
-DECODED_AT_ONCE = 2**22  # weights
+from moemesh.kernels import usage
+from moemesh.kernels.matmul import x86, xla
+from moemesh.kernels.packed import Packed, Stack
+from moemesh.kernels.selection import MOSAIC_VERSIONS, XLA, KernelVersion
 
 
 def grouped_matmul(
-    x: Array, stacks: Sequence[Stack], layer: Array | int, sizes: Array, *, version: str = XLA
+    x: Array, stacks: Sequence[Stack], layer: Array | int, sizes: Array, *, version: KernelVersion = XLA
 ) -> list[Array]:
     """Multiplies each run of rows by its group's matrix, once for each stack of weights.
 
@@ -39,123 +35,71 @@ def grouped_matmul(
     return _product(x, list(stacks), jnp.asarray(layer, jnp.int32), sizes, version)
 
 
+def version_for(stack: Stack, version: KernelVersion) -> KernelVersion:
+    """The version that multiplies by a stack: the one given, or XLA if that does not support its shape."""
+    if version in MOSAIC_VERSIONS:
+        from moemesh.kernels.matmul import gpu
+
+        return version if gpu.supports(stack) else XLA
+    return version if x86.supports(stack) else XLA
+
+
+def record_use(stack: Stack, version: KernelVersion) -> None:
+    """Notes in `usage` which version multiplies by the stack."""
+    operation = "quantized_matmul" if isinstance(stack, Packed) else "grouped_matmul"
+    usage.record(operation, version_for(stack, version))
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _product(x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    versions = [version_for(stack, version) for stack in stacks]
+def _product(x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: KernelVersion) -> list[Array]:
+    """The stacks that run on one version go to it together, so that they can share a launch."""
+    indices_by_version: dict[KernelVersion, list[int]] = {}
+    for index, stack in enumerate(stacks):
+        indices_by_version.setdefault(version_for(stack, version), []).append(index)
+
     products: dict[int, Array] = {}
-    for own_version in dict.fromkeys(versions):
-        own = {index: stack for index, stack in enumerate(stacks) if versions[index] == own_version}
-        run = _in_xla if own_version == XLA else _on_gpu if own_version in MOSAIC_VERSIONS else _native
-        products.update(zip(own, run(x, list(own.values()), layer, sizes, own_version), strict=True))
+    for own_version, indices in indices_by_version.items():
+        own_stacks = [stacks[index] for index in indices]
+        own_products = _run_version(x, own_stacks, layer, sizes, own_version)
+        products.update(zip(indices, own_products, strict=True))
     return [products[index] for index in range(len(stacks))]
 
 
-def _gradient(version: str, inputs: Any, gradients: list[Array]) -> tuple[Array, None, None, None]:
-    x, stacks, layer, sizes = inputs
+def _run_version(x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: KernelVersion) -> list[Array]:
+    if version == XLA:
+        return xla.grouped_matmul(x, stacks, layer, sizes)
+    if version not in MOSAIC_VERSIONS:
+        return x86.grouped_matmul(x, stacks, layer, sizes, version)
 
-    def multiply_back(y: Array, stack: Stack, index: Array) -> Array:
-        return einsum("ro,oi->ri", y, take_rows(stack, index, 0, stack.shape[-2]), stack.dtype)
-
-    parts = (
-        _tile_loop(y, [stack], layer * len(sizes), sizes, multiply_back, axis=-1)[0]
-        for y, stack in zip(gradients, stacks, strict=True)
-    )
-    return sum(parts, jnp.zeros(x.shape)).astype(x.dtype), None, None, None
-
-
-_product.defvjp(lambda *inputs: (_product(*inputs), inputs[:4]), _gradient)
-
-
-def version_for(stack: Stack, version: str) -> str:
-    """The version that multiplies by a stack: the one given, or XLA if that does not take its shape."""
-    if version in MOSAIC_VERSIONS:
-        from moemesh.kernels.matmul.gpu import takes
-
-        return version if takes(stack) else XLA
-    return version if _native_takes(stack) else XLA
-
-
-def record_use(stack: Stack, version: str) -> None:
-    record("quantized_matmul" if isinstance(stack, Packed) else "grouped_matmul", version_for(stack, version))
-
-
-def _on_gpu(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    from moemesh.kernels.matmul import gpu as matmul_gpu
+    from moemesh.kernels.matmul import dense_gpu, grouped_gpu
 
     if len(sizes) == 1:
-        return matmul_gpu.dense(x, stacks, layer, sizes, version)
-    return [_zero_from(sizes.sum(), y) for y in matmul_gpu.by_group(x, stacks, layer, sizes, version)]
+        return dense_gpu.dense_matmul(x, stacks, layer, sizes, version)
+    products = grouped_gpu.grouped_matmul(x, stacks, layer, sizes, version)
+    return [xla.zero_rows_from(sizes.sum(), product) for product in products]
 
 
-def _in_xla(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    if len(sizes) == 1:
-        return [_zero_from(sizes[0], _multiply(x, stack, layer)) for stack in stacks]
-    return _tile_loop(x, stacks, layer * len(sizes), sizes)
+class _Saved(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
+
+    x: Array
+    stacks: list[Stack]
+    layer: Array
+    sizes: Array
 
 
-def _native_takes(stack: Stack) -> bool:
-    widths = (stack.encoding.block[1], stack.shape[-1]) if isinstance(stack, Packed) else ()
-    return stack.dtype == jnp.bfloat16 and not any(width % native.INPUT_ALIGNMENT for width in widths)
+def _forward(
+    x: Array, stacks: list[Stack], layer: Array, sizes: Array, version: KernelVersion
+) -> tuple[list[Array], _Saved]:
+    return _product(x, stacks, layer, sizes, version), _Saved(x, stacks, layer, sizes)
 
 
-def _native(x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: str) -> list[Array]:
-    formats = [(s.encoding.code, *s.encoding.block) if isinstance(s, Packed) else ("bfloat16", 1, 1) for s in stacks]
-    depth = x.shape[1]
-    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[native.AVX512 if version == native.AVX512 else native.AVX2])
-    x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
-    results = [jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32) for stack in stacks]
-    words = np.array([(native.CODES.index(code), *block) for code, *block in formats], np.int64).ravel()
-    call = jax.ffi.ffi_call(native.GROUPED_MATMUL, results)
-    return list(call(x, sizes, layer, *jax.tree.leaves(stacks), depth=np.int64(depth), formats=words))
+def _backward(version: KernelVersion, saved: _Saved, gradients: list[Array]) -> tuple[Array, None, None, None]:
+    """Only x has a gradient, and XLA computes it for every version."""
+    total = jnp.zeros(saved.x.shape)
+    for gradient, stack in zip(gradients, saved.stacks, strict=True):
+        total += xla.input_gradient(gradient, stack, saved.layer, saved.sizes)
+    return total.astype(saved.x.dtype), None, None, None
 
 
-def _multiply(x: Array, stack: Stack, index: Array) -> Array:
-    """x @ matrix.T. A large packed matrix is decoded one tile at a time, and never whole."""
-    out, depth = stack.shape[-2:]
-    tile = out
-    if isinstance(stack, Packed):
-        height = stack.encoding.block[0]
-        tile = min(max(DECODED_AT_ONCE // (depth * height), 1) * height, out)
-
-    def multiply_rows(first: Array | int, rows: int) -> Array:
-        return einsum("ri,oi->ro", x, take_rows(stack, index, first, rows), stack.dtype)
-
-    if tile == out:
-        return multiply_rows(0, out)
-    whole = lax.map(lambda first: multiply_rows(first, tile), tile * jnp.arange(out // tile))  # [tiles, rows, tile]
-    rest = [multiply_rows(out - out % tile, out % tile)] if out % tile else []
-    return jnp.concatenate([whole.swapaxes(0, 1).reshape(len(x), -1), *rest], axis=1)
-
-
-def _zero_from(row: Array, y: Array) -> Array:
-    return jnp.where(jnp.arange(len(y))[:, None] < row, y, 0)
-
-
-def _tile_loop(
-    x: Array, stacks: Sequence[Stack], first_matrix: Array, sizes: Array, multiply: Any = _multiply, axis: int = -2
-) -> list[Array]:
-    """A loop over tiles of rows, one group to a tile, which touches only the groups that have rows.
-
-    A group's last tile runs on into the next group's rows; that group's tiles then overwrite them. The results
-    are as wide as the stacks' `axis`.
-    """
-    rows = len(x)
-    groups = len(sizes)
-    tile = min(rows, 8 if rows <= 8 * groups else 64)
-    x = jnp.pad(x, ((0, tile), (0, 0)))
-    tiles = -(-sizes // tile)
-    first_row = jnp.cumsum(sizes) - sizes
-    tiles_through = jnp.cumsum(tiles)
-
-    def run_tile(index: Array, results: list[Array]) -> list[Array]:
-        group = jnp.sum(tiles_through <= index)
-        row = first_row[group] + (index - tiles_through[group] + tiles[group]) * tile
-        block = lax.dynamic_slice_in_dim(x, row, tile)
-        return [
-            lax.dynamic_update_slice_in_dim(y, multiply(block, stack, first_matrix + group), row, 0)
-            for y, stack in zip(results, stacks, strict=True)
-        ]
-
-    results = [jnp.zeros((len(x), stack.shape[axis]), jnp.float32) for stack in stacks]
-    results = lax.fori_loop(0, tiles_through[-1], run_tile, results)
-    return [_zero_from(sizes.sum(), y[:rows]) for y in results]
+_product.defvjp(_forward, _backward)

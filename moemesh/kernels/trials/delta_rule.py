@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moemesh.kernels.delta_rule import DeltaInputs, DeltaProjections, DeltaWeights, delta_inputs, delta_rule
-from moemesh.kernels.trials.trial import Trial, make_sequences, noise
+from moemesh.kernels.trials.trial import LAYER, LAYERS, Lengths, Trial, make_sequences, noise
 
 TAPS = 4
 
@@ -21,27 +21,38 @@ def trials(scale: int) -> Iterator[Trial]:
 
 
 def delta_trial(sequences: int, heads: int, width: int = 128, chunk: int = 0) -> Trial:
-    """That many decodes, and then a chunk."""
+    """The batch has `sequences` decodes, and then a chunk of `chunk` tokens, if that is not 0."""
     lengths = _lengths(sequences, chunk)
     q, k, v, decay = noise((4, sequences + chunk, heads, width), np.float32) / 8
     inputs = DeltaInputs(q, k, v, -np.abs(decay), np.abs(decay[..., :1]))
-    states = noise((2, len(lengths), heads, width, width), np.float32)
-    arguments = inputs, states, np.int32(1), make_sequences(lengths)
+    states = noise((LAYERS, len(lengths), heads, width, width), np.float32)
+    arguments = (inputs, states, LAYER, make_sequences(lengths))
     bytes_moved = states.nbytes + 5 * q.nbytes
-    return Trial("delta_rule", "prefill" if chunk else "decode", delta_rule, arguments, bytes_moved, updates=1)
+    case = "prefill" if chunk else "decode"
+    return Trial("delta_rule", case, delta_rule, arguments, bytes_moved, updates=1)
 
 
 def inputs_trial(sequences: int, heads: int, chunk: int, width: int = 128) -> Trial:
+    """For the same kind of batch as `delta_trial`."""
     lengths = _lengths(sequences, chunk)
+    tokens = sequences + chunk
     # Rounded already, since XLA may skip a rounding.
-    *qkv, forget = noise((4, sequences + chunk, heads * width), jnp.bfloat16).astype(np.float32)
-    projections = DeltaProjections._make((tuple(qkv), forget, noise((sequences + chunk, heads), np.float32)))
-    convolutions = tuple(noise((3, 2, heads * width, 1, TAPS), np.float32))
-    weights = DeltaWeights._make((convolutions, noise((2, heads * width), np.float32), noise((2, heads), np.float32)))
-    histories = noise((2, len(lengths), TAPS - 1, 3, heads, width), jnp.bfloat16)
-    arguments = projections, weights, histories, np.int32(1), make_sequences(lengths)
+    *qkv, forget = noise((4, tokens, heads * width), jnp.bfloat16).astype(np.float32)
+    beta = noise((tokens, heads), np.float32)
+    projections = DeltaProjections._make([tuple(qkv), forget, beta])
+
+    convolutions = tuple(noise((3, LAYERS, heads * width, 1, TAPS), np.float32))
+    forget_bias = noise((LAYERS, heads * width), np.float32)
+    log_rate = noise((LAYERS, heads), np.float32)
+    weights = DeltaWeights._make([convolutions, forget_bias, log_rate])
+
+    histories = noise((LAYERS, len(lengths), TAPS - 1, 3, heads, width), jnp.bfloat16)
+    arguments = (projections, weights, histories, LAYER, make_sequences(lengths))
     return Trial("delta_rule", "inputs", partial(delta_inputs, floor=-5.0), arguments, 8 * forget.nbytes, updates=2)
 
 
-def _lengths(decodes: int, chunk: int) -> list[tuple[int, int]]:
-    return [(1, 1 + number) for number in range(decodes)] + [(chunk, chunk + 5)] * bool(chunk)
+def _lengths(decodes: int, chunk: int) -> Lengths:
+    lengths = [(1, 1 + index) for index in range(decodes)]
+    if chunk:
+        lengths.append((chunk, chunk + 5))
+    return lengths

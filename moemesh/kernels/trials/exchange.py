@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.exchange import SumNorm, pack, plan_dispatch, unpack_own
-from moemesh.kernels.exchange.combine import combine
-from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
+from moemesh.kernels.exchange import SumNorm, combine, pack, plan_dispatch, unpack_own
+from moemesh.kernels.selection import KernelVersion
+from moemesh.kernels.trials.trial import LAYER, LAYERS, ROUNDING_TOLERANCE, Trial, noise
 
 SLOTS = 896
 TOP_K = 16
@@ -32,29 +32,37 @@ def plan_trial(case: str, tokens: int, peers: int) -> Trial:
 
 
 def unpack_trial(rows: int) -> Trial:
-    def run(slots: Array, x: Array, weights: Array, device: Array, version: str) -> list[Array]:
-        packed = [jnp.where(slots < SLOTS // HOSTS, slots + 1, 0), x, weights]
+    def run(slots: Array, x: Array, weights: Array, device: Array, version: KernelVersion) -> list[Array]:
+        slots_from_one = jnp.where(slots < SLOTS // HOSTS, slots + 1, 0)  # those of the first host
+        packed = [slots_from_one, x, weights]
         slots_per_device = SLOTS // HOSTS // DEVICES_PER_HOST
         own, *payloads = unpack_own(pack(packed), packed, device, DEVICES_PER_HOST, slots_per_device, version=version)
-        is_used = (own >= 0).any(1, keepdims=True)
-        return [own, *(jnp.where(is_used, payload, 0).astype(jnp.float32) for payload in payloads)]
+        is_used = (own >= 0).any(1, keepdims=True)  # the other rows may hold anything
+        used_payloads = [jnp.where(is_used, payload, 0).astype(jnp.float32) for payload in payloads]
+        return [own, *used_payloads]
 
     x = noise((rows, WIDTH), jnp.bfloat16)
-    arguments = _slots(rows), x, noise((rows, TOP_K), np.float32), np.int32(11)
+    weights = noise((rows, TOP_K), np.float32)
+    device = np.int32(11)
+    arguments = (_slots(rows), x, weights, device)
     return Trial("plan", "unpacking", run, arguments, 2 * x.nbytes, tolerance=0)
 
 
 def combine_trial(tokens: int) -> Trial:
-    def run(returned: Array, rows: Array, weights: Array, layer: Array, version: str) -> Array:
-        return combine(returned, rows, SumNorm(weights, layer, 1e-5), version=version).astype(jnp.float32)
+    def run(returned: Array, rows: Array, weights: Array, layer: Array, version: KernelVersion) -> Array:
+        norm = SumNorm(weights, layer, epsilon=1e-5)
+        return combine(returned, rows, norm, version=version).astype(jnp.float32)
 
     returned = noise((HOSTS * tokens, WIDTH), jnp.bfloat16)
     rows = np.random.default_rng(0).integers(-1, tokens, (HOSTS, tokens), np.int32)
-    arguments = returned, rows, noise((2, WIDTH), np.float32), np.int32(1)
+    weights = noise((LAYERS, WIDTH), np.float32)
+    arguments = (returned, rows, weights, LAYER)
     return Trial("plan", "combining with a norm", run, arguments, returned.nbytes, tolerance=ROUNDING_TOLERANCE)
 
 
 def _slots(tokens: int) -> np.ndarray:
-    slots = np.random.default_rng(0).random((tokens, SLOTS)).argsort()[:, :TOP_K].astype(np.int32)
+    """Distinct slots for each token, [tokens, TOP_K]. Every fifth token is padding."""
+    shuffled = np.random.default_rng(0).random((tokens, SLOTS)).argsort()
+    slots = shuffled[:, :TOP_K].astype(np.int32)
     slots[2::5] = -1
     return slots

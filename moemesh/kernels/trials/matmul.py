@@ -1,7 +1,6 @@
 """Trials of the grouped matmul."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,8 @@ import numpy as np
 
 from moemesh.kernels.matmul import grouped_matmul
 from moemesh.kernels.packed import STORAGE, Code, Encoding, Packed
-from moemesh.kernels.trials.trial import Trial, noise
+from moemesh.kernels.trials.trial import LAYER, LAYERS, NOISE_PERIOD, Trial, noise
+from moemesh.type_aliases import PyTree
 
 DEPTH = 2560  # ten of the longest steps, so that each kernel refills all its stages
 
@@ -25,34 +25,64 @@ def trials(scale: int) -> Iterator[Trial]:
 
 
 def matmul_trial(code: Code | None, phase: str, sizes: list[int], out: int, depth: int) -> Trial:
-    stack = random_stack(code, (2, len(sizes), out, depth))
+    """`sizes` has the rows of each group. A `code` of None stands for bfloat16 weights."""
+    groups = len(sizes)
     rows = sum(sizes)
-    share_read = np.count_nonzero(sizes) / (2 * len(sizes))
-    moved = int(share_read * sum(array.nbytes for array in jax.tree.leaves(stack))) + rows * (2 * depth + 4 * out)
-    arguments = noise((rows + 3, depth), jnp.bfloat16), [stack], np.int32(1), np.array(sizes, np.int32)
-    case = f"{code or 'bfloat16'} {phase}"
-    return Trial(operation_of(code), case, grouped_matmul, arguments, moved, 2 * rows * out * depth)
+    stack = random_stack(code, (LAYERS, groups, out, depth))
+    x = noise((rows + 3, depth), jnp.bfloat16)  # with some rows of padding
+
+    share_read = np.count_nonzero(sizes) / (LAYERS * groups)
+    weight_bytes = int(share_read * bytes_of(stack))
+    return Trial(
+        operation_of(code),
+        f"{code or 'bfloat16'} {phase}",
+        function=grouped_matmul,
+        arguments=(x, [stack], LAYER, np.array(sizes, np.int32)),
+        bytes_moved=weight_bytes + rows * (2 * depth + 4 * out),
+        flops=2 * rows * out * depth,
+    )
 
 
 def operation_of(code: Code | None) -> str:
-    return "quantized_matmul" if code else "grouped_matmul"
+    """The field of `Kernels` that chooses the matmul for such weights."""
+    return "grouped_matmul" if code is None else "quantized_matmul"
 
 
-def random_stack(code: Code | None, shape: tuple[int, int, int, int]) -> Any:
-    """[layers, groups, out, depth]"""
+def bytes_of(stack: PyTree) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(stack))
+
+
+def random_stack(code: Code | None, shape: tuple[int, int, int, int]) -> np.ndarray | Packed:
+    """Weights [layers, groups, out, depth] in NumPy arrays, plain or packed."""
     dtype = jnp.dtype(jnp.bfloat16)
     if code is None:
         return noise(shape, dtype)
-    out, depth = shape[2:]
-    storage, per_element = STORAGE[code]
-    block = {"fp8": (128, 128), "int8": (1, depth)}.get(code, (1, 32))
+
+    layers, groups, out, depth = shape
+    storage = STORAGE[code]
     random = np.random.default_rng(0)
-    words = np.frombuffer(random.bytes(100_003 * 4), storage)
+    cycle = np.frombuffer(random.bytes(NOISE_PERIOD * 4), storage.dtype)
     if code == "fp8":
-        words = np.where(words & 0x7F == 0x7F, 0, words)  # no NaN
-    codes = np.resize(words, (*shape[:3], depth // per_element))
-    exponents = random.integers(118, 122, (*shape[:2], out // block[0], depth // block[1]), np.uint8)
-    # XLA rounds each scaled int8 weight, and the kernels do not. With powers of two that makes no difference.
-    floats = 2.0 ** (exponents - 127.0) if code == "int8" else exponents / 4096
-    scales = exponents if code == "mxfp4" else floats.astype(dtype if code == "int4" else "float32")
-    return Packed(codes, scales, Encoding(code, block, depth, dtype))  # type: ignore[arg-type]
+        is_nan = (cycle & 0x7F) == 0x7F
+        cycle = np.where(is_nan, 0, cycle)
+    codes = np.resize(cycle, (layers, groups, out, depth // storage.weights_per_element))
+
+    blocks: dict[Code, tuple[int, int]] = {"fp8": (128, 128), "mxfp4": (1, 32), "int4": (1, 32), "int8": (1, depth)}
+    block_height, block_width = blocks[code]
+    exponents = random.integers(118, 122, (layers, groups, out // block_height, depth // block_width), np.uint8)
+    encoding = Encoding(code, blocks[code], depth, dtype)
+    return Packed(codes, _scales(code, exponents), encoding)  # type: ignore[arg-type]
+
+
+def _scales(code: Code, exponents: np.ndarray) -> np.ndarray:
+    """Small scales, of the type that checkpoints have for the code."""
+    match code:
+        case "mxfp4":
+            return exponents
+        case "int8":
+            # XLA rounds each scaled int8 weight, and the kernels do not. With powers of two that makes no difference.
+            return (2.0 ** (exponents - 127.0)).astype(np.float32)
+        case "int4":
+            return (exponents / 4096).astype(jnp.bfloat16)
+        case "fp8":
+            return (exponents / 4096).astype(np.float32)

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from moemesh.kernels.residual import Depth, Norm, add_and_normalize, attend_over_depth, sinkhorn
-from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE, Trial, noise
+from moemesh.kernels.selection import KernelVersion
+from moemesh.kernels.trials.trial import LAYER, LAYERS, ROUNDING_TOLERANCE, Trial, noise
 
 EPSILON = 1e-5
 
@@ -20,33 +21,46 @@ def trials(scale: int) -> Iterator[Trial]:
 
 
 def add_trial(tokens: int, hidden: int) -> Trial:
-    def run(stream: Array, update: Array, gains: Array, layer: Array, *, version: str) -> tuple[Array, Array]:
-        return add_and_normalize(stream, update, Norm(gains, EPSILON, jnp.bfloat16), layer, scale=0.5, version=version)
+    def run(stream: Array, update: Array, gains: Array, layer: Array, *, version: KernelVersion) -> tuple[Array, Array]:
+        norm = Norm(gains, EPSILON, jnp.bfloat16)
+        return add_and_normalize(stream, update, norm, layer, scale=0.5, version=version)
 
     stream, update = noise((2, tokens, hidden), np.float32)
-    arguments = stream, update, noise((2, hidden), np.float32), np.int32(1)
+    gains = noise((LAYERS, hidden), np.float32)
+    arguments = (stream, update, gains, LAYER)
     return Trial("residual", "add and norm", run, arguments, 3 * stream.nbytes, tolerance=ROUNDING_TOLERANCE)
 
 
 def depth_trial(tokens: int, hidden: int) -> Trial:
     def find_depth(layer: Array | int) -> Depth:
-        return Depth(layer + 7, layer > 0)
+        return Depth(finished=layer + 7, is_latest_finished=layer > 0)
 
     def run(
-        entries: Array, latest: Array, weights: tuple[Array, ...], layer: Array, *, version: str
+        entries: Array,
+        latest: Array,
+        queries: Array,
+        key_gains: Array,
+        gains: Array,
+        layer: Array,
+        *,
+        version: KernelVersion,
     ) -> tuple[Array, Array]:
-        queries, key_gains, gains = weights
-        norms = Norm(key_gains, EPSILON), Norm(gains, EPSILON, jnp.bfloat16)
-        return attend_over_depth(entries, latest, queries, *norms, layer, find_depth=find_depth, version=version)
+        key_norm = Norm(key_gains, EPSILON)
+        norm = Norm(gains, EPSILON, jnp.bfloat16)
+        return attend_over_depth(
+            entries, latest, queries, key_norm, norm, layer, find_depth=find_depth, version=version
+        )
 
     entries = noise((9, tokens, hidden), np.float32)
-    queries, key_gains, gains = noise((3, 2, hidden), np.float32)
-    weights = queries[:, None] / hidden**0.5, key_gains, gains
-    arguments = entries, noise((tokens, hidden), np.float32), weights, np.int32(1)
+    queries, key_gains, gains = noise((3, LAYERS, hidden), np.float32)
+    queries = queries[:, None] / hidden**0.5
+    latest = noise((tokens, hidden), np.float32)
+    arguments = (entries, latest, queries, key_gains, gains, LAYER)
     case = "attention over depth"
     return Trial("residual", case, run, arguments, entries.nbytes, tolerance=ROUNDING_TOLERANCE, updates=0)
 
 
 def sinkhorn_trial(tokens: int) -> Trial:
     matrices = np.exp(noise((tokens, 4, 4), np.float32))
-    return Trial("residual", "sinkhorn", partial(sinkhorn, rounds=20, epsilon=1e-6), (matrices,), 2 * matrices.nbytes)
+    function = partial(sinkhorn, rounds=20, epsilon=1e-6)
+    return Trial("residual", "sinkhorn", function, (matrices,), 2 * matrices.nbytes)

@@ -1,33 +1,37 @@
 """Trials of routing."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from moemesh.kernels.route import Replicas, RouteRule, route_to_slots
-from moemesh.kernels.trials.trial import Trial
-
-CASES = {
-    "896 experts": (896, RouteRule(16, "sigmoid", scale=2.5)),
-    "128 experts": (128, RouteRule(8)),
-    "groups": (256, RouteRule(8, "sigmoid", groups=8, top_groups=4)),
-}
+from moemesh.kernels.selection import KernelVersion
+from moemesh.kernels.trials.trial import LAYER, LAYERS, Trial
 
 
 def trials(scale: int) -> Iterator[Trial]:
     random = np.random.default_rng(0)
-    for case, (experts, rule) in CASES.items():
-        logits = random.standard_normal((4 * scale, experts), np.float32)
-        biases = random.standard_normal((2, experts), np.float32) / 8 if rule.score == "sigmoid" else None
-        count = random.integers(1, 3, (2, experts), np.int32)
-        slots = random.integers(2 * experts, size=(2, 2 * experts), dtype=np.int32)
-        first = count.cumsum(1, np.int32) - count
-        replicas = Replicas(slots, first, count, np.int32(1), np.int32(len(logits) - 1))  # type: ignore[arg-type]
-        arguments = logits, biases, np.int32(1), replicas
-        yield Trial("route", case, partial(_route, rule), arguments, logits.nbytes)
+    tokens = 4 * scale
+    yield route_trial("896 experts", random, tokens, 896, RouteRule(16, "sigmoid", scale=2.5))
+    yield route_trial("128 experts", random, tokens, 128, RouteRule(8))
+    yield route_trial("groups", random, tokens, 256, RouteRule(8, "sigmoid", groups=8, top_groups=4))
 
 
-def _route(rule: RouteRule, logits: Any, *arguments: Any, version: str) -> Any:
-    return route_to_slots(logits, rule, *arguments, version=version)
+def route_trial(case: str, random: np.random.Generator, tokens: int, experts: int, rule: RouteRule) -> Trial:
+    """Each expert has one or two replicas, and the last token is padding."""
+
+    def run(
+        logits: Array, biases: Array | None, layer: Array, replicas: Replicas, version: KernelVersion
+    ) -> tuple[Array, Array]:
+        return route_to_slots(logits, rule, biases, layer, replicas, version=version)
+
+    logits = random.standard_normal((tokens, experts), np.float32)
+    biases = None
+    if rule.score == "sigmoid":
+        biases = random.standard_normal((LAYERS, experts), np.float32) / 8
+    count = random.integers(1, 3, (LAYERS, experts), np.int32)
+    slots = random.integers(2 * experts, size=(LAYERS, 2 * experts), dtype=np.int32)
+    first = count.cumsum(1, np.int32) - count
+    replicas = Replicas(slots, first, count, device=np.int32(1), tokens=np.int32(tokens - 1))  # type: ignore[arg-type]
+    return Trial("route", case, run, (logits, biases, LAYER, replicas), logits.nbytes)

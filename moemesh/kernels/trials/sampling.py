@@ -20,8 +20,12 @@ def trials(scale: int) -> Iterator[Trial]:
 
 
 def sampling_trial(case: str, filters: list[tuple[int, float]], vocab: int) -> Trial:
+    """A row for each filter, which is a top-k and a top-p."""
     # Logits in eighths tie in crowds, so the order of a sum cannot move top-p's edge.
-    logits = np.round(np.random.default_rng(0).standard_normal((len(filters), vocab), np.float32) * 32) / 8
+    normal = np.random.default_rng(0).standard_normal((len(filters), vocab), np.float32)
+    logits = np.round(normal * 32) / 8
+    gaps = logits.max(1, keepdims=True) - logits
     top_k, top_p = np.array(filters).T
-    arguments = logits.max(1, keepdims=True) - logits, top_k.astype(np.int32), (1 - top_p).astype(np.float32)
+    tail = (1 - top_p).astype(np.float32)
+    arguments = (gaps, top_k.astype(np.int32), tail)
     return Trial("sampler", case, widest_gap, arguments, logits.nbytes)

@@ -1,0 +1,33 @@
+"""The types that the versions of the delta rule, and of the making of its inputs, share."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+L2_EPSILON = 1e-6  # under the root, when q and k are scaled to unit length
+
+
+class DeltaProjections(NamedTuple):
+    """What a KDA layer projects from each token. All are float32."""
+
+    qkv: tuple[Array, ...]  # three of [tokens, heads * width]
+    forget: Array  # [tokens, heads * width]
+    beta: Array  # [tokens, heads]
+
+
+class DeltaWeights(NamedTuple):
+    """The weights that turn the projections into the rule's inputs. All are float32."""
+
+    convolutions: tuple[Array, ...]  # three of [layers, heads * width, 1, taps]
+    forget_bias: Array  # [layers, heads * width]
+    log_rate: Array  # [layers, heads]
+
+
+class DeltaInputs(NamedTuple):
+    """What the rule takes for each token. All are float32. A row of zeros leaves the state as it is."""
+
+    q: Array  # [tokens, heads, key]
+    k: Array  # [tokens, heads, key]
+    v: Array  # [tokens, heads, value]
+    log_decay: Array  # [tokens, heads, key], not above 0
+    beta: Array  # [tokens, heads, 1]

@@ -1,0 +1,44 @@
+"""The call of the grouped matmul in the native library, native/matmul.cc."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moemesh.kernels import native
+from moemesh.kernels.packed import Packed, Stack
+from moemesh.kernels.selection import KernelVersion
+
+
+def supports(stack: Stack) -> bool:
+    if stack.dtype != jnp.bfloat16:
+        return False
+    if not isinstance(stack, Packed):
+        return True
+    _, block_width = stack.encoding.block
+    return block_width % native.INPUT_ALIGNMENT == 0 and stack.shape[-1] % native.INPUT_ALIGNMENT == 0
+
+
+def grouped_matmul(
+    x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: KernelVersion
+) -> list[Array]:
+    """See `api.grouped_matmul`. The library tells the instruction set from the type of x."""
+    rows, depth = x.shape
+    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
+    formats = np.array([_format_of(stack) for stack in stacks], np.int64).ravel()
+
+    results = [jax.ShapeDtypeStruct((rows, stack.shape[-2]), jnp.float32) for stack in stacks]
+    call = jax.ffi.ffi_call(native.GROUPED_MATMUL, results)
+    products = call(x, sizes, layer, *jax.tree.leaves(stacks), depth=np.int64(depth), formats=formats)
+    return list(products)
+
+
+def _format_of(stack: Stack) -> tuple[int, int, int]:
+    """The number of the stack's code, and the rows and columns that share a scale."""
+    if not isinstance(stack, Packed):
+        return native.CODES.index("bfloat16"), 1, 1
+    block_height, block_width = stack.encoding.block
+    return native.CODES.index(stack.encoding.code), block_height, block_width
