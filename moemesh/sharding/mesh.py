@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moemesh.errors import InputError
+from moemesh.kernels.rounding import ceil_div
 
 DATA = "data"
 TENSOR = "tensor"
@@ -29,6 +29,8 @@ MESH_AXES: dict[str, str | tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class MeshShape:
+    """The sizes of a mesh, which are known before there are devices. `tp` is the size of the tensor axis."""
+
     devices: int = 1
     tp: int = 1
     hosts: int = 1  # each has an equal run of consecutive devices
@@ -44,8 +46,10 @@ class MeshShape:
         """The size of the data axis."""
         return self.devices // self.tp
 
-    def build(self, devices: Sequence[Any]) -> Mesh:
-        return Mesh(np.array(devices).reshape(self.rows, self.tp), ALL_DEVICES)
+    def build(self, devices: Sequence[jax.Device]) -> Mesh:
+        """Arranges the devices so that each tensor group is a run of consecutive ones."""
+        grid = np.array(devices).reshape(self.rows, self.tp)
+        return Mesh(grid, ALL_DEVICES)
 
     def check_heads(self, heads: int, kv_heads: int = 1) -> None:
         """Refuses a `tp` that would split a head, or part a query head from its keys."""
@@ -68,29 +72,37 @@ class Axis:
     unit: int = 1  # a shard holds whole units, such as heads
 
     def shards(self, mesh: MeshShape) -> int:
-        return {None: 1, DATA: mesh.rows, TENSOR: mesh.tp, ALL_DEVICES: mesh.devices}[MESH_AXES.get(self.name)]
+        """Into how many parts the mesh splits the axis."""
+        sizes = {None: 1, DATA: mesh.rows, TENSOR: mesh.tp, ALL_DEVICES: mesh.devices}
+        return sizes[MESH_AXES.get(self.name)]
 
     def shard_size(self, mesh: MeshShape) -> int:
         """The length on each device. Where the axis does not divide evenly, the last shards are padded."""
-        return -(-self.size // (self.unit * self.shards(mesh))) * self.unit
+        units_per_shard = ceil_div(self.size, self.unit * self.shards(mesh))
+        return units_per_shard * self.unit
 
     def in_blocks(self, block: int, mesh: MeshShape) -> "Axis":
         """The axis with one entry for every `block` of this one's, which must divide a shard if there are several."""
-        return Axis(self.name, -(-self.size // block), -(-self.shard_size(mesh) // block))
+        return Axis(self.name, size=ceil_div(self.size, block), unit=ceil_div(self.shard_size(mesh), block))
 
     def span(self, mesh: MeshShape, shard: int) -> range:
         """The part of the published axis that a shard holds."""
         length = self.shard_size(mesh)
         shards = self.shards(mesh)
-        units = -(-self.size // self.unit)
+        units = ceil_div(self.size, self.unit)
         if self.name == "kv_heads" and units < shards:
             shard = shard * units // shards  # each device keeps a copy of the head that its queries use
-        return range(min(shard * length, self.size), min((shard + 1) * length, self.size))
+        start = min(shard * length, self.size)
+        stop = min(start + length, self.size)
+        return range(start, stop)
 
     def stored_indices(self, mesh: MeshShape) -> np.ndarray:
         """For each place along the axis on the mesh, shard by shard, its place as published; -1 for padding."""
-        spans = [self.span(mesh, shard) for shard in range(self.shards(mesh))]
-        return np.array([[*span, *[-1] * (self.shard_size(mesh) - len(span))] for span in spans], np.int32).ravel()
+        indices = np.full((self.shards(mesh), self.shard_size(mesh)), -1, np.int32)
+        for shard, row in enumerate(indices):
+            span = self.span(mesh, shard)
+            row[: len(span)] = np.arange(span.start, span.stop)
+        return indices.ravel()
 
 
 def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
@@ -101,15 +113,20 @@ def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 
 
 def owned(array: jax.Array) -> jax.Array:
-    """An array that a program can change in place, which one that shares NumPy's memory is not."""
+    """The array in memory that a program may change in place. On a CPU it is copied, since NumPy may share it."""
     if array.addressable_shards[0].device.platform != "cpu":
         return array
-    copies = [jax.block_until_ready(jax.device_put(shard.data, may_alias=False)) for shard in array.addressable_shards]
+    copies = []
+    for shard in array.addressable_shards:
+        copy = jax.device_put(shard.data, may_alias=False)
+        copies.append(jax.block_until_ready(copy))
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
 
 
 def partition_spec(axes: Sequence[Axis]) -> PartitionSpec:
-    return PartitionSpec(*(MESH_AXES.get(axis.name) for axis in axes))
+    """How an array with these axes is split over the mesh."""
+    mesh_axes = [MESH_AXES.get(axis.name) for axis in axes]
+    return PartitionSpec(*mesh_axes)
 
 
 def stored_shape(axes: Sequence[Axis], mesh: MeshShape) -> tuple[int, ...]:
@@ -118,4 +135,5 @@ def stored_shape(axes: Sequence[Axis], mesh: MeshShape) -> tuple[int, ...]:
 
 
 def _divisors(number: int) -> str:
-    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)
+    divisors = [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+    return ", ".join(map(str, divisors))

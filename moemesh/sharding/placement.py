@@ -3,6 +3,7 @@
 import itertools
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,9 +12,10 @@ from moemesh import checks
 from moemesh.defaults import MAX_SLOTS
 from moemesh.errors import InputError, brief
 from moemesh.files import read_json_object, write_json
+from moemesh.kernels.rounding import round_up
 from moemesh.type_aliases import JsonObject
 
-EMPTY = -1
+EMPTY = -1  # in place of an expert, for a slot that holds none
 FORMAT = "moemesh.placement"
 VERSION = 1
 
@@ -34,6 +36,7 @@ class Placement:
             raise InputError(
                 f"a placement is a table of integers [moe_layers, slots], not {brief(physical_to_logical)}"
             )
+
         checks.integer("the number of slots in a placement", table.shape[1], 0, MAX_SLOTS)
         for expert in (table.min(initial=0), table.max(initial=0)):
             checks.integer("an expert in a placement", int(expert), EMPTY, MAX_SLOTS)
@@ -52,6 +55,7 @@ class Placement:
         return placement_from_json(content, path, cls)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the placement as JSON."""
         write_json(path, {"format": FORMAT, "version": VERSION, "physical_to_logical": self._table.tolist()})
 
     def __eq__(self, other: object) -> bool:
@@ -85,20 +89,25 @@ def placement_from_json(content: JsonObject, origin: object, cls: type[Placement
 
 
 def slots_needed(experts: int, devices: int, redundant_experts: int) -> int:
-    return -(-(experts + redundant_experts) // devices) * devices
+    """The slots of one layer over all devices, which each have the same number."""
+    return round_up(experts + redundant_experts, devices)
 
 
 def checkpoint_order(layers: int, experts: int, devices: int, redundant_experts: int = 0) -> Placement:
-    """Runs of consecutive experts, as even as they can be, then replicas on devices that lack them."""
-    slots = slots_needed(experts, devices, redundant_experts)
-    held = [run.tolist() for run in np.array_split(np.arange(experts), devices)]
+    """The default: runs of consecutive experts, as even as they can be, then replicas on devices that lack them."""
+    slots_per_device = slots_needed(experts, devices, redundant_experts) // devices
+    held = [run.tolist() for run in np.array_split(np.arange(experts), devices)]  # by each device
     candidates = itertools.cycle(range(experts))
     for _ in range(redundant_experts):
         emptiest = min(held, key=len)
         if len(emptiest) < experts:
-            emptiest.append(next(expert for expert in candidates if expert not in emptiest))
-    row = [slot for own in held for slot in own + [EMPTY] * (slots // devices - len(own))]
-    return Placement(np.tile(np.array(row, np.int32), (layers, 1)))
+            replica = next(expert for expert in candidates if expert not in emptiest)
+            emptiest.append(replica)
+
+    by_device = np.full((devices, slots_per_device), EMPTY, np.int32)
+    for device, own_experts in enumerate(held):
+        by_device[device, : len(own_experts)] = own_experts
+    return Placement(np.tile(by_device.ravel(), (layers, 1)))
 
 
 def check_placement(placement: Placement, layers: int, experts: int, devices: int) -> None:
@@ -114,17 +123,24 @@ def check_placement(placement: Placement, layers: int, experts: int, devices: in
     for layer, row in enumerate(table):
         if (row >= experts).any():
             raise InputError(f"the placement names expert {row.max()}, but the model has only {experts}")
-        if len(missing := np.setdiff1d(np.arange(experts), row)):
+        missing = np.setdiff1d(np.arange(experts), row)
+        if len(missing):
             raise InputError(f"the placement leaves out experts {brief(missing.tolist())} in layer {layer}")
 
 
-def replica_lookup(placement: Placement, experts: int) -> tuple[NDArray[np.int32], ...]:
-    """The inverse table, in shapes that do not depend on the placement's content.
+class ReplicaLookup(NamedTuple):
+    """The inverse of a placement. Expert e of a layer is in `slots[first[e] : first[e] + num_replicas[e]]`."""
 
-    Returns `slots` [layers, slots], and `first` and `count` [layers, experts]: expert e of a layer is in
-    slots[first[e] : first[e] + count[e]].
-    """
+    slots: NDArray[np.int32]  # [layers, slots], sorted by their experts
+    first: NDArray[np.int32]  # [layers, experts]
+    num_replicas: NDArray[np.int32]  # [layers, experts]
+
+
+def replica_lookup(placement: Placement, experts: int) -> ReplicaLookup:
+    """The tables that a router reads, in shapes that do not depend on the placement's content."""
     table = placement.physical_to_logical
-    slots = np.argsort(np.where(table == EMPTY, experts, table), axis=1, kind="stable")
-    count = np.array([np.bincount(row[row != EMPTY], minlength=experts) for row in table])
-    return tuple(x.astype(np.int32) for x in (slots, np.cumsum(count, axis=1) - count, count))
+    keys = np.where(table == EMPTY, experts, table)  # so that the empty slots go last
+    slots = np.argsort(keys, axis=1, kind="stable")
+    counts = np.array([np.bincount(row[row != EMPTY], minlength=experts) for row in table])
+    first = np.cumsum(counts, axis=1) - counts
+    return ReplicaLookup(slots.astype(np.int32), first.astype(np.int32), counts.astype(np.int32))
