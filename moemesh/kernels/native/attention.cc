@@ -1,4 +1,4 @@
-// The XLA FFI handler of paged attention; ../attention.py states what it computes.
+// The XLA FFI handler of paged attention; ../attention/api.py states what it computes.
 #include "attention.h"
 
 #include <algorithm>

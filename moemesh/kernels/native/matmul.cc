@@ -1,4 +1,4 @@
-// The XLA FFI handler of the grouped matmul; ../matmul.py states what it computes.
+// The XLA FFI handler of the grouped matmul; ../matmul/api.py states what it computes.
 #include "matmul.h"
 
 #include <algorithm>
