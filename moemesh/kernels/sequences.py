@@ -12,14 +12,14 @@ class Sequences(NamedTuple):
     The decodes, which have one query each, come first; then the prefill chunks, then padding.
     """
 
-    size: Array  # int32 []: how many sequences are not padding
-    decodes: Array  # int32 []: how many of them are decodes
-    first_query: Array  # int32 [sequences]: where each one's queries start in the batch
-    queries: Array  # int32 [sequences]: how many queries each one has
-    length: Array  # int32 [sequences]: its tokens so far, these queries included; 0 for padding
+    sequence_count: Array  # int32 []: how many sequences are not padding
+    decode_count: Array  # int32 []: how many of them are decodes
+    query_starts: Array  # int32 [sequences]: where each one's queries start in the batch
+    query_lens: Array  # int32 [sequences]: how many queries each one has
+    seq_lens: Array  # int32 [sequences]: its tokens so far, these queries included; 0 for padding
     request_slots: Array  # int32 [sequences]: its index in the arrays of per-sequence state; -1 for padding
     page_table: Array  # int32 [sequences, pages]
-    owners: Array  # int32 [tokens]: each token's sequence; 0 for padding
+    sequence_ids: Array  # int32 [tokens]: each token's sequence; 0 for padding
 
 
 def spread_work(counts: Array, blocks: int) -> tuple[Array, Array]:

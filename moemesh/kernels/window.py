@@ -21,13 +21,13 @@ def recent_rows(x: Array, histories: Array, layer: Array | int, sequences: Seque
     history_rows = max_sequences * kept
     earlier = histories[layer, sequences.request_slots].reshape(history_rows, *x.shape[1:])
     rows = jnp.concatenate([earlier, x.astype(histories.dtype)])  # [history_rows + tokens, ...]
-    first_position = sequences.length - sequences.queries  # [sequences]
+    first_position = sequences.seq_lens - sequences.query_lens  # [sequences]
 
     def row_at(sequence: Array, offset: Array) -> Array:
         """`offset` counts from the sequence's first token in this batch. A negative one reaches into its history."""
         is_in_history = offset < 0
         history_end = (sequence + 1) * kept
-        batch_start = history_rows + sequences.first_query[sequence]
+        batch_start = history_rows + sequences.query_starts[sequence]
         index = offset + jnp.where(is_in_history, history_end, batch_start)
 
         # A request slot still holds its last occupant's rows when a new sequence starts there.
@@ -35,14 +35,14 @@ def recent_rows(x: Array, histories: Array, layer: Array | int, sequences: Seque
         exists = exists.reshape(offset.shape + (1,) * (x.ndim - 1))
         return jnp.where(exists, rows[index], 0)
 
-    offset = jnp.arange(len(x)) - sequences.first_query[sequences.owners]  # [tokens]
+    offset = jnp.arange(len(x)) - sequences.query_starts[sequences.sequence_ids]  # [tokens]
     window = []
     for tokens_back in reversed(range(kept + 1)):
-        shifted = row_at(sequences.owners, offset - tokens_back)
+        shifted = row_at(sequences.sequence_ids, offset - tokens_back)
         window.append(shifted.astype(jnp.float32))
 
     each_sequence = jnp.arange(max_sequences)[:, None]
-    last_offsets = sequences.queries[:, None] + jnp.arange(-kept, 0)  # [sequences, kept]
+    last_offsets = sequences.query_lens[:, None] + jnp.arange(-kept, 0)  # [sequences, kept]
     latest = row_at(each_sequence, last_offsets)
     histories = histories.at[layer, sequences.request_slots].set(latest, mode="drop", wrap_negative_indices=False)
     return window, histories

@@ -40,25 +40,25 @@ def forward_pass(
     """Runs the model on one row's tokens. `factors` are the adapter pool's, in a step that has adapters."""
     adapters = None
     if factors:
-        adapters = Adapters(factors, inputs.rank_ranges[inputs.owners])
+        adapters = Adapters(factors, inputs.rank_ranges[inputs.sequence_ids])
     token_ids = _with_last_tokens(inputs, state.last_tokens)
     history, page_table = _record_places(state, inputs, token_ids)
 
     sequences = Sequences(
-        size=inputs.sequence_count,
-        decodes=inputs.decode_count,
-        first_query=inputs.first_query,
-        queries=inputs.queries,
-        length=inputs.length,
+        sequence_count=inputs.sequence_count,
+        decode_count=inputs.decode_count,
+        query_starts=inputs.query_starts,
+        query_lens=inputs.query_lens,
+        seq_lens=inputs.seq_lens,
         request_slots=inputs.request_slots,
         page_table=page_table[inputs.request_slots],
-        owners=inputs.owners,
+        sequence_ids=inputs.sequence_ids,
     )
     batch = Batch(inputs.token_count, token_ids, inputs.positions, inputs.places, sequences, adapters)
     hidden, cache, slots = model(batch, state.cache)
 
     with jax.named_scope("head"):
-        last_query = inputs.first_query + inputs.queries - 1  # -1 for padding
+        last_query = inputs.query_starts + inputs.query_lens - 1  # -1 for padding
         logits = model.logits(hidden[last_query], inputs.sequence_count)  # [sequences, vocab]
         logits = logits[:, :sampled_vocab]
 
@@ -69,7 +69,7 @@ def forward_pass(
 
     return ForwardOutput(
         state=DeviceState(cache, page_table, history, state.last_tokens),
-        sampler_input=add_row_axis(SamplerInput(logits, inputs.settings, inputs.length, inputs.request_slots)),
+        sampler_input=add_row_axis(SamplerInput(logits, inputs.settings, inputs.seq_lens, inputs.request_slots)),
         activations=add_row_axis(Activations(hidden, slots)),
         slot_counts=slot_counts,
     )
@@ -100,7 +100,7 @@ def _record_places(state: DeviceState[Array], inputs: RowInput[Array], token_ids
     history = history.reshape(state.history.shape)
 
     columns = jnp.where(inputs.places < 0, -1, inputs.positions // page_size)  # [tokens]
-    request_slots = inputs.request_slots[inputs.owners]  # [tokens]
+    request_slots = inputs.request_slots[inputs.sequence_ids]  # [tokens]
     page_table = set_unless_padding(state.page_table, (request_slots, columns), inputs.places // page_size)
     return history, page_table
 

@@ -28,11 +28,11 @@ class RowInput[A](NamedTuple):
 
     sequence_count: A  # []
     decode_count: A  # []
-    first_query: A  # [sequences]
-    queries: A  # [sequences]
-    length: A  # [sequences]
+    query_starts: A  # [sequences]
+    query_lens: A  # [sequences]
+    seq_lens: A  # [sequences]
     request_slots: A  # [sequences]
-    owners: A  # [tokens]
+    sequence_ids: A  # [tokens]
     token_count: A  # []
     token_ids: A  # [tokens]
     positions: A  # [tokens]
@@ -67,11 +67,11 @@ class Bucket:
         return RowInput(
             sequence_count=take(),
             decode_count=take(),
-            first_query=take(self.sequences),
-            queries=take(self.sequences),
-            length=take(self.sequences),
+            query_starts=take(self.sequences),
+            query_lens=take(self.sequences),
+            seq_lens=take(self.sequences),
             request_slots=take(self.sequences),
-            owners=take(self.tokens),
+            sequence_ids=take(self.tokens),
             token_count=take(),
             token_ids=take(self.tokens),
             positions=take(self.tokens),
@@ -168,13 +168,13 @@ def _fill_decodes(inputs: RowInput[np.ndarray], decodes: Decodes[Request], page_
 
     inputs.sequence_count[...] = count
     inputs.decode_count[...] = count
-    inputs.first_query[:count] = indices
-    inputs.queries[:count] = 1
-    inputs.length[:count] = positions + 1
+    inputs.query_starts[:count] = indices
+    inputs.query_lens[:count] = 1
+    inputs.seq_lens[:count] = positions + 1
     inputs.request_slots[:count] = decodes.request_slots
 
     inputs.token_count[...] = count
-    inputs.owners[:count] = indices
+    inputs.sequence_ids[:count] = indices
     inputs.token_ids[:count] = ON_DEVICE
     inputs.positions[:count] = positions
     inputs.places[:count] = decodes.pages * page_size + positions % page_size
@@ -191,9 +191,9 @@ def _add_chunks(inputs: RowInput[np.ndarray], chunks: list[Chunk[Request]], page
     sequences = slice(first, first + len(chunks))
     inputs.sequence_count[...] = sequences.stop
     inputs.decode_count[...] = first + np.count_nonzero(queries == 1)
-    inputs.first_query[sequences] = first + offsets
-    inputs.queries[sequences] = queries
-    inputs.length[sequences] = stops
+    inputs.query_starts[sequences] = first + offsets
+    inputs.query_lens[sequences] = queries
+    inputs.seq_lens[sequences] = stops
     inputs.request_slots[sequences] = [chunk.sequence.request_slot for chunk in chunks]
 
     token_ids, touched_pages = _tokens_and_pages(chunks, page_size)
@@ -204,7 +204,7 @@ def _add_chunks(inputs: RowInput[np.ndarray], chunks: list[Chunk[Request]], page
 
     tokens = slice(first, first + len(token_ids))
     inputs.token_count[...] = tokens.stop
-    inputs.owners[tokens] = first + owners
+    inputs.sequence_ids[tokens] = first + owners
     inputs.token_ids[tokens] = token_ids
     inputs.positions[tokens] = positions
     inputs.places[tokens] = pages * page_size + positions % page_size

@@ -180,13 +180,13 @@ def _whole_sequence(token_ids: Array, adapters: Adapters) -> Batch:
     positions = jnp.arange(len(token_ids))
     pages = jnp.arange(len(token_ids) // PAGE_SIZE)[None]  # [1, pages]
     sequences = Sequences(
-        size=jnp.int32(1),
-        decodes=jnp.int32(0),
-        first_query=zero,
-        queries=size[None],
-        length=size[None],
+        sequence_count=jnp.int32(1),
+        decode_count=jnp.int32(0),
+        query_starts=zero,
+        query_lens=size[None],
+        seq_lens=size[None],
         request_slots=zero,
         page_table=pages,
-        owners=0 * positions,
+        sequence_ids=0 * positions,
     )
     return Batch(size, token_ids, positions, places=positions, sequences=sequences, adapters=adapters, is_training=True)

@@ -63,18 +63,18 @@ def padded_rows(tokens: int, heads: int) -> int:
 
 def plan_spans(sequences: Sequences, kv_heads: int, heads_per_kv_head: int) -> SpanPlan:
     """Cuts the queries into tiles, and the tiles' contexts into spans."""
-    tokens = len(sequences.owners)
+    tokens = len(sequences.sequence_ids)
     heads = heads_in_tile(heads_per_kv_head)
     tile_tokens = _tokens_in_tile(heads)
 
     # The tiles. Each array here is [max_tiles], except the first.
-    tile_counts = ceil_div(sequences.queries, tile_tokens)  # [sequences]
+    tile_counts = ceil_div(sequences.query_lens, tile_tokens)  # [sequences]
     max_tiles = min(tokens // tile_tokens + len(tile_counts), tokens)
     sequence, tile_in_sequence = spread_work(tile_counts, max_tiles)
-    first_query = sequences.first_query[sequence]
-    first_position = (sequences.length - sequences.queries)[sequence]
+    first_query = sequences.query_starts[sequence]
+    first_position = (sequences.seq_lens - sequences.query_lens)[sequence]
     tile_end = first_position + (tile_in_sequence + 1) * tile_tokens
-    context_len = jnp.minimum(tile_end, sequences.length[sequence])  # the keys that its last token sees
+    context_len = jnp.minimum(tile_end, sequences.seq_lens[sequence])  # the keys that its last token sees
     context_len = jnp.where(tile_in_sequence < tile_counts[sequence], context_len, 0)
     first_row = (first_query + tile_in_sequence * tile_tokens) * heads // ALIGNMENT * ALIGNMENT
     first_row = jnp.minimum(first_row, padded_rows(tokens, heads) - ROWS)
@@ -106,10 +106,10 @@ def _plan_merges(
     span_counts: Array,  # [tiles]
     first_row: Array,  # [tiles]
 ) -> Merges:
-    token = jnp.arange(len(sequences.owners))
-    is_real = token < sequences.queries.sum()
-    first_tile = (jnp.cumsum(tile_counts) - tile_counts)[sequences.owners]  # of each token's sequence
-    token_in_chunk = token - sequences.first_query[sequences.owners]
+    token = jnp.arange(len(sequences.sequence_ids))
+    is_real = token < sequences.query_lens.sum()
+    first_tile = (jnp.cumsum(tile_counts) - tile_counts)[sequences.sequence_ids]  # of each token's sequence
+    token_in_chunk = token - sequences.query_starts[sequences.sequence_ids]
     tile = first_tile + token_in_chunk // _tokens_in_tile(heads)  # [tokens]
 
     first_span = jnp.cumsum(span_counts) - span_counts  # [tiles]

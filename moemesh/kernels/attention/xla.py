@@ -20,7 +20,7 @@ def paged_attention(
 ) -> Array:
     """See `api.paged_attention`. It takes the decodes a group at a time, and then each chunk a tile at a time."""
     tokens = len(queries)
-    max_sequences = len(sequences.length)
+    max_sequences = len(sequences.seq_lens)
     group_size = min(max_sequences, DECODE_GROUP)
     tile_size = min(tokens, QUERY_TILE)
     padded_queries = jnp.pad(queries, ((0, tile_size), (0, 0), (0, 0), (0, 0)))
@@ -28,20 +28,20 @@ def paged_attention(
     def attend_decodes(group: Array, result: Array) -> Array:
         first = jnp.minimum(group * group_size, max_sequences - group_size)  # a decode's token has its own index
         own_queries = lax.dynamic_slice_in_dim(queries, first, group_size)
-        lengths = lax.dynamic_slice_in_dim(sequences.length, first, group_size)
+        lengths = lax.dynamic_slice_in_dim(sequences.seq_lens, first, group_size)
         page_table = lax.dynamic_slice_in_dim(sequences.page_table, first, group_size)
-        is_decode = first + jnp.arange(group_size) < sequences.decodes
+        is_decode = first + jnp.arange(group_size) < sequences.decode_count
         last_seen = jnp.where(is_decode, lengths - 1, -1)
         attended = _attend(own_queries[:, None], last_seen[:, None], cache, layer, page_table, layout)
         return lax.dynamic_update_slice_in_dim(result, attended[:, 0], first, 0)
 
     def attend_chunk(sequence: Array, result: Array) -> Array:
-        query_len = sequences.queries[sequence]
-        seq_len = sequences.length[sequence]
+        query_len = sequences.query_lens[sequence]
+        seq_len = sequences.seq_lens[sequence]
 
         def attend_tile(tile: Array, result: Array) -> Array:
             # A chunk's last tile runs on into the next chunk, which then overwrites those rows.
-            first = sequences.first_query[sequence] + tile * tile_size
+            first = sequences.query_starts[sequence] + tile * tile_size
             positions = seq_len - query_len + tile * tile_size + jnp.arange(tile_size)
             own_queries = lax.dynamic_slice_in_dim(padded_queries, first, tile_size)
             last_seen = jnp.minimum(positions, seq_len - 1)
@@ -53,9 +53,9 @@ def paged_attention(
         return lax.fori_loop(0, ceil_div(query_len, tile_size), attend_tile, result)
 
     result = jnp.zeros((*padded_queries.shape[:-1], layout.value_width), jnp.float32)
-    result = lax.fori_loop(0, ceil_div(sequences.decodes, group_size), attend_decodes, result)
+    result = lax.fori_loop(0, ceil_div(sequences.decode_count, group_size), attend_decodes, result)
     if tokens > 1:
-        result = lax.fori_loop(sequences.decodes, sequences.size, attend_chunk, result)
+        result = lax.fori_loop(sequences.decode_count, sequences.sequence_count, attend_chunk, result)
     return result[:tokens]
 
 

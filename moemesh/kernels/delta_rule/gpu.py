@@ -74,7 +74,7 @@ def delta_rule(
     def delta_rule(
         block: Array,
         layer_ref: Ref,
-        num_sequences_ref: Ref,
+        sequence_count_ref: Ref,
         query_starts_ref: Ref,  # [sequences]
         query_lens_ref: Ref,  # [sequences]
         seq_lens_ref: Ref,  # [sequences]
@@ -88,7 +88,7 @@ def delta_rule(
         recurrence = _Recurrence(input_refs, outputs_ref, head, columns, tuning)
 
         # The first job clears the padding. The others go backwards, so that the chunks start before the decodes.
-        sequence = jnp.maximum(num_sequences_ref[0] - jnp.maximum(job, 1), 0)
+        sequence = jnp.maximum(sequence_count_ref[0] - jnp.maximum(job, 1), 0)
         first = query_starts_ref[sequence]
         query_len = query_lens_ref[sequence]
         request_slot = request_slots_ref[sequence]
@@ -99,7 +99,7 @@ def delta_rule(
         def clear_padding() -> None:
             lax.fori_loop(first + query_len, tokens, recurrence.clear_output, None)
 
-        @pl.when((job > 0) & (job <= num_sequences_ref[0]))
+        @pl.when((job > 0) & (job <= sequence_count_ref[0]))
         def run_sequence() -> None:
             state_ref = states_ref.at[layer, request_slot, head, :, columns]
             state = jnp.where(is_new, 0.0, recurrence.load_state(state_ref))  # [key, columns]
@@ -114,10 +114,10 @@ def delta_rule(
     kernel = mosaic.launch(delta_rule, result, blocks=math.prod(grid), scratch=[scratch], version=version)
     outputs = kernel(
         mosaic.scalar(layer),
-        mosaic.scalar(sequences.size),
-        sequences.first_query,
-        sequences.queries,
-        sequences.length,
+        mosaic.scalar(sequences.sequence_count),
+        sequences.query_starts,
+        sequences.query_lens,
+        sequences.seq_lens,
         sequences.request_slots,
         _InputRefs(*inputs),
     )

@@ -112,10 +112,10 @@ def delta_inputs(
     joined = joined.reshape(tokens, -1, width)
     inputs = kernel(
         mosaic.scalar(layer),
-        sequences.owners,
-        sequences.first_query,
-        sequences.queries,
-        sequences.length,
+        sequences.sequence_ids,
+        sequences.query_starts,
+        sequences.query_lens,
+        sequences.seq_lens,
         sequences.request_slots,
         joined,
         projections.forget,

@@ -33,8 +33,8 @@ def by_tokens(inputs: DeltaInputs, states: Array, layer: Array | int, sequences:
         return state, outputs.at[token].set(output)
 
     def run_sequence(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
-        first = sequences.first_query[sequence]
-        return lax.fori_loop(first, first + sequences.queries[sequence], run_token, (state, outputs))
+        first = sequences.query_starts[sequence]
+        return lax.fori_loop(first, first + sequences.query_lens[sequence], run_token, (state, outputs))
 
     return _for_each_sequence(run_sequence, 0, jnp.zeros_like(inputs.v), states, layer, sequences)
 
@@ -46,12 +46,12 @@ def by_tiles(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: 
     padded = jax.tree.map(lambda x: jnp.pad(x, ((0, tile_size), (0, 0), (0, 0))), inputs)
 
     def run_chunk(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
-        query_len = sequences.queries[sequence]
+        query_len = sequences.query_lens[sequence]
 
         def run_tile(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             state, outputs = carry
             # A chunk's last tile runs on into the next chunk, which then overwrites those outputs.
-            first = sequences.first_query[sequence] + tile * tile_size
+            first = sequences.query_starts[sequence] + tile * tile_size
             is_in_chunk = (tile * tile_size + jnp.arange(tile_size) < query_len)[:, None, None]
 
             def take_tile(x: Array) -> Array:
@@ -66,7 +66,7 @@ def by_tiles(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: 
     decoded, states = all_decodes(inputs, states, layer, sequences)
     outputs = jnp.zeros_like(padded.v).at[: len(decoded)].set(decoded)
     if tokens > 1:
-        outputs, states = _for_each_sequence(run_chunk, sequences.decodes, outputs, states, layer, sequences)
+        outputs, states = _for_each_sequence(run_chunk, sequences.decode_count, outputs, states, layer, sequences)
     return outputs[:tokens], states
 
 
@@ -85,8 +85,8 @@ def whole_sequence(inputs: DeltaInputs, states: Array, layer: Array | int) -> Ar
 def all_decodes(inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences) -> tuple[Array, Array]:
     """Runs the decodes with no loop. Returns outputs [sequences, heads, value], zeros past them, and the states."""
     max_sequences = len(sequences.request_slots)
-    is_decode = jnp.arange(max_sequences) < sequences.decodes
-    is_new = (sequences.length == 1)[:, None, None, None]
+    is_decode = jnp.arange(max_sequences) < sequences.decode_count
+    is_new = (sequences.seq_lens == 1)[:, None, None, None]
     own_states = jnp.where(is_new, 0, states[layer, sequences.request_slots])  # [sequences, heads, key, value]
     own_inputs = jax.tree.map(lambda x: x[:max_sequences], inputs)
     own_states, outputs = jax.vmap(_one_token)(own_states, own_inputs)
@@ -104,12 +104,12 @@ def _for_each_sequence(
     def advance(sequence: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         outputs, states = carry
         request_slot = sequences.request_slots[sequence]
-        is_new = sequences.length[sequence] == sequences.queries[sequence]
+        is_new = sequences.seq_lens[sequence] == sequences.query_lens[sequence]
         state = jnp.where(is_new, 0, states[layer, request_slot])  # [heads, key, value]
         state, outputs = run(sequence, state, outputs)
         return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, request_slot, 0, 0, 0))
 
-    return lax.fori_loop(first, sequences.size, advance, (outputs, states))
+    return lax.fori_loop(first, sequences.sequence_count, advance, (outputs, states))
 
 
 def _one_token(state: Array, inputs: DeltaInputs) -> tuple[Array, Array]:

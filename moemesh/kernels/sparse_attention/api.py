@@ -57,7 +57,7 @@ def sparse_attention(
 def _positions(sequences: Sequences, tokens: int) -> Array:
     """int32 [tokens]: each token's position in its sequence; -1 for padding."""
     token = jnp.arange(tokens)
-    shifts = sequences.length - sequences.queries - sequences.first_query  # [sequences]
-    positions = token + shifts[sequences.owners]
-    is_real = jnp.arange(tokens) < sequences.queries.sum()
+    shifts = sequences.seq_lens - sequences.query_lens - sequences.query_starts  # [sequences]
+    positions = token + shifts[sequences.sequence_ids]
+    is_real = jnp.arange(tokens) < sequences.query_lens.sum()
     return jnp.where(is_real, positions, -1)

@@ -44,7 +44,7 @@ def sparse_attention(
         is_over_budget = unfinished_pool > budget
         pools = jnp.where(is_over_budget, jnp.concatenate([best, unfinished_pool], axis=1), pools)
 
-    pages = sequences.page_table.at[sequences.owners[:, None], pools // pools_per_page].get(mode="clip")
+    pages = sequences.page_table.at[sequences.sequence_ids[:, None], pools // pools_per_page].get(mode="clip")
     places = (layer * pages_in_layer + pages) * pools_per_page + pools % pools_per_page  # in the cache, in pools
     num_keys = jnp.minimum(whole_pools, budget) * pool_size + unfinished_tokens
     attended = attend_gpu.attend_to_pools(queries[:, 0], cache.reshape(-1, width), places, num_keys, pool_size, version)

@@ -96,9 +96,9 @@ def best_pools(
 def _tile_queries(index: Index, sequences: Sequences, positions: Array, pool_size: int, budget: int) -> Queries:
     """A tile opens at every multiple of `TILE`, and at each sequence's first query."""
     token = jnp.arange(len(positions))
-    query_start = sequences.first_query[sequences.owners]
+    query_start = sequences.query_starts[sequences.sequence_ids]
     opens_tile = (positions >= 0) & ((token % TILE == 0) | (token == query_start))
-    left_in_sequence = query_start + sequences.queries[sequences.owners] - token
+    left_in_sequence = query_start + sequences.query_lens[sequences.sequence_ids] - token
     tile_size = jnp.minimum(left_in_sequence, TILE - token % TILE)
     tile_size = jnp.where(opens_tile, tile_size, 0)
     tile_pools = (positions + tile_size) // pool_size  # those that its last query sees
@@ -106,7 +106,7 @@ def _tile_queries(index: Index, sequences: Sequences, positions: Array, pool_siz
     return Queries(
         vectors=index.queries.astype(jnp.bfloat16),
         weights=index.weights.astype(jnp.float32),
-        sequence=sequences.owners,
+        sequence=sequences.sequence_ids,
         whole_pools=(positions + 1) // pool_size,
         tile_size=tile_size,
         tile_pools=tile_pools,

@@ -56,7 +56,7 @@ def sparse_attention(
 
         own_queries = take_tile(queries)
         position = take_tile(positions)
-        sequence = take_tile(sequences.owners)
+        sequence = take_tile(sequences.sequence_ids)
         own_index = Index(take_tile(index.queries), take_tile(index.weights), index.keys)
         page_table = sequences.page_table[sequence]  # [tile_size, pages]
 
@@ -85,7 +85,7 @@ def sparse_attention(
     result = jnp.zeros((*queries.shape[:-1], layout.value_width), jnp.float32)
     num_tiles: Array | int = ceil_div(tokens, tile_size)
     if not is_differentiable:
-        num_tiles = ceil_div(sequences.queries.sum(), tile_size)
+        num_tiles = ceil_div(sequences.query_lens.sum(), tile_size)
     return lax.fori_loop(0, num_tiles, attend_tile, result)
 
 

@@ -35,7 +35,7 @@ def attention_trial(
 ) -> Trial:
     """`heads` query heads share each KV head."""
     sequences = make_sequences(lengths)
-    tokens = len(sequences.owners)
+    tokens = len(sequences.sequence_ids)
     entry_width = max(key_width, layout.value_start + layout.value_width)
     queries = noise((tokens, kv_heads, heads, key_width), jnp.bfloat16).astype(np.float32) / 16
     cache = noise((LAYERS, sequences.page_table.size, PAGE_SIZE, kv_heads, entry_width), jnp.bfloat16)
@@ -46,7 +46,7 @@ def attention_trial(
         case,
         function=partial(paged_attention, layout=layout),
         arguments=(queries, cache, LAYER, sequences),
-        bytes_moved=int(sequences.length.sum()) * kv_heads * entry_width * cache.itemsize,
+        bytes_moved=int(sequences.seq_lens.sum()) * kv_heads * entry_width * cache.itemsize,
         flops=2 * query_key_pairs * kv_heads * heads * (key_width + layout.value_width),
         tolerance=ROUNDING_TOLERANCE,
     )

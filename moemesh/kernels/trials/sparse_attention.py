@@ -39,7 +39,7 @@ def trials(scale: int) -> Iterator[Trial]:
 def sparse_trial(case: str, lengths: Lengths, budget: int) -> Trial:
     """`budget` counts pools."""
     sequences = make_sequences(lengths)
-    tokens = len(sequences.owners)
+    tokens = len(sequences.sequence_ids)
     pages = sequences.page_table.size
     queries = noise((tokens, 1, HEADS, WIDTH), jnp.bfloat16).astype(np.float32) / 16
     cache = noise((LAYERS, pages, PAGE_SIZE, 1, WIDTH), jnp.bfloat16)
@@ -54,7 +54,7 @@ def sparse_trial(case: str, lengths: Lengths, budget: int) -> Trial:
     positions = [np.arange(seq_len - query_len, seq_len) for query_len, seq_len in lengths]
     context_lens = np.concatenate(positions) + 1  # of each query
     attended = int(np.minimum(context_lens, budget * POOL_SIZE).sum())
-    all_entries = int(sequences.length.sum())
+    all_entries = int(sequences.seq_lens.sum())
     bytes_moved = 2 * (all_entries // POOL_SIZE * INDEX_WIDTH + min(attended, all_entries) * WIDTH)
     index_flops = 2 * int(context_lens.sum()) // POOL_SIZE * INDEX_HEADS * INDEX_WIDTH
     flops = index_flops + 4 * attended * HEADS * WIDTH

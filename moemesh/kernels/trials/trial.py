@@ -70,14 +70,14 @@ def make_sequences(lengths: Lengths) -> Sequences:
     pages_each = ceil_div(int(seq_lens.max()), PAGE_SIZE)
     pages = np.random.default_rng(0).permutation(count * pages_each)
     return Sequences(
-        size=_int32(count),
-        decodes=_int32(np.sum(query_lens == 1)),
-        first_query=_int32(np.cumsum(query_lens) - query_lens),
-        queries=_int32(query_lens),
-        length=_int32(seq_lens),
+        sequence_count=_int32(count),
+        decode_count=_int32(np.sum(query_lens == 1)),
+        query_starts=_int32(np.cumsum(query_lens) - query_lens),
+        query_lens=_int32(query_lens),
+        seq_lens=_int32(seq_lens),
         request_slots=_int32(np.arange(count)[::-1]),
         page_table=_int32(pages.reshape(count, -1)),
-        owners=_int32(np.repeat(np.arange(count), query_lens)),
+        sequence_ids=_int32(np.repeat(np.arange(count), query_lens)),
     )
 
 
