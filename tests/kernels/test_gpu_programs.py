@@ -22,7 +22,7 @@ from moemesh.model.config import Config
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
-from tests.kernels.test_route import CASES
+from tests.kernels.route.test_route import CASES
 from tests.support import assert_close, expected, load_tiny, needs_wgmma_interpreter, without_dead_computations
 
 WIDE_MODEL = {
