@@ -15,7 +15,7 @@ NOT_RUN = {
     r"--coordinator|^srun |^export JAX_LOCAL": "it needs a cluster",
     r"gpu-check": "it needs a GPU",
     r"selftest|--compile": "it takes minutes, and has tests of its own",
-    r"chart\.py|generate_options\.py": "it rewrites files of the project",
+    r"chart\.py|generate_options\.py|public_surface": "it rewrites files of the project",
 }
 
 
