@@ -58,6 +58,13 @@ def test_a_plain_prompt_stays_text(tokenizer, text):
     assert tokenizer.decode(token_ids) == "a" + text
 
 
+def test_an_unknown_tool_format_that_was_assigned_is_refused_by_name():
+    tokenizer = load_tokenizer(BYTE_LEVEL)
+    tokenizer.tool_format = "hermes"
+    with pytest.raises(InputError, match="cannot be written in tool_format hermes"):
+        tokenizer.encode_chat([user("Hi")], [{"type": "function", "function": {"name": "look"}}])
+
+
 def test_markers_on_request():
     assert load_tokenizer(BYTE_LEVEL).encode("<|im_start|><|im_end|>", markers=True) == [1, 2]
 

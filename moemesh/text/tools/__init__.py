@@ -11,7 +11,11 @@ add one, write a file in `formats/`, name its class in `FORMATS` below, and put 
 - `calls.py` has the calls of a conversation's earlier turns.
 """
 
+from collections.abc import Sequence
+
+from moemesh.errors import InputError
 from moemesh.text.tools.base import ToolFormat
+from moemesh.text.tools.calls import Call
 from moemesh.text.tools.formats.deepseek import DeepSeek, DeepSeekV3
 from moemesh.text.tools.formats.glm import Glm
 from moemesh.text.tools.formats.granite import Granite
@@ -36,3 +40,10 @@ FORMATS: dict[str, type[ToolFormat]] = {
     "qwen": Qwen,
     "qwen_coder": QwenCoder,
 }
+
+
+def write_calls(calls: Sequence[Call], tool_format: str) -> str:
+    """Writes one turn's calls in the format of that name. Users can assign any name to `Tokenizer.tool_format`."""
+    if tool_format not in FORMATS:
+        raise InputError(f"the chat template leaves out calls, and they cannot be written in tool_format {tool_format}")
+    return FORMATS[tool_format].write_calls(calls)

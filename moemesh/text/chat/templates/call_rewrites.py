@@ -8,7 +8,7 @@ from itertools import groupby
 
 from moemesh.text.chat.conversation import Message, change_calls
 from moemesh.text.chat.templates.rewrites import Chat, join_messages, with_name_in_text
-from moemesh.text.tools import FORMATS
+from moemesh.text.tools import write_calls
 from moemesh.text.tools.calls import Call
 from moemesh.text.tools.formats import mistral
 
@@ -125,7 +125,7 @@ def calls_as_text(chat: Chat) -> Iterator[Message]:
     """Writes calls into the assistant's text, as the model wrote them."""
     for message in chat.messages:
         if message.calls:
-            calls_text = FORMATS[chat.tool_format].write_calls(message.calls)
+            calls_text = write_calls(message.calls, chat.tool_format)
             message = replace(message, parts=(message.text + calls_text,), calls=())
         yield message
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from moemesh.text.chat.templates.jinja import TemplateRefusalError, to_json
 from moemesh.text.chat.templates.tracing import Item, ItemKind, Tracer, remove_tags
-from moemesh.text.tools import FORMATS
+from moemesh.text.tools import write_calls
 from moemesh.text.tools.calls import Call
 from moemesh.type_aliases import Json, JsonObject
 
@@ -101,7 +101,7 @@ def list_tools(tools: list[JsonObject], tool_format: str | None) -> str:
     text = f"# Tools\n\nYou can call these tools, whose parameters are given in JSON Schema:\n\n{functions}"
     if tool_format is None:
         return text
-    example = FORMATS[tool_format].write_calls([_EXAMPLE_CALL])
+    example = write_calls([_EXAMPLE_CALL], tool_format)
     return f"{text}\n\nTo call a tool, write exactly this form:\n{example}"
 
 
