@@ -3,15 +3,21 @@
 import argparse
 import dataclasses
 import inspect
+import re
 from pathlib import Path
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
 
 import moemesh
 import moemesh.plot
 import moemesh.sharding
 from moemesh import cli
 from moemesh.engine.requests.options import CHAT_OPTION_NAMES, OPTION_NAMES
+from moemesh.model.decoder import Decoder
 from moemesh.serve.http import admin, routes
 from moemesh.serve.http.openai import chat, completions, embeddings, responses
+from moemesh.serve.metrics import Metrics
 from moemesh.serve.proto import moemesh_pb2
 from moemesh.serve.rpc.sglang_service import SglangService
 from moemesh.serve.settings import Settings
@@ -20,6 +26,7 @@ from moemesh.text.tokenizer import Tokenizer
 RECORD = Path(__file__).parent / "fixtures" / "public_surface.txt"
 PROTOCOL_METHODS = ("__enter__", "__exit__", "__call__", "__iter__", "__len__")
 MADE_BY_LOAD = (moemesh.Engine, Tokenizer)  # so their constructors are private
+DOCUMENTED_MODEL_ATTRIBUTES = {"hidden_size"}  # of `engine.model`
 
 
 def recorded():
@@ -27,7 +34,7 @@ def recorded():
 
 
 def current():
-    return {*python_facts(), *option_facts(), *flag_facts(), *route_facts(), *proto_facts()}
+    return {*python_facts(), *option_facts(), *flag_facts(), *route_facts(), *metric_facts(), *proto_facts()}
 
 
 def python_facts():
@@ -37,10 +44,20 @@ def python_facts():
             describe = class_facts if inspect.isclass(value) else function_facts
             yield from describe(f"{module.__name__}.{name}", value)
     yield from class_facts("moemesh.Engine.tokenizer", Tokenizer)
+    for attribute in instance_attributes(Decoder) & DOCUMENTED_MODEL_ATTRIBUTES:
+        yield f"moemesh.Engine.model.{attribute}"
+
+
+def instance_attributes(cls):
+    """The public names that the class's own code assigns on `self`. Reading the source saves loading a model."""
+    return set(re.findall(r"^ +self\.([a-z]\w*)(?:: [^=\n]+)? = ", inspect.getsource(cls), re.MULTILINE))
 
 
 def class_facts(name, cls):
     yield name
+    yield from (f"{name}.{attribute}" for attribute in instance_attributes(cls))
+    if dataclasses.is_dataclass(cls) or issubclass(cls, Exception) or cls is moemesh.Placement:
+        yield f"{name} is pickled as {cls.__module__}.{cls.__qualname__}"
     if issubclass(cls, Exception):
         yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-1])
         return
@@ -91,6 +108,10 @@ def flag_facts(parser=None):
         for flag in action.option_strings or [action.dest.upper()]:
             yield f"$ {parser.prog} {flag} takes {value}{repeats}"
             yield from (f"$ {parser.prog} {flag} {choice}" for choice in action.choices or ())
+            if action.nargs == "?" and action.option_strings:
+                yield f"$ {parser.prog} {flag} alone means {action.const!r}"
+            if action.default not in (None, False, argparse.SUPPRESS):
+                yield f"$ {parser.prog} {flag} defaults to {action.default!r}"
 
 
 def route_facts():
@@ -106,6 +127,17 @@ def route_facts():
     for path, names in fields.items():
         yield from (f"HTTP {path} takes {name}" for name in names)
     yield from (f"rpc SglangScheduler.{name}" for name in vars(SglangService) if name[0].isupper())
+
+
+def metric_facts():
+    ones = {field.name: 1 for field in dataclasses.fields(moemesh.Stats)}
+    stats = moemesh.Stats(**ones | {"utilization": {10: 1.0}})
+    metrics = Metrics(SimpleNamespace(stats=lambda: stats))
+    metrics.requests.labels("/health", 200).inc()
+    for family in text_string_to_metric_families(metrics.render().decode()):
+        if family.name.startswith("moemesh_") and not family.name.endswith("_created"):  # the library adds the others
+            yield f"metric {family.name} is a {family.type}"
+            yield from (f"metric {family.name} has the label {label}" for label in family.samples[0].labels)
 
 
 def proto_facts():
