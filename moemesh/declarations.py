@@ -138,7 +138,8 @@ def declare[T](
         token_check: Stands in for `check` where the value holds token ids.
         accepts: The type that callers may pass, as source text, where it is wider than the field's.
         flag: Gives it a flag on the command line.
-        proto: The number of its field in moemesh.proto. A released number never changes.
+        proto: The number of its field in moemesh.proto. A released number never changes, and the message's
+            hand-written fields have numbers too.
         sglang: Its name in SGLang's `SamplingParams`, where that differs from ours.
         generation_config: The field of generation_config.json that overrules the default.
         is_secret: Keeps the value out of `repr`.
@@ -161,9 +162,9 @@ def declare[T](
 def declarations_of(cls: "type[DataclassInstance]") -> dict[str, Declaration]:
     """The declarations of a dataclass's fields, by name and in order."""
     declarations = {}
-    for each in fields(cls):
-        declaration = each.metadata["declaration"]
-        declarations[each.name] = replace(declaration, name=each.name, annotation=each.type)
+    for member in fields(cls):
+        declaration = member.metadata["declaration"]
+        declarations[member.name] = replace(declaration, name=member.name, annotation=member.type)
     return declarations
 
 

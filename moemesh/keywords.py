@@ -186,12 +186,12 @@ class SingleChatKeywords(SingleKeywords, total=False):
 
 
 class ChatKeywords(SingleChatKeywords, SamplingKeywords):
-    """Of `chat` and `stream`."""
+    """What `chat` and `stream` take."""
 
 
 class SingleLoadAndSamplingKeywords(LoadKeywords, SingleKeywords):
-    """Of `moemesh.generate`."""
+    """What `moemesh.generate` takes, without `n`."""
 
 
 class LoadAndSamplingKeywords(LoadKeywords, SamplingKeywords):
-    """Of `moemesh.generate`."""
+    """What `moemesh.generate` takes."""

@@ -86,15 +86,15 @@ class SingleChatKeywords(SingleKeywords, total=False):
 
 
 class ChatKeywords(SingleChatKeywords, SamplingKeywords):
-    """Of `chat` and `stream`."""
+    """What `chat` and `stream` take."""
 
 
 class SingleLoadAndSamplingKeywords(LoadKeywords, SingleKeywords):
-    """Of `moemesh.generate`."""
+    """What `moemesh.generate` takes, without `n`."""
 
 
 class LoadAndSamplingKeywords(LoadKeywords, SamplingKeywords):
-    """Of `moemesh.generate`."""
+    """What `moemesh.generate` takes."""
 '''
 
 
@@ -108,7 +108,7 @@ def generated_files() -> dict[Path, str]:
     """The text that each file should have, by its path in the repository."""
     proto = (ROOT / PROTO).read_text(encoding="utf-8")
     proto = replace_part(proto, "options", proto_fields(OPTIONS.values()))
-    plain_chat_options = [each for each in CHAT_OPTIONS.values() if each.name not in WRITTEN_BY_HAND]
+    plain_chat_options = [option for option in CHAT_OPTIONS.values() if option.name not in WRITTEN_BY_HAND]
     proto = replace_part(proto, "chat options", proto_fields(plain_chat_options))
 
     options_table = table("Option", OPTIONS.values())

@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Flags cannot be abbreviated: an abbreviation that works today would break when a similar flag is added."""
+    """Makes the parser of every command. Flags cannot be abbreviated, since a new flag could break an abbreviation."""
     parser = _Parser(prog="moemesh", description="Run Mixture-of-Experts language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=moemesh.__version__)
 

@@ -5,7 +5,7 @@ import sys
 
 import moemesh
 from moemesh.cli.flags import add_flags, add_load_flags, given_keywords, load_engine, print_error
-from moemesh.engine.requests.options import OPTIONS, resolve_options
+from moemesh.engine.requests.options import ANY_VOCAB_SIZE, OPTIONS, resolve_options
 from moemesh.errors import InputError
 from moemesh.files import MAX_TEXT_BYTES, decode_text
 from moemesh.type_aliases import JsonObject
@@ -108,5 +108,5 @@ def _opening_messages(arguments: argparse.Namespace) -> list[JsonObject]:
 
 def _sampling_options(arguments: argparse.Namespace) -> JsonObject:
     options = given_keywords(arguments, OPTIONS)
-    resolve_options(options, defaults={}, vocab_size=0)  # so that a bad one is refused before the model loads
+    resolve_options(options, defaults={}, vocab_size=ANY_VOCAB_SIZE)  # refuses a bad one before the model loads
     return options

@@ -15,9 +15,9 @@ from moemesh.errors import InputError, MoemeshError
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16], metavar="N", help="default: 1 16")
-    parser.add_argument("--prompt-tokens", type=int, default=128, metavar="N", help="default: 128")
-    parser.add_argument("--new-tokens", type=int, default=32, metavar="N", help="default: 32")
-    parser.add_argument("--runs", type=int, default=3, metavar="N", help="the median is shown (default: 3)")
+    parser.add_argument("--prompt-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--new-tokens", type=int, default=32, metavar="N", help="default: %(default)s")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="the median is shown (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_load_flags(parser)
 
@@ -69,7 +69,7 @@ def selftest(arguments: argparse.Namespace) -> None:
 def add_gpu_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stages", nargs="+", choices=CHECK_STAGES, default=CHECK_STAGES, help="default: all")
     parser.add_argument("--layers", type=int, metavar="N", help="of the timed model (default: all 48)")
-    parser.add_argument("--out", default="gpu-check", metavar="FOLDER", help="for the report (default: gpu-check)")
+    parser.add_argument("--out", default="gpu-check", metavar="FOLDER", help="for the report (default: %(default)s)")
     parser.add_argument("--small", action="store_true", help="scale everything down, so that it runs on a CPU")
 
 

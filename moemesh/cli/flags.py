@@ -67,5 +67,5 @@ def load_engine(arguments: argparse.Namespace) -> "moemesh.Engine":
 
 
 def print_error(error: moemesh.MoemeshError) -> None:
-    """Prints it on one line."""
+    """Prints an error to standard error, on one line."""
     print("moemesh: error:", *str(error).split(), file=sys.stderr)

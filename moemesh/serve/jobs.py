@@ -133,8 +133,8 @@ class Jobs:
 
     def all(self) -> list[AnyJob]:
         jobs: list[AnyJob] = []
-        for namesakes in self._by_id.values():
-            jobs += namesakes
+        for same_id in self._by_id.values():
+            jobs += same_id
         return jobs
 
     def named(self, request_id: str) -> set[AnyJob]:

@@ -9,7 +9,10 @@ from moemesh.serve.jobs import AnyJob, Jobs
 
 
 class Mailbox:
-    """Waking the loop is costly, so all the outputs of a step share one wake-up."""
+    """Takes outputs on the engine's thread, and gives them to their jobs on the event loop.
+
+    Waking the loop is costly, so all the outputs of a step share one wake-up.
+    """
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs

@@ -23,8 +23,12 @@ class Metrics:
         self._core = core
         self._registry = CollectorRegistry()
         self.requests = Counter("moemesh_requests", "Calls answered", ["route", "status"], registry=self._registry)
-        self._time_to_first_token = self._histogram("moemesh_time_to_first_token_seconds", "From a request's arrival")
-        self._time_per_token = self._histogram("moemesh_time_per_token_seconds", "A completion's mean")
+        self._time_to_first_token = self._histogram(
+            "moemesh_time_to_first_token_seconds", "Time from a request's arrival to its first token"
+        )
+        self._time_per_token = self._histogram(
+            "moemesh_time_per_token_seconds", "A completion's mean time for each token after the first"
+        )
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -66,7 +70,7 @@ def _engine_metrics(stats: Stats) -> Iterator[Metric]:
     yield _gauge("weight_version", "Updates that the weights have had", stats.weight_version)
 
     yield _counter("prompt_tokens", "Tokens in the prompts of the sequences that have started", stats.prompt_tokens)
-    yield _counter("cached_tokens", "Of those, the ones that the prefix cache had", stats.cached_tokens)
+    yield _counter("cached_tokens", "Tokens of prompts that the prefix cache had", stats.cached_tokens)
     yield _counter("generated_tokens", "Tokens generated", stats.generated_tokens)
     yield _counter("preemptions", "Times that a sequence gave up its pages", stats.preemptions)
     yield _counter("steps", "Steps run", stats.steps)
@@ -75,7 +79,7 @@ def _engine_metrics(stats: Stats) -> Iterator[Metric]:
     yield _counter("moved_slots", "Slots that rebalances changed", stats.moved_slots)
     yield _counter("busy_seconds", "Time spent running steps", stats.busy_seconds)
 
-    yield _gauge("rebalance_failed", "Whether the latest did", bool(stats.rebalance_error))
+    yield _gauge("rebalance_failed", "Whether the latest rebalance failed", bool(stats.rebalance_error))
     utilization = GaugeMetricFamily("moemesh_expert_utilization", "Mean over largest device load", labels=["steps"])
     for steps, value in stats.utilization.items():
         utilization.add_metric([str(steps)], value)

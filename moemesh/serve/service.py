@@ -31,7 +31,7 @@ from moemesh.serve.jobs import Job, Jobs, completions_of
 from moemesh.serve.mailbox import Mailbox
 from moemesh.serve.metrics import Metrics
 from moemesh.serve.refusals import NotFound, Unavailable
-from moemesh.serve.settings import MAX_N, Settings
+from moemesh.serve.settings import MAX_SERVED_N, Settings
 from moemesh.serve.threads import Threads
 
 DRAIN_POLL_SECONDS = 0.02
@@ -56,9 +56,9 @@ class GenerateInput:
         n = self.options.get("n")
         if n is None:
             return len(self.inputs)
-        if type(n) is int and n > MAX_N:
-            raise LimitError(f"n may be {MAX_N} at most, not {brief(n)}")
-        return len(self.inputs) * checks.integer("n", n, 1, MAX_N)
+        if type(n) is int and n > MAX_SERVED_N:
+            raise LimitError(f"n may be {MAX_SERVED_N} at most, not {brief(n)}")
+        return len(self.inputs) * checks.integer("n", n, 1, MAX_SERVED_N)
 
 
 class ScoredPrompt(NamedTuple):

@@ -1,6 +1,5 @@
 """How a server is set up, and its limits. After a change to a declaration, run `python scripts/generate_options.py`."""
 
-import hmac
 import ipaddress
 import os
 import socket
@@ -15,7 +14,7 @@ from moemesh.errors import InputError, brief, one_line
 
 MAX_MESSAGE_BYTES = 32 * 2**20  # a million tokens, as text or as ids, with room to spare
 LARGE_MESSAGE_BYTES = 2**16  # a larger one is read off the event loop
-MAX_N = 128
+MAX_SERVED_N = 128  # completions of one prompt; the engine itself allows more
 MAX_PORT = 65535
 
 
@@ -126,13 +125,3 @@ class Settings:
 
 SETTINGS = declarations_of(Settings)
 SETTING_DEFAULTS = defaults_of(SETTINGS)
-
-
-def bears_key(authorization: str | None, key: str | None) -> bool:
-    """Whether an Authorization header is "Bearer KEY". The comparison takes constant time."""
-    if key is None or authorization is None:
-        return False
-    scheme, _, token = authorization.partition(" ")
-    token_bytes = token.strip().encode(errors="replace")
-    is_equal = hmac.compare_digest(token_bytes, key.encode())
-    return scheme.lower() == "bearer" and is_equal

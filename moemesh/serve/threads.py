@@ -24,15 +24,15 @@ class Threads:
         self._changes_in_hand = 0
 
     def run[*Ts, T](self, function: Callable[[*Ts], T], *arguments: *Ts) -> asyncio.Future[T]:
-        """For a request's own work that may take long, such as tokenising."""
+        """Runs a request's own work that may take long, such as tokenising."""
         return self._loop.run_in_executor(self._request_pool, function, *arguments)
 
     def control[*Ts, T](self, function: Callable[[*Ts], T], *arguments: *Ts) -> asyncio.Future[T]:
-        """For what waits only for the step in hand, such as a pause."""
+        """Runs a call that waits only for the step in hand, such as a pause."""
         return self._loop.run_in_executor(self._control_pool, function, *arguments)
 
     async def change[*Ts, T](self, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
-        """For a change to the model, which may wait long, so each has a thread. It is dropped if its client leaves."""
+        """Runs a change to the model, which may wait long, on its own thread. It is dropped if its client leaves."""
         if self._changes_in_hand >= MAX_CHANGES:
             raise QueueFull(f"{MAX_CHANGES} changes to the model are waiting already; try again later")
         has_left = threading.Event()

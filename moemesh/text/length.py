@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from moemesh.errors import InputError
 from moemesh.text.reply import ToolCall
 
+TOO_LONG = "the prompt is too long"  # the servers know that error by these first words
+
 # Real text averages 2 to 6 characters a token. Input beyond both of these is refused by its size alone.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_READ_CHARACTERS = 2**20
@@ -21,7 +23,7 @@ _USUAL_BYTES_PER_TOKEN = 5
 def too_long(size: str, token_limit: int) -> InputError:
     """The error for a prompt that cannot fit. `size` is as in "5000 tokens"."""
     return InputError(
-        f"the prompt is too long: it has {size}, and the context holds {token_limit} tokens, the reply "
+        f"{TOO_LONG}: it has {size}, and the context holds {token_limit} tokens, the reply "
         "included; shorten it, or load the model with a larger max_context"
     )
 

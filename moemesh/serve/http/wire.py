@@ -9,6 +9,7 @@ from aiohttp import web
 from moemesh.serve.http.encoding import PIECE_BYTES, fragments, pieces
 from moemesh.serve.refusals import describe
 from moemesh.serve.service import Service
+from moemesh.text.length import TOO_LONG
 from moemesh.type_aliases import JsonObject
 
 type Event = JsonObject | str  # a string, such as "[DONE]", is sent as it is
@@ -27,7 +28,7 @@ def error_body(error: Exception) -> tuple[int, JsonObject]:
     """The HTTP status and the body that report an error."""
     status, message = describe(error)
     code = _ERROR_CODES.get(status.http)
-    if message.startswith("the prompt is too long"):
+    if message.startswith(TOO_LONG):
         code = "context_length_exceeded"
     return status.http, {"error": {"message": message, "type": status.openai, "param": None, "code": code}}
 

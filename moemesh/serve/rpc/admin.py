@@ -17,8 +17,9 @@ from moemesh.serve.service import Service
 from moemesh.sharding.placement import Placement
 from moemesh.type_aliases import JsonObject
 
-UPDATE_SIZE = 4  # streamed tensors may take this many times the model's size, as float64 for bfloat16 would
+MAX_UPDATE_RATIO = 4  # streamed tensors may take this many times the model's size, as float64 for bfloat16 would
 MAX_TENSOR_AXES = 8
+# The methods that need the admin's rights, in moemesh.proto and in SGLang's service.
 _ADMIN_METHODS = {
     "Rebalance",
     "UpdateWeights",
@@ -66,7 +67,7 @@ class AdminMethods:
         return proto.WeightVersion(weight_version=version)
 
     async def UpdateTensors(self, parts: AsyncIterator[proto.TensorPart]) -> proto.WeightVersion:
-        arrays = await _receive_arrays(parts, room=UPDATE_SIZE * self._core.total_weight_bytes())
+        arrays = await _receive_arrays(parts, room=MAX_UPDATE_RATIO * self._core.total_weight_bytes())
         version = await self._threads.change(self._core.update_weights, arrays)
         return proto.WeightVersion(weight_version=version)
 
@@ -139,7 +140,7 @@ async def _receive_arrays(parts: AsyncIterator[proto.TensorPart], room: int) -> 
     async for part in parts:
         room -= part.ByteSize()
         if room < 0:
-            raise LimitError(f"the tensors take over {UPDATE_SIZE} times the model's size")
+            raise LimitError(f"the tensors take over {MAX_UPDATE_RATIO} times the model's size")
         if part.name not in tensors:
             tensors[part.name] = _Tensor(part.name, part.dtype, list(part.shape))
         tensors[part.name].data.extend(part.data)

@@ -22,7 +22,7 @@ from moemesh.files import write_json
 from moemesh.keywords import ChatKeywords, SamplingKeywords, SingleChatKeywords, SingleKeywords
 from moemesh.serve.proto import moemesh_pb2 as proto
 from moemesh.serve.rpc.client_requests import chat_request, generate_request, rebalance_request, tensor_parts
-from moemesh.serve.rpc.messages import kind_of, read_completion, read_delta, read_table, write_prompt
+from moemesh.serve.rpc.messages import read_completion, read_delta, read_table, write_prompt
 from moemesh.text.values import check_text
 from moemesh.type_aliases import JsonObject
 
@@ -32,22 +32,23 @@ _SERVICE = proto.DESCRIPTOR.services_by_name["Moemesh"]
 
 
 class _CallKeywords(TypedDict, total=False):
-    """What the client's calls take besides the engine's options. The four below join the two for the overloads."""
+    """What the client's calls take besides the engine's options."""
 
     timeout: float | None
     request_id: str | None
 
 
-class _Single(SingleKeywords, _CallKeywords): ...
+# Each class of keywords.py that the overloads use, with the client's own keywords added.
+class _SingleCall(SingleKeywords, _CallKeywords): ...
 
 
-class _Sampling(SamplingKeywords, _CallKeywords): ...
+class _SamplingCall(SamplingKeywords, _CallKeywords): ...
 
 
-class _SingleChat(SingleChatKeywords, _CallKeywords): ...
+class _SingleChatCall(SingleChatKeywords, _CallKeywords): ...
 
 
-class _Chat(ChatKeywords, _CallKeywords): ...
+class _ChatCall(ChatKeywords, _CallKeywords): ...
 
 
 class RpcError(MoemeshError):
@@ -59,7 +60,7 @@ class RpcError(MoemeshError):
 
 
 class _RefusedInput(RpcError, InputError):
-    """So that code written for an engine catches it too."""
+    """The server refused an input. It is an `InputError` too, so that code written for an engine catches it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +104,11 @@ class Client:
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
 
     @overload
-    def generate(self, prompts: OnePrompt, **options: Unpack[_Single]) -> Completion: ...
+    def generate(self, prompts: OnePrompt, **options: Unpack[_SingleCall]) -> Completion: ...
     @overload
-    def generate(self, prompts: ManyPrompts, **options: Unpack[_Single]) -> list[Completion]: ...
+    def generate(self, prompts: ManyPrompts, **options: Unpack[_SingleCall]) -> list[Completion]: ...
     @overload
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[_Sampling]) -> Any: ...
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[_SamplingCall]) -> Any: ...
     @shows_keywords(UNSET_OPTIONS)
     def generate(
         self,
@@ -124,11 +125,11 @@ class Client:
         return self._complete("Generate", generate_request([given], options, request_id), timeout)[0]
 
     @overload
-    def chat(self, messages: Messages, **options: Unpack[_SingleChat]) -> Completion: ...
+    def chat(self, messages: Messages, **options: Unpack[_SingleChatCall]) -> Completion: ...
     @overload
-    def chat(self, messages: Sequence[Messages], **options: Unpack[_SingleChat]) -> list[Completion]: ...
+    def chat(self, messages: Sequence[Messages], **options: Unpack[_SingleChatCall]) -> list[Completion]: ...
     @overload
-    def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[_Chat]) -> Any: ...
+    def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[_ChatCall]) -> Any: ...
     @shows_keywords(UNSET_CHAT_OPTIONS)
     def chat(
         self,
@@ -296,11 +297,12 @@ class Client:
     def _calling(self, name: str, request: _Request, timeout: float | None) -> Iterator[grpc.Call]:
         """Starts a call. However the block ends, by Ctrl-C too, the server stops working on it."""
         method = _SERVICE.methods_by_name[name]
-        make_stub = {
-            "unary_unary": self._channel.unary_unary,
-            "unary_stream": self._channel.unary_stream,
-            "stream_unary": self._channel.stream_unary,
-        }[kind_of(method)]
+        if method.client_streaming:
+            make_stub = self._channel.stream_unary  # no method streams both ways
+        elif method.server_streaming:
+            make_stub = self._channel.unary_stream
+        else:
+            make_stub = self._channel.unary_unary
         stub = make_stub(
             f"/{_SERVICE.full_name}/{name}",
             request_serializer=GetMessageClass(method.input_type).SerializeToString,

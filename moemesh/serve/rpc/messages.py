@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
-from google.protobuf.descriptor import MethodDescriptor
 
 from moemesh import checks
 from moemesh.engine.requests.prompts import as_list
@@ -19,13 +18,6 @@ from moemesh.text.values import check_text, plain_json
 from moemesh.type_aliases import Json, JsonObject
 
 _MESSAGE_TEXTS = ("role", "name", "reasoning_content", "tool_call_id")
-
-
-def kind_of(method: MethodDescriptor) -> str:
-    """Returns gRPC's name for whether a method's request and response are streams, such as "unary_stream"."""
-    request = "stream" if method.client_streaming else "unary"
-    response = "stream" if method.server_streaming else "unary"
-    return f"{request}_{response}"
 
 
 def write_prompt(prompt: object) -> proto.Prompt:

@@ -14,6 +14,7 @@ from moemesh.serve.rpc.admin import AdminMethods
 from moemesh.serve.rpc.option_messages import read_chat_options, read_options
 from moemesh.serve.service import GenerateInput
 from moemesh.serve.settings import LARGE_MESSAGE_BYTES
+from moemesh.text.length import TOO_LONG
 from moemesh.text.tokenizer import Tokenizer
 
 type GenerateOrChat = proto.GenerateRequest | proto.ChatRequest
@@ -63,7 +64,7 @@ class MoemeshService(AdminMethods):
         try:
             token_ids = await self._threads.run(encode)
         except InputError as error:
-            if str(error).startswith("the prompt is too long"):
+            if str(error).startswith(TOO_LONG):
                 raise LimitError(f"a text may have {MAX_TOKENIZED} tokens at most; send it in parts") from None
             raise
         return proto.Tokens(token_ids=token_ids)

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 import moemesh
+from moemesh.checks import MAX_INT32
 from moemesh.engine.core import EngineCore
 from moemesh.engine.results import Stats
 from moemesh.engine.views import LoadSnapshot
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 THROUGHPUT_SECONDS = 1.0  # of work, at least, over which the throughput is taken
-MAX_INT32 = 2**31 - 1
 GIB = 2**30
 
 

@@ -101,13 +101,13 @@ class ResponseWriter:
         return complete
 
 
-def _write_logprobs(steps: list[TokenLogprob]) -> proto.OutputLogProbs:
+def _write_logprobs(scores: list[TokenLogprob]) -> proto.OutputLogProbs:
     return proto.OutputLogProbs(
-        token_ids=[step.token_id for step in steps],
-        token_logprobs=[step.logprob for step in steps],
-        top_logprobs=map(_write_top, steps),
+        token_ids=[score.token_id for score in scores],
+        token_logprobs=[score.logprob for score in scores],
+        top_logprobs=map(_write_top, scores),
     )
 
 
-def _write_top(step: TokenLogprob) -> proto.TopLogProbs:
-    return proto.TopLogProbs(token_ids=list(step.top), values=list(step.top.values()))
+def _write_top(score: TokenLogprob) -> proto.TopLogProbs:
+    return proto.TopLogProbs(token_ids=list(score.top), values=list(score.top.values()))

@@ -49,7 +49,7 @@ async def _read_options(service: Service, body: JsonObject) -> JsonObject:
 
 
 def _template_options(body: JsonObject) -> object:
-    """vLLM and SGLang call them `chat_template_kwargs`. If both fields set a variable, that one wins."""
+    """vLLM and SGLang call them `chat_template_kwargs`. That field wins where both set a variable."""
     ours = body.get("template_options")
     theirs = body.get("chat_template_kwargs")
     if ours is None:

@@ -44,9 +44,9 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
 async def _only_echo(
     service: Service, request: web.Request, answer: "_TextAnswer", asked: GenerateInput
 ) -> web.StreamResponse:
-    """This is how evaluation harnesses score a text. Nothing is generated, so a prompt may fill the context."""
+    """Answers with the prompts alone, which is how evaluation harnesses score a text. They may fill the context."""
     size = asked.count_sequences()
-    options = await service.threads.run(partial(resolve_options, asked.options, {}, service.core.facts.vocab_size))
+    options = await service.threads.run(resolve_options, asked.options, {}, service.core.facts.vocab_size)
     build = partial(service.core.admit_echoes, asked.inputs, options)
 
     # The job never starts. It holds the places in the queue, and gets its empty completions from here.

@@ -88,15 +88,15 @@ def token_text(tokenizer: TokenizerBackend | None, token_id: int, *, first: bool
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def chat_logprobs(tokenizer: TokenizerBackend | None, steps: Sequence[TokenLogprob]) -> list[JsonObject] | LazyArray:
+def chat_logprobs(tokenizer: TokenizerBackend | None, scores: Sequence[TokenLogprob]) -> list[JsonObject] | LazyArray:
     """Returns log-probabilities in the shape of the chat and Responses routes."""
 
     def entry(token_id: int, logprob: float) -> JsonObject:
         raw = list(tokenizer.token_bytes(token_id)) if tokenizer else None
         return {"token": token_text(tokenizer, token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": raw}
 
-    def with_alternatives(step: TokenLogprob) -> JsonObject:
-        alternatives = [entry(token_id, logprob) for token_id, logprob in step.top.items()]
-        return entry(step.token_id, step.logprob) | {"top_logprobs": alternatives}
+    def with_alternatives(score: TokenLogprob) -> JsonObject:
+        alternatives = [entry(token_id, logprob) for token_id, logprob in score.top.items()]
+        return entry(score.token_id, score.logprob) | {"top_logprobs": alternatives}
 
-    return array_of(with_alternatives, steps)
+    return array_of(with_alternatives, scores)
