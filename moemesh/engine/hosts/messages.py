@@ -87,10 +87,11 @@ def decode(encoded: bytes) -> Message:
     stream = io.BytesIO(encoded)
 
     def from_json(value: JsonObject) -> object:
-        if "__class__" in value:
+        # A user chooses the keys of an update's dicts, but their values are never strings.
+        if isinstance(value.get("__class__"), str):
             cls = WIRE_CLASSES[value["__class__"]]
             return cls(**value["fields"])
-        if "__array__" in value:
+        if isinstance(value.get("__array__"), str):
             array = np.empty(value["shape"], value["__array__"])
             as_bytes = array.reshape(-1).view(np.uint8)
             stream.readinto(as_bytes.data)

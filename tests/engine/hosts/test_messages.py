@@ -58,6 +58,13 @@ def test_every_message_and_every_change_is_among_those_cases():
     assert set(map(type, CHANGES)) == set(messages.classes_of(orders.Change))
 
 
+@pytest.mark.parametrize("name", ["__class__", "__array__"])
+def test_a_tensor_may_have_any_name(name):
+    """A follower that cannot decode an order hears no later one, so the job would hang and not refuse the update."""
+    message = orders.StageChange(7, orders.UpdateFromArrays({name: ROWS}, {name: orders.ArrayType("int8", [1])}), None)
+    assert comparable(messages.decode(messages.encode(message))) == comparable(message)
+
+
 def test_no_other_class_is_sent_or_built():
     with pytest.raises(TypeError, match="a range cannot be sent"):
         messages.encode(messages.Gathered([range(3)]))
