@@ -96,6 +96,7 @@ class EngineCore:
         return self._model is None
 
     def check_open(self) -> None:
+        """Raises if the engine has been closed."""
         if self.is_closed:
             raise MoemeshError(CLOSED)
 
@@ -126,7 +127,8 @@ class EngineCore:
         self, conversations: Sequence[object], options: Mapping[str, object], *, is_streamed: bool = False
     ) -> RequestGroup[Delta]:
         """Makes `n` requests to answer each conversation."""
-        return RequestGroup(self._worker, self._admission.replies(conversations, options, is_streamed=is_streamed))
+        requests = self._admission.replies(conversations, options, is_streamed=is_streamed)
+        return RequestGroup(self._worker, requests)
 
     def admit_pooling(
         self, prompts: Sequence[object], *, pooling: Pooling | None = None, adapter: object = None
@@ -174,7 +176,7 @@ class EngineCore:
         return self._stats_reader.stats()
 
     def load_snapshot(self) -> LoadSnapshot:
-        """The stats, and the state of the queue in more detail. It waits for the step in hand."""
+        """The stats, and the state of the queue in more detail. It waits for the current step."""
         return self._stats_reader.load_snapshot()
 
     def memory_use(self) -> MemoryUse:
@@ -185,7 +187,7 @@ class EngineCore:
         """The size of the whole model, with each shard counted once."""
         return weight_bytes(self.model, on_cpu=True)
 
-    # Controls, which wait only for the step in hand
+    # Controls, which wait only for the current step
 
     def pause(self, mode: object) -> None:
         self._worker.pause(checks.choice("mode", mode, PAUSE_MODES))
@@ -215,7 +217,7 @@ class EngineCore:
     # Changes to the model, which may wait long for requests and for each other
 
     def update_weights(self, source: WeightSource, *, aborts: bool = False) -> int:
-        """With `aborts`, the requests in hand are ended once the update has passed its checks, and not waited for."""
+        """With `aborts`, unfinished requests are ended once the update has passed its checks, and not waited for."""
         return changes.update_weights(self._worker, source, aborts=aborts)
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
@@ -230,8 +232,9 @@ class EngineCore:
         if not model.moe:
             raise InputError("this model has no experts to rebalance")
 
-        if isinstance(given, dict):
-            recorded_load = read_record(given, model.moe_layers, model.depth, model.moe_shape[1])
+        if isinstance(given, dict):  # a load record, and not a placement
+            _, experts = model.moe_shape
+            recorded_load = read_record(given, model.moe_layers, model.depth, experts)
             return self._rebalancer.rebalance(recorded_load, None, max_moves)
         return self._rebalancer.rebalance(self.expert_load(), given, max_moves)
 

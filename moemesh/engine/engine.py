@@ -89,7 +89,7 @@ class Engine:
         and `template_options`.
         """
         given = as_list(messages)
-        if is_batch(given) and not isinstance(given[0], str):
+        if is_batch(given) and not isinstance(given[0], str):  # a list of strings is refused as one bad conversation
             return self._complete(self._core.admit_chats(given, options))
         return self._complete(self._core.admit_chats([given], options))[0]
 
@@ -180,7 +180,7 @@ class Engine:
         self._core.load_adapter(name, source)
 
     def unload_adapter(self, name: str) -> None:
-        """Removes an adapter, once the requests in hand that use it have finished."""
+        """Removes an adapter, once the running and waiting requests that use it have finished."""
         self._core.unload_adapter(name)
 
     def warm_up(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_args
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from moemesh.engine.requests.options import Options
 from moemesh.engine.requests.pooling import Pooling
 from moemesh.engine.results import Delta, Stats
 
-POOLINGS: tuple[Pooling, ...] = ("mean", "last")  # the ways to make one vector of a prompt's hidden states
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling.__value__)  # the ways to make one vector of a prompt's hidden states
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,7 @@ class Cluster:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An error in the block ends the whole job. Otherwise the connections stay open, until `close`."""
         if error is not None:
             self.fail(error)
 
@@ -110,6 +111,7 @@ class Cluster:
         return replies
 
     def close(self) -> None:
+        """Tells the peers that this process is leaving on purpose, so that they do not take it for lost."""
         if not self._is_closed:
             self._is_closed = True
             self.send(Closed())

@@ -44,6 +44,8 @@ class LoadAdapter:
 
 @dataclass(frozen=True)
 class UnloadAdapter:
+    """Removes the adapter of this name."""
+
     name: str
 
 
@@ -52,8 +54,7 @@ class BeginRebalance:
     """Makes room for experts to move. `MoveExperts` orders follow it."""
 
 
-type WeightUpdate = UpdateFromFiles | UpdateFromArrays
-type Change = WeightUpdate | LoadAdapter | UnloadAdapter | BeginRebalance
+type Change = UpdateFromFiles | UpdateFromArrays | LoadAdapter | UnloadAdapter | BeginRebalance
 
 # The orders.
 

@@ -29,13 +29,13 @@ caller_has_left: ContextVar[threading.Event | None] = ContextVar("caller_has_lef
 
 @dataclass(eq=False)
 class PendingChange:
-    """A change in process 0, from its caller's call until that returns."""
+    """A change that a caller is waiting for. It exists only in process 0."""
 
     change: Change
-    on_devices: Mapping[str, jax.Array] = field(default_factory=dict)  # those that an `UpdateFromArrays` describes
+    on_devices: Mapping[str, jax.Array] = field(default_factory=dict)  # the JAX arrays of an `UpdateFromArrays`
     aborts: bool = False  # whether it ends all unfinished requests, and so need not wait for them
     has_left: threading.Event | None = field(default_factory=caller_has_left.get)
-    has_turn: threading.Event = field(default_factory=threading.Event)  # set once it must follow no other change
+    has_turn: threading.Event = field(default_factory=threading.Event)  # set once no earlier change holds it up
 
     @property
     def updates_weights(self) -> bool:

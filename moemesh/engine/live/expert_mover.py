@@ -44,6 +44,7 @@ class ExpertMover:
             self._adapter_buffers += [all_buffers[name].a, all_buffers[name].b]
 
     def warm_up(self) -> None:
+        """Compiles the moves."""
         if not self._weights:
             return
         self._expert_program()
@@ -71,6 +72,7 @@ class ExpertMover:
         return StagedMoves(stacks, expert_scratch, adapter_scratch)
 
     def begin(self, staged: StagedMoves) -> None:
+        """Gives the model the staged copies of its experts, and keeps the scratch for the moves."""
         self._set_stacks(staged.stacks)
         self._expert_scratch = staged.expert_scratch
         self._adapter_scratch = staged.adapter_scratch

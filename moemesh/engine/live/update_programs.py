@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from moemesh.convert.matching import Binding
 from moemesh.engine.step.programs import Programs, shardings_of
+from moemesh.kernels.rounding import ceil_div
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import ALL_DEVICES, MESH_AXES, Axis, MeshShape
 from moemesh.sharding.moves import most_rounds, move_experts
@@ -90,8 +91,8 @@ def _matrices_shape(binding: Binding) -> tuple[int, int, int, int]:
     experts = binding.experts if binding.experts and binding.is_fused else 1
     height, *rest = binding.matrix_shape
     row_repeats, column_repeats = binding.weight.origin.repeats
-    rows = -(-height // row_repeats)
-    columns = -(-math.prod(rest) // column_repeats)
+    rows = ceil_div(height, row_repeats)
+    columns = ceil_div(math.prod(rest), column_repeats)
     return experts, binding.source.parts, rows, columns
 
 

@@ -50,7 +50,11 @@ logger = logging.getLogger(__name__)
 
 
 class LiveWeights:
-    """Every process has one. Process 0 calls `stage` and `discard`; the rest is done by orders, in every process."""
+    """One process's weights, placement and adapters.
+
+    Only process 0 calls `stage` and `discard`, which send orders to the followers. `commit` and `move_experts` are
+    called in every process, by `ModelRunner.execute`.
+    """
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class LiveWeights:
         self._compiler = compiler
         self._programs = compiler.programs
         self._mover = ExpertMover(model, bindings, compiler)
-        self._owned_version = -1  # the latest whose experts were copied into memory that the devices own
+        self._owned_version = -1  # the latest version whose experts were copied into the devices' own memory
         self._staged: Commit | None = None
         self._tickets = itertools.count()
         self._follower_thread = ThreadPoolExecutor(1, "moemesh-staging")
@@ -116,6 +120,7 @@ class LiveWeights:
         self._follower_thread.submit(self._stage_and_reply, order)
 
     def commit(self) -> None:
+        """Applies the staged change in this process. No step may be launched meanwhile."""
         assert self._staged is not None
         self._staged()
 
@@ -126,6 +131,7 @@ class LiveWeights:
         self._mover.end()
 
     def discard_as_follower(self) -> None:
+        """Does in this process what `discard` does in process 0."""
         self._mover.end()
         self._follower_thread.submit(self._forget_staged)  # after any staging that is still under way there
 

@@ -86,7 +86,8 @@ class Mailbox:
     def run_messages(self, *, wait: bool) -> bool:
         """Runs the messages that have come, or with `wait` at least one. Returns False once the mailbox is closed.
 
-        Later ones wait for the next turn, or a few busy callers could keep every step from running.
+        Later ones wait for the next turn, or a few busy callers could keep every step from running. No message is
+        kept while it waits, since one may refer to the engine, which could then never be collected.
         """
         count = self._messages.qsize()
         if wait:

@@ -69,8 +69,7 @@ class ModelRunner:
 
         self._blank_extras: dict[int, list[jax.Array]] = {}  # zero biases and masks, for each number of sequences
         self._sampler_input: SamplerInput | None = None  # from the forward pass that awaits its sampler
-        self._state: DeviceState[jax.Array] | None = None
-        self._state = self._current_state()
+        self._state: DeviceState[jax.Array] | None = self._blank_state()  # None after a failure, and once closed
 
     # What process 0 calls
 
@@ -164,9 +163,11 @@ class ModelRunner:
             case RunSampler():
                 return self._run_sampler(order)
             case CopyRequestSlots():
-                self._state = self._copy_program()(self._current_state(), self._put(order.packed_copies))
+                copy = self._copy_program()
+                self._state = copy(self._current_state(), self._put(order.packed_copies))
             case ComputeLogits():
-                return self._head_program()(self.weights.arrays, self._put(order.hidden))
+                head = self._head_program()
+                return head(self.weights.arrays, self._put(order.hidden))
             case WarmUp():
                 self._compile_all()
             case CommitChange():
@@ -211,8 +212,8 @@ class ModelRunner:
         self._sampler_input = output.sampler_input
 
         if order.gathers:
-            gathered = self._gather_program(bucket)(output.activations)
-            return output._replace(activations=gathered)
+            gather = self._gather_program(bucket)
+            return output._replace(activations=gather(output.activations))
         return output
 
     def _run_sampler(self, order: RunSampler) -> SamplerOutput:
@@ -248,13 +249,15 @@ class ModelRunner:
         self.weights.warm_up()
 
     def _current_state(self) -> DeviceState[jax.Array]:
-        """The state that the last program left, or a blank one at the start and after a failure."""
-        if self._state is not None:
-            return self._state
+        """The state that the last program left, or a blank one after a failure."""
+        return self._blank_state() if self._state is None else self._state
+
+    def _blank_state(self) -> DeviceState[jax.Array]:
         make_blank_state = self.compiler.get("the cache", self._programs.lower_blank_state)
         return make_blank_state()
 
     def _put(self, rows: np.ndarray) -> jax.Array:
+        """Sends each data row its part of an array [rows, ...]."""
         return put(rows, self._programs.by_row)
 
     def _forward_program(self, bucket: Bucket) -> Compiled:

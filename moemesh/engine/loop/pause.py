@@ -31,7 +31,7 @@ class Hold:
     is_drained: threading.Event = field(default_factory=threading.Event)
 
     def keeps_waiting(self, request: Request) -> bool:
-        """Whether a waiting request may not start. One that it lets through for lack of patience must finish."""
+        """Whether a waiting request may not start. One that starts because it has waited long joins `must_finish`."""
         if not self.affects(request):
             return False
         if not self.has_patience_limit:

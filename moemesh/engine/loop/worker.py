@@ -143,7 +143,7 @@ class Worker:
             if not self.runner.cluster.is_alone:
                 self.runner.cluster.fail(error)  # which ends every process
                 return
-        self.loop.after_step = lambda: None
+        self.loop.after_step = lambda: None  # the rebalancer's hook refers back to this worker
         self._masks.close()
         self.runner.close()
 

@@ -40,53 +40,56 @@ def update_weights(worker: Worker, source: WeightSource, *, aborts: bool) -> int
 
 
 def load_adapter(worker: Worker, name: str, source: str | os.PathLike[str]) -> None:
-    if not check_text("an adapter's name", name) or not isinstance(source, str | os.PathLike):
+    """Loads an adapter, in place of any that has its name."""
+    check_text("an adapter's name", name)
+    if not name or not isinstance(source, str | os.PathLike):
         raise InputError(f"an adapter needs a name and a folder, hub id or URL; got {brief(name)}, {brief(source)}")
     _apply(worker, PendingChange(LoadAdapter(name, os.fspath(source))))
 
 
 def unload_adapter(worker: Worker, name: str) -> None:
+    """Removes an adapter, or raises if it is not loaded when this change has its turn."""
     _apply(worker, PendingChange(UnloadAdapter(name)))
 
 
-def _apply(worker: Worker, change: PendingChange) -> int:
+def _apply(worker: Worker, pending: PendingChange) -> int:
     """Stages a change in every process, waits for the requests that it affects, and commits it.
 
     Returns the version of the weights after it.
     """
     queue = worker.changes
-    with queue.queued(change), ExitStack() as holds:
-        # The changes ahead of it may be waiting for the very requests that it aborts.
-        if change.aborts and not change.has_turn.is_set():
-            queue.stage(change)
-            queue.check(change)
-            holds.enter_context(worker.holding(change))
+    with queue.queued(pending), ExitStack() as holds:
+        # One that aborts does so before its turn, since the changes ahead may be waiting for those very requests.
+        if pending.aborts and not pending.has_turn.is_set():
+            queue.stage(pending)
+            queue.check(pending)
+            holds.enter_context(worker.holding(pending))
 
-        queue.wait(change, change.has_turn)
-        if isinstance(change.change, UnloadAdapter):
-            _check_is_loaded(worker, change.adapter)
-        queue.stage(change)
-        queue.check(change)
+        queue.wait(pending, pending.has_turn)
+        if isinstance(pending.change, UnloadAdapter):
+            _check_is_loaded(worker, pending.change.name)
+        queue.stage(pending)
+        queue.check(pending)
 
-        is_drained = holds.enter_context(worker.holding(change))
-        queue.wait(change, is_drained)
+        is_drained = holds.enter_context(worker.holding(pending))
+        queue.wait(pending, is_drained)
 
-        with queue.locked(change):
-            queue.stage(change)  # again, if another change has overtaken it
-            return worker.commit(partial(_commit, worker, change))
+        with queue.locked(pending):
+            queue.stage(pending)  # again, if another change has overtaken it
+            return worker.commit(partial(_commit, worker, pending))
 
 
-def _check_is_loaded(worker: Worker, adapter: str | None) -> None:
+def _check_is_loaded(worker: Worker, adapter: str) -> None:
     loaded = list(worker.weights.adapter_pool.adapters)
     if adapter not in loaded:
-        worker.check_running()
+        worker.check_running()  # a closed engine has no adapters, and should say that it is closed
         raise InputError(f"the adapter {brief(adapter)} is not loaded; {brief(loaded)} are")
 
 
-def _commit(worker: Worker, change: PendingChange) -> int:
-    """Runs on the engine's thread, between two steps."""
-    worker.changes.check(change)
-    for name, array in change.on_devices.items():
+def _commit(worker: Worker, pending: PendingChange) -> int:
+    """Applies the staged change in every process. It runs on the engine's thread, between two steps."""
+    worker.changes.check(pending)
+    for name, array in pending.on_devices.items():
         if array.is_deleted():
             raise InputError(f"the array for {name} was deleted while the update waited")
 

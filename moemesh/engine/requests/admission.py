@@ -98,7 +98,8 @@ class Admission:
         """Makes `n` requests for each prompt, which carry `options` but need no room for new tokens."""
         requests = []
         for request in self.pooling_requests(prompts, None, options.adapter):
-            requests += [replace(request, options=options)] * options.n
+            with_options = replace(request, options=options)
+            requests += [with_options] * options.n
         return requests
 
     def _check_options(self, given: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
@@ -123,7 +124,7 @@ class Admission:
     def _generation_requests(
         self, prompts: list[list[int]], options: Options, answer: Answer, tools: Tools | None, is_streamed: bool
     ) -> list[GenerationRequest]:
-        """`tools` is None for a plain continuation, whose text is not parsed for reasoning or calls."""
+        """Makes `n` requests for each prompt. `tools` is None for a plain continuation, whose text is not parsed."""
         if self.refusal:
             raise CheckpointError(self.refusal)
         end_tokens = options.stop_token_ids

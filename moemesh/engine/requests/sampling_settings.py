@@ -45,7 +45,7 @@ class SamplingSettings[Column]:
 
     temperature: Column = word("f", lambda request: request.options.temperature)
     top_k: Column = word("i", lambda request: request.options.top_k, Role.FILTER)
-    tail: Column = word("f", lambda request: 1 - request.options.top_p, Role.FILTER)
+    tail: Column = word("f", lambda request: 1 - request.options.top_p, Role.FILTER)  # the mass that top-p drops
     min_p: Column = word("f", lambda request: request.options.min_p, Role.FILTER)
     presence_penalty: Column = word("f", lambda request: request.options.presence_penalty, Role.PENALTY)
     frequency_penalty: Column = word("f", lambda request: request.options.frequency_penalty, Role.PENALTY)

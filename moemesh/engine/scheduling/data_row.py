@@ -1,6 +1,6 @@
 """One data row of the mesh: the sequences that run in it, with their pages and request slots.
 
-The scheduler decides who runs. A row keeps the books of that decision.
+The scheduler decides who runs. A row gives those sequences their pages and request slots, and takes them back.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class DataRow[S: Sequence]:
         self.pages = PagePool(pages, page_size, range(request_slots, request_slots + saved_states))
         self.free_request_slots = list(reversed(range(request_slots)))
         self.running: dict[S, Allocation] = {}  # oldest first
-        self.decode_batch = DecodeBatch[S](request_slots, page_size)  # some of the running
+        self.decode_batch = DecodeBatch[S](request_slots, page_size)  # those of `running` that only decode
         self.copies: list[RequestSlotCopy] = []  # to be made before the step that was scheduled last
         self._saves: list[RequestSlotCopy] = []  # to be made after it
         self._page_size = page_size
@@ -46,12 +46,15 @@ class DataRow[S: Sequence]:
         self._is_recurrent = saved_states > 0
 
     def begin_step(self) -> None:
-        """Starts the scheduling of a step: the states that the last one reached are saved before it runs."""
+        """Starts scheduling a step. Its first copies save the recurrent states that the step before it reached."""
         self.copies = self._saves
         self._saves = []
 
     def extend_decodes(self) -> None:
-        """Gives a new page to each member of the decode batch that has filled its last. If it cannot, that leaves."""
+        """Gives a new page to each member of the decode batch that has filled its last one.
+
+        A member leaves the batch instead if it has reached its `max_length`, or if no page is available.
+        """
         for sequence, position in self.decode_batch.at_limit():
             if position + 1 < sequence.max_length and self.pages.available:
                 self.pages.extend(self.running[sequence], 1)
@@ -61,7 +64,8 @@ class DataRow[S: Sequence]:
 
     def pages_lacking(self, sequence: S) -> int:
         """How many more pages a sequence needs for all its present tokens."""
-        return -(-sequence.length // self._page_size) - len(sequence.pages)
+        pages_needed = -(-sequence.length // self._page_size)  # rounded up
+        return pages_needed - len(sequence.pages)
 
     def match(self, sequence: S) -> PrefixMatch | None:
         """Looks a waiting sequence up in the prefix cache. Returns None if the row has too few pages for the rest."""
@@ -164,7 +168,11 @@ class DataRow[S: Sequence]:
         return len(usable) * self._page_size
 
     def _save_points(self, sequence: S, match: PrefixMatch) -> list[int]:
-        """A state is worth saving where a prompt parts from an earlier one, and where its next turn will."""
+        """The lengths at which a sequence's recurrent state is worth saving.
+
+        One is where its prompt parts from an earlier one. The other is its last full page, where the next turn of
+        its conversation will.
+        """
         full_pages = (sequence.length - 1) // self._page_size
         matched_pages = min(len(match.path), full_pages)
         points = {matched_pages * self._page_size, full_pages * self._page_size}
@@ -184,6 +192,6 @@ class DataRow[S: Sequence]:
         count = min(room, reachable_length - start, sequence.max_length - start - 1)
         drafts = sequence.drafts[:count]
 
-        pages_needed = -(-(start + len(drafts)) // self._page_size)
+        pages_needed = -(-(start + len(drafts)) // self._page_size)  # rounded up
         self.pages.extend(self.running[sequence], pages_needed - len(sequence.pages))
         return [Chunk(sequence, at, at + 1, samples=True, draft=draft) for at, draft in enumerate(drafts, start)]

@@ -103,7 +103,7 @@ class Scheduler[S: Sequence]:
         assert not any(sequence.pages or sequence.computed_tokens for sequence in self.waiting)
 
     def _schedule_running(self, row: DataRow[S]) -> _RowPlan[S]:
-        """Goes from the oldest to the newest. Prefills are the newest, so decodes come before them."""
+        """Schedules a row's running sequences, oldest first. Prefills are the newest, so decodes come before them."""
         row.begin_step()
         row.extend_decodes()
         batched = row.decode_batch.members

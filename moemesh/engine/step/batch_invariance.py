@@ -1,7 +1,8 @@
 """What makes a CPU round a token's sums alike in every batch, for the models that need it.
 
-An indexer keeps a pool or drops it, so two scores that differ in their last bit can move logits by tenths. Rounding
-the scores would only move that edge. Instead, nothing that leads to them may depend on the size of the step.
+In sparse attention, an indexer scores pools of tokens, and a query sees only the best. So two scores that differ in
+their last bit can move logits by tenths, and rounding the scores would only move that edge. Instead, nothing that
+leads to them may depend on the size of the step.
 """
 
 from moemesh.model.decoder import Decoder

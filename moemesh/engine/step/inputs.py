@@ -36,7 +36,7 @@ class RowInput[A](NamedTuple):
     token_count: A  # []
     token_ids: A  # [tokens]
     positions: A  # [tokens]
-    places: A  # [tokens]
+    places: A  # [tokens]: where each goes in the cache, which is vLLM's slot mapping
     settings: A  # [sequences, SETTINGS_WORDS]: for the sampler
     rank_ranges: A  # [sequences]: each one's part of the adapter pool
 

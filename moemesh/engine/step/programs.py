@@ -24,6 +24,7 @@ from moemesh.engine.step.forward import Activations, ForwardOutput, add_row_axis
 from moemesh.engine.step.gpu_options import gpu_options
 from moemesh.engine.step.inputs import Bucket
 from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, sample
+from moemesh.kernels.rounding import ceil_div, round_up
 from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Factors
@@ -44,7 +45,7 @@ class Programs:
 
     def __init__(self, model: Decoder, mesh: Mesh, capacity: Capacity, sampled_vocab: int, lora_rank: int = 0) -> None:
         self.mesh = mesh
-        self.shape = model.target.mesh
+        self.shape = model.target.mesh  # of the mesh: its rows, tp and devices
         self.kernels = model.target.kernels
         self.lora_rank = lora_rank
         self.usage: Usage = {}  # the kernels in the programs lowered so far
@@ -110,7 +111,7 @@ class Programs:
 
     def sampler_extras(self, sequences: int) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
         """The shapes of the sampler's biases and banned tokens."""
-        mask_words = -(-self._sampled_vocab // 32)
+        mask_words = ceil_div(self._sampled_vocab, 32)
         biases = self._rows_of((sequences, 2, MAX_LOGIT_BIASES))
         banned = self._rows_of((sequences, mask_words), jnp.uint32)
         return biases, banned
@@ -152,7 +153,7 @@ class Programs:
         hidden = self._rows_of((bucket.tokens, self._hidden_size), jnp.float32)
         slots = None
         if self._moe_layers:
-            padded_tokens = bucket.tokens + -bucket.tokens % self.shape.tp
+            padded_tokens = round_up(bucket.tokens, self.shape.tp)
             shape = (self.shape.rows, self._moe_layers, padded_tokens, self._top_k)
             slots = ShapeDtypeStruct(shape, jnp.int32, sharding=self._activation_shardings.slots)
         gather = jax.jit(lambda activations: activations, out_shardings=self.replicated)

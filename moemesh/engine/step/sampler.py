@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from moemesh.engine.requests.options import MAX_LOGPROBS
 from moemesh.engine.requests.sampling_settings import FILTERS, PENALTIES, SETTINGS_DTYPE, SamplingSettings
+from moemesh.kernels.rounding import ceil_div
 from moemesh.kernels.sampling import NO_TOKEN, best_token, skip_unless, top_tokens, widest_gap
 from moemesh.kernels.selection import Kernels, KernelVersion
 
@@ -41,7 +42,7 @@ class SamplerInput(NamedTuple):
 
     logits: Array  # float32 [sequences, vocab]
     settings: Array  # int32 [sequences, SETTINGS_WORDS]
-    length: Array  # int32 [sequences]
+    seq_lens: Array  # int32 [sequences]
     request_slots: Array  # int32 [sequences]
 
 
@@ -102,7 +103,7 @@ def sample(
             gaps = jnp.abs(largest[:, None] - adjusted) / jnp.maximum(settings.temperature, GREEDY_BELOW)[:, None]
             filtered = _filter(gaps, settings, kernels.sampler) if stages >= Stages.FILTERS else -gaps
             takes_best = is_greedy | (best == NO_TOKEN)
-            return jnp.where(takes_best, best, _draw(filtered, keys, inputs.length))
+            return jnp.where(takes_best, best, _draw(filtered, keys, inputs.seq_lens))
 
         return when(~is_greedy.all(), draw, lambda: best)
 
@@ -110,9 +111,9 @@ def sample(
         biased = _add_biases(logits, rows, biases)
 
         def penalize() -> Array:
-            lengths = jnp.where(has_penalty, inputs.length, 0)  # so that no other sequence's history is read
+            seq_lens = jnp.where(has_penalty, inputs.seq_lens, 0)  # so that no other sequence's history is read
             pages = _HISTORY_PAGES_ON_GPU if kernels.static_loops else _HISTORY_PAGES
-            return _penalize(biased, settings, inputs._replace(length=lengths), page_table, history, pages)
+            return _penalize(biased, settings, inputs._replace(seq_lens=seq_lens), page_table, history, pages)
 
         penalized = when(has_penalty.any(), penalize, lambda: biased)
         return draw_from(_ban(penalized, banned))
@@ -181,14 +182,14 @@ def _count_tokens(inputs: SamplerInput, prompt_length: Array, page_table: Array,
         page_ids = page_table.at[inputs.request_slots[:, None], columns].get(mode="clip")  # [sequences, pages]
         tokens = history[page_ids].reshape(sequences, block_size)
         positions = index * block_size + jnp.arange(block_size)
-        tokens = jnp.where(positions < inputs.length[:, None], tokens, vocab_size)  # dropped, past a sequence's end
+        tokens = jnp.where(positions < inputs.seq_lens[:, None], tokens, vocab_size)  # dropped, past a sequence's end
         is_generated = (positions >= prompt_length[:, None]).astype(jnp.int32)
         return counts.at[is_generated, rows, tokens].add(1, mode="drop")
 
     counts = jnp.zeros((2, sequences, vocab_size), jnp.int32)
     if pages == page_table.shape[1]:
         return count_block(0, counts)
-    blocks = -(-inputs.length.max() // block_size)  # rounded up
+    blocks = ceil_div(inputs.seq_lens.max(), block_size)
     return lax.fori_loop(0, blocks, count_block, counts)
 
 

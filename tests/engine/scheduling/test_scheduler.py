@@ -8,7 +8,7 @@ from moemesh.engine.scheduling.sequences import Chunk, Sequence
 
 PAGE_SIZE = 4
 PAGES = 6
-# The step at which it arrives, its prompt, its new tokens, the step at which it is cancelled, and its cache space.
+# The step at which it arrives, its prompt, its new tokens, the step at which it is cancelled, and its namespace.
 prompt = st.builds(
     lambda same, own: [0] * same + own, st.integers(0, 10), st.lists(st.integers(0, 1), min_size=1, max_size=2)
 )
@@ -32,8 +32,8 @@ def as_chunks(batch):
     return chunks + batch.chunks
 
 
-def next_token(space, context):
-    return hash((space, *context)) % 1000
+def next_token(namespace, context):
+    return hash((namespace, *context)) % 1000
 
 
 def guesses(sequence):
@@ -73,10 +73,10 @@ class FakeDevice:
             sequence = chunk.sequence
             stop = chunk.stop
             table = self.page_tables[sequence.request_slot]
-            spaces, context = zip(
+            namespaces, context = zip(
                 *(self.places[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(stop)), strict=True
             )
-            assert set(spaces) == {sequence.cache_namespace}
+            assert set(namespaces) == {sequence.cache_namespace}
             assert not self.is_recurrent or self.states[sequence.request_slot] == list(context)
             self.last_tokens[sequence.request_slot] = next_token(sequence.cache_namespace, context)
             results.append((chunk, self.last_tokens[sequence.request_slot]))
@@ -97,9 +97,9 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
         kind(list(prompt), len(prompt) + new) for kind, (_, prompt, new, _, _) in zip(kinds, requests, strict=True)
     ]
     for clock in range(500):
-        for sequence, (arrival, _, new, cancel, space) in zip(sequences, requests, strict=True):
+        for sequence, (arrival, _, new, cancel, namespace) in zip(sequences, requests, strict=True):
             if clock == arrival:
-                sequence.cache_namespace = space
+                sequence.cache_namespace = namespace
                 sequence.runs_ahead = new != 5
                 scheduler.add(sequence)
             if clock == cancel:
@@ -126,10 +126,10 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(
         in_flight = launched
 
     assert not scheduler.sequences and all(row.pages.available == PAGES for row in scheduler.rows)
-    for sequence, (_, prompt, new, cancel, space) in zip(sequences, requests, strict=True):
+    for sequence, (_, prompt, new, cancel, namespace) in zip(sequences, requests, strict=True):
         tokens = sequence.tokens
         assert cancel is not None or len(tokens) == len(prompt) + new
-        assert all(tokens[i] == next_token(space, tokens[:i]) for i in range(len(prompt), len(tokens)))
+        assert all(tokens[i] == next_token(namespace, tokens[:i]) for i in range(len(prompt), len(tokens)))
 
 
 def test_a_request_goes_to_the_row_that_holds_its_prefix_unless_that_is_crowded():

@@ -1,4 +1,4 @@
-"""What the steps of published shapes may cost, compiled for GPUs. Kimi-K3's targets are in `test_forecast.py`."""
+"""What the steps of published shapes may cost, compiled for GPUs. Kimi-K3's targets are in `test_plan.py`."""
 
 import json
 
