@@ -3,17 +3,15 @@
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
-from moemesh.convert.manifest import Manifest, is_converted
-from moemesh.convert.model_files import CONFIG_FILE, INDEX_FILE, ModelFiles
-from moemesh.convert.safetensors import Tensor, read_header
-from moemesh.errors import CheckpointError, brief
-from moemesh.files import check_inside
+from moemesh.convert.listing import SINGLE_FILE, Listing
+from moemesh.convert.manifest import is_converted
+from moemesh.convert.model_files import INDEX_FILE, ModelFiles
+from moemesh.convert.safetensors import Tensor
+from moemesh.errors import CheckpointError
 
-SINGLE_FILE = "model.safetensors"
 SAMPLE_BYTES = 4096
 
 
@@ -24,14 +22,16 @@ class Checkpoint:
 
     Args:
         only_file: the one safetensors file to read, as for an adapter. By default the model's files are looked for.
+        listing: one of the same files that is in use already, so that its lists are not read again.
     """
 
-    def __init__(self, files: ModelFiles, only_file: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, only_file: str | None = None, listing: Listing | None = None) -> None:
         self.files = files
         self.concurrency = files.concurrency
         self.tensors: dict[str, Tensor | None] = {}  # None until its file is open
         self.headers: dict[str, bytes] = {}  # of the safetensors files
         self.samples: dict[str, int] = {}  # a checksum of each tensor's start, by which hosts compare their copies
+        self._listing = Listing(files) if listing is None else listing
         self._weight_map: dict[str, str] = {}  # each tensor's file; empty for a checkpoint of a single file
         self._open_files: set[str] = set()
 
@@ -39,7 +39,7 @@ class Checkpoint:
         if self._is_converted:
             self._read_manifest()
         elif only_file is None:
-            self._find_safetensors(_weights_named_in_config(files))
+            self._find_safetensors(self._listing.file_named_in_config)
         else:
             self._find_safetensors(only_file)
         files.watch(sorted(set(self._weight_map.values())))
@@ -92,7 +92,7 @@ class Checkpoint:
             self.files.drop_from_page_cache(file)
 
     def _read_manifest(self) -> None:
-        manifest = Manifest.read(self.files)
+        manifest = self._listing.manifest
         self.headers = manifest.headers
         for name, tensor in manifest.stored_tensors():
             self.tensors[name] = tensor
@@ -109,7 +109,7 @@ class Checkpoint:
         elif named_file is None and _has_single_file(files):  # transformers too prefers it to an index
             self._open_safetensors([SINGLE_FILE])
         elif named_file == INDEX_FILE or files.exists(INDEX_FILE):
-            self._weight_map = _read_weight_map(files)
+            self._weight_map = dict(self._listing.weight_map)  # a copy, since `alias` adds to it
             self.tensors = dict.fromkeys(self._weight_map)
         else:
             raise CheckpointError(
@@ -119,7 +119,7 @@ class Checkpoint:
 
     def _open_safetensors(self, file_names: list[str]) -> None:
         with ThreadPoolExecutor(self.concurrency) as pool:
-            headers = list(pool.map(partial(read_header, self.files), file_names))
+            headers = list(pool.map(self._listing.header, file_names))
         self._open_files.update(file_names)
 
         for file, header in zip(file_names, headers, strict=True):
@@ -138,25 +138,6 @@ class Checkpoint:
         }
 
 
-def list_tensors(files: ModelFiles) -> Mapping[str, Tensor | None] | None:
-    """Lists a checkpoint's tensors without downloading any weights. An index gives only their names.
-
-    Returns None if there is no such list, as for a single file that is still on the hub.
-    """
-    if is_converted(files):
-        return Manifest.read(files).published_tensors
-
-    file = _weights_named_in_config(files)
-    if file is None:
-        file = SINGLE_FILE
-    files.watch([file])
-    if file != INDEX_FILE and files.exists(file):
-        return read_header(files, file).tensors
-    if file in (SINGLE_FILE, INDEX_FILE) and files.exists(INDEX_FILE):
-        return dict.fromkeys(_read_weight_map(files))
-    return None
-
-
 def check_same_copies(samples: Sequence[Mapping[str, int]]) -> None:
     """Compares the processes' `Checkpoint.samples`, since hosts with disks of their own may have different files."""
     first_reader: dict[str, int] = {}  # the first process that has each sample
@@ -167,31 +148,7 @@ def check_same_copies(samples: Sequence[Mapping[str, int]]) -> None:
                 raise CheckpointError(f"processes {other} and {process} have different files: {part} differ")
 
 
-def _weights_named_in_config(files: ModelFiles) -> str | None:
-    """A config can name the file that transformers reads, whatever others lie beside it."""
-    name = files.read_json(CONFIG_FILE, optional=True).get("transformers_weights")
-    if name is None:
-        return None
-
-    label = files.label(CONFIG_FILE)
-    is_safetensors = isinstance(name, str) and name.endswith(".safetensors")
-    if name != INDEX_FILE and not is_safetensors:
-        raise CheckpointError(f"{label}: transformers_weights must be {INDEX_FILE} or safetensors, not {brief(name)}")
-    check_inside([name], label)
-    return name
-
-
 def _has_single_file(files: ModelFiles) -> bool:
     files.fetch([SINGLE_FILE, INDEX_FILE])  # the hub's client warns if it finds none of the names
     files.watch([SINGLE_FILE])
     return files.exists(SINGLE_FILE)
-
-
-def _read_weight_map(files: ModelFiles) -> dict[str, str]:
-    """Reads from the index which file holds each tensor."""
-    weight_map = files.read_json(INDEX_FILE).get("weight_map")
-    label = files.label(INDEX_FILE)
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise CheckpointError(f"{label} needs a weight_map from tensor names to file names")
-    check_inside(set(weight_map.values()), label)
-    return weight_map

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.matching import bind_weights, check_tensors, is_quantized_as_stored
-from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.safetensors import Tensor
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.loading.layout import Devices
@@ -19,7 +18,7 @@ from moemesh.kernels.selection import select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
-from moemesh.model.quantization import check_quantization_files
+from moemesh.model.quantization import Quantization, check_quantization_files
 from moemesh.model.weights import Target
 from moemesh.sharding.placement import Placement
 from moemesh.type_aliases import JsonObject
@@ -58,7 +57,17 @@ def make_blueprint(
         exchange=args.exchange,
         quantize=args.quantize,
     )
-    return Blueprint(source.config, target, source.listed_tensors)
+    tensors = None if args.random_weights else _known_tensors_if_quantized(source)
+    return Blueprint(source.config, target, tensors)
+
+
+def _known_tensors_if_quantized(source: ModelSource) -> Mapping[str, Tensor | None] | None:
+    try:
+        if Quantization.read(source.config) is None:
+            return None
+        return source.listing.known_tensors()
+    except CheckpointError:  # building the model reports a bad config, and opening the checkpoint a bad list
+        return None
 
 
 def check_model(decoder: Decoder, source: ModelSource, args: EngineArgs) -> None:
@@ -67,7 +76,7 @@ def check_model(decoder: Decoder, source: ModelSource, args: EngineArgs) -> None
         check_quantization_files(source.files.folder, source.files.label)
     except CheckpointError:
         # A quantiser's file may be left beside weights that were merged or converted, so the tensors decide.
-        if args.random_weights or _has_other_tensors(source.files, decoder):
+        if args.random_weights or _has_other_tensors(source, decoder):
             raise
 
     _warn_of_windows(source.config, decoder.max_context)
@@ -75,12 +84,13 @@ def check_model(decoder: Decoder, source: ModelSource, args: EngineArgs) -> None
         raise InputError(NO_SPECULATION)
 
 
-def _has_other_tensors(files: ModelFiles, decoder: Decoder) -> bool:
+def _has_other_tensors(source: ModelSource, decoder: Decoder) -> bool:
     """Whether the checkpoint's tensors are not those that the model expects."""
     try:
-        tensors = Checkpoint(files).tensors
-        if is_quantized_as_stored(decoder, tensors):  # if not, the model is corrected later, and checked then
-            check_tensors(bind_weights(decoder, tensors), tensors, decoder.skipped)
+        tensors = Checkpoint(source.files, listing=source.listing).tensors
+        if not is_quantized_as_stored(decoder, tensors):  # then judge by the model that loading would correct it to
+            decoder = build_model(source.config, decoder.target, tensors)
+        check_tensors(bind_weights(decoder, tensors), tensors, decoder.skipped)
     except CheckpointError:
         return True
     return False

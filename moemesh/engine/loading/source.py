@@ -1,21 +1,17 @@
 """The stages that find a model's files and read the small ones. None of them downloads any weights."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moemesh.convert.access import Access
-from moemesh.convert.checkpoint import list_tensors
 from moemesh.convert.config_file import read_config
+from moemesh.convert.listing import Listing
 from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, ModelFiles
-from moemesh.convert.safetensors import Tensor
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.requests.generation_config import GenerationConfig
-from moemesh.errors import CheckpointError
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
-from moemesh.model.quantization import Quantization
 from moemesh.text.loading import load_processor
 from moemesh.text.processor import TextProcessor
 
@@ -29,20 +25,14 @@ class ModelSource:
     access: Access  # for later updates and adapters
     files: ModelFiles
     config: Config
-    # A quantised checkpoint's tensors, if it can list them before its weights are downloaded.
-    listed_tensors: Mapping[str, Tensor | None] | None
+    listing: Listing  # of the checkpoint's tensors
 
 
 def find_model(args: EngineArgs, cluster: Cluster) -> ModelSource:
     """Finds the model's files, and reads its config. Every process gets the same commit of a hub id."""
     access = Access(args.model, args.revision, args.storage_options, args.progress)
     files = _find_files(access, cluster)
-    config = read_config(files)
-
-    listed_tensors = None
-    if not args.random_weights and _is_quantized(config):
-        listed_tensors = list_tensors(files)
-    return ModelSource(access, files, config, listed_tensors)
+    return ModelSource(access, files, read_config(files), Listing(files))
 
 
 def _find_files(access: Access, cluster: Cluster) -> ModelFiles:
@@ -56,13 +46,6 @@ def _find_files(access: Access, cluster: Cluster) -> ModelFiles:
     if files.exists(ADAPTER_CONFIG_FILE):  # transformers would apply it
         logger.warning("%s also holds an adapter, which is not applied; load it with load_adapter", files.name)
     return files
-
-
-def _is_quantized(config: Config) -> bool:
-    try:
-        return Quantization.read(config) is not None
-    except CheckpointError:  # building the model reports it, unless the family is unknown too
-        return False
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class LoadedWeights:
 
 def open_checkpoint(source: ModelSource, decoder: Decoder, devices: Devices, placement: Placement) -> Checkpoint:
     """Fetches only the files that this process needs, and reads their headers."""
-    checkpoint = Checkpoint(source.files)
+    checkpoint = Checkpoint(source.files, listing=source.listing)
     pair = tied_pair(decoder, checkpoint.tensors)
     if pair is not None:  # a stored head is compared with the embedding that it is tied to
         checkpoint.open(pair)

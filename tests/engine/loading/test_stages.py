@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter
+from unittest.mock import patch
 
 import huggingface_hub
 import pytest
 from safetensors import safe_open
 
 import moemesh
-from moemesh import CapacityError
+from moemesh import CapacityError, CheckpointError
+from moemesh.convert.model_files import ModelFiles
 from moemesh.engine.loading import blueprint, layout, verification, weights
 from moemesh.kernels.selection import MOSAIC, XLA, Kernels
 from moemesh.model.weights import weight_buffers
@@ -56,10 +58,10 @@ def hub(tmp_path, monkeypatch):
     return published
 
 
-def add_an_index(folder):
+def add_an_index(folder, without=()):
     shard = (folder / "model.safetensors").rename(folder / "shard.safetensors")
     with safe_open(shard, "numpy") as file:
-        weight_map = dict.fromkeys(file.keys(), shard.name)
+        weight_map = dict.fromkeys(set(file.keys()) - set(without), shard.name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
@@ -112,6 +114,31 @@ def test_a_quantisers_file_beside_a_model_that_is_built_again_is_passed_over(hub
         assert engine.model.mixers[0].q_proj.scales is not None
 
 
+def test_a_quantisers_file_is_blamed_for_tensors_that_fit_neither_config(hub):
+    copy_fp8_model(hub, has_index=False, exempt=["self_attn"], num_hidden_layers=1)
+    (hub / "quantize_config.json").write_text('{"bits": 4}')
+    with pytest.raises(CheckpointError, match=r"quantize_config\.json: weights quantised with bits=4"):
+        load_from_hub()
+
+
+def test_a_damaged_index_does_not_matter_beside_a_single_file_that_is_still_on_the_hub(hub):
+    copy_fp8_model(hub, has_index=False)
+    (hub / "model.safetensors.index.json").write_text("{}")
+    load_from_hub().close()
+
+
+@pytest.mark.parametrize(
+    ("listed_in", "method"),
+    [("model.safetensors.index.json", "read_json"), ("model.safetensors", "size")],  # only a header needs the size
+)
+def test_the_list_of_a_quantised_models_tensors_is_read_once(tmp_path, listed_in, method):
+    copy_fp8_model(tmp_path, has_index=listed_in.endswith(".json"))
+    with patch.object(ModelFiles, method, autospec=True, side_effect=getattr(ModelFiles, method)) as spy:
+        load_tiny(tmp_path).close()
+    names = [call.args[1] for call in spy.call_args_list]
+    assert names.count(listed_in) == 1
+
+
 def test_scales_that_bfloat16_would_round_are_kept_though_an_index_hides_their_type(tmp_path, calls):
     tensors = read_tensors(MODELS / "kimi_k25_int4")
     scales = {name: tensor.astype("float32") for name, tensor in tensors.items() if name.endswith("weight_scale")}
@@ -128,6 +155,25 @@ def test_a_failed_kernel_and_an_untied_head_are_corrected_together(tmp_path, mon
     with load_tiny(copy_model(tmp_path, "llama", tie_word_embeddings=True)) as engine:
         assert engine.model.lm_head is not None
         assert engine.model.target.kernels.residual == XLA
+    assert calls == BUILT_AGAIN
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_a_failed_kernel_changes_nothing_else_in_a_quantised_model(tmp_path, monkeypatch, calls, random_weights):
+    copy_fp8_model(tmp_path, has_index=True, exempt=["self_attn"])
+    monkeypatch.setattr(blueprint, "select_kernels", lambda *_: Kernels(quantized_matmul=MOSAIC))
+    monkeypatch.setattr(verification, "failing_kernels", lambda versions, device: list(versions))
+    with load_tiny(tmp_path, random_weights=random_weights) as engine:
+        assert engine.model.moe.experts.up_proj.version == XLA
+        follows_the_config = engine.model.mixers[0].q_proj.scales is None
+        assert follows_the_config == random_weights
+    assert calls == BUILT_AGAIN
+
+
+def test_a_head_that_only_the_index_omits_is_compared_with_its_tied_embedding(tmp_path, calls):
+    add_an_index(copy_model(tmp_path, "llama", tie_word_embeddings=True), without=["lm_head.weight"])
+    with load_tiny(tmp_path) as engine:
+        assert engine.model.lm_head is not None
     assert calls == BUILT_AGAIN
 
 
