@@ -58,7 +58,9 @@ class EngineArgs:
     """What the caller asked of `load`. `from_keywords` makes one from unchecked values."""
 
     # The model and the mesh
-    model: str | os.PathLike[str] = declare(DEFAULT_MODEL, "a [hub id, folder or URL](checkpoints.md)", flag=Flag())
+    model: str | os.PathLike[str] = declare(
+        DEFAULT_MODEL, "a [hub id, folder or URL](checkpoints.md)", flag=Flag(), is_secret=True
+    )
     revision: str | None = declare(
         None, "a branch, tag or commit of a hub id", default_help="`main`", flag=Flag("NAME")
     )
@@ -172,7 +174,7 @@ class EngineArgs:
     random_weights: bool = declare(False, "build from `config.json` alone", check=checks.flag, flag=Flag())
     drop_page_cache: bool = declare(False, "drop the files from the page cache after loading", flag=Flag())
     storage_options: Mapping[str, object] | None = declare(
-        None, "passed to fsspec, for a URL, and for [later reads](checkpoints.md)"
+        None, "passed to fsspec, for a URL, and for [later reads](checkpoints.md)", is_secret=True
     )
 
     # The compiled step
