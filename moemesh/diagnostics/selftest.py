@@ -8,9 +8,11 @@ from typing import Self
 import jax
 
 from moemesh import checks
+from moemesh.declarations import check_keywords
 from moemesh.defaults import EXCHANGES, PADDED
 from moemesh.diagnostics.ceilings import Ceilings
 from moemesh.diagnostics.exchange_trial import try_exchange
+from moemesh.engine.arguments import LOAD_KEYWORDS
 from moemesh.engine.runtime.child_process import ONLY_THE_MEMORY_IN_USE
 from moemesh.engine.runtime.devices import find_devices
 from moemesh.engine.trials.pool import TrialPool, TrialResult, spare_children
@@ -33,6 +35,7 @@ class SelfTest:
     @classmethod
     def on_these_devices(cls, devices: int | None, kernels: str, scale: int | None) -> Self:
         """Starts JAX on so many devices, and chooses their kernels. None stands for the default."""
+        check_keywords("argument", {"devices": devices}, LOAD_KEYWORDS)
         os.environ.update(ONLY_THE_MEMORY_IN_USE)  # the trials run in child processes, on the same GPU
         found = find_devices(devices)
         if scale is None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from moemesh import checks
 from moemesh.convert.config_file import read_config
 from moemesh.convert.finding import find_files
-from moemesh.defaults import DTYPES, EXCHANGES, MAX_DEVICES, MAX_SLOTS, PADDED
+from moemesh.defaults import MAX_DEVICES
+from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.planning.compiled_steps import Phase, StepFigures, compile_steps
 from moemesh.engine.planning.fit import Plan
 from moemesh.engine.planning.mesh_search import MeshSearch
@@ -31,19 +32,33 @@ def plan(
     gpu: str = "h100",
     devices: int | None = None,
     tp: int | None = None,
-    dtype: str = "bfloat16",
-    quantize: str | None = None,
-    redundant_experts: int = 0,
-    exchange: str = PADDED,
+    dtype: str = EngineArgs.dtype,
+    quantize: str | None = EngineArgs.quantize,
+    redundant_experts: int = EngineArgs.redundant_experts,
+    exchange: str = EngineArgs.exchange,
     sequences: int = Traffic.sequences,
     context: int | None = None,
     compile: bool = False,
 ) -> JsonObject:
-    """Returns what `moemesh plan --json` prints. `model` may also be the path of a config file."""
+    """Returns what `moemesh plan --json` prints. `model` may also be the path of a config file.
+
+    The arguments that `load` has too mean what they do there, except that an unset `devices` or `tp` is searched for.
+    """
     checks.choice("gpu", gpu, GPUS)
     checks.integer("sequences", sequences, 1, 2**16)
-    target = _checked_target(dtype, quantize, redundant_experts, exchange)
+    load_keywords = {
+        "devices": devices,
+        "dtype": dtype,
+        "quantize": quantize,
+        "redundant_experts": redundant_experts,
+        "exchange": exchange,
+    }
+    args = EngineArgs.from_keywords(model, load_keywords)
+
     config = _find_config(model, revision)
+    target = Target(  # on one device, until a mesh is chosen
+        jnp.dtype(args.dtype), redundant_experts=args.redundant_experts, exchange=args.exchange, quantize=args.quantize
+    )
     unsharded = build_model(config, target)
 
     notes = []
@@ -51,11 +66,11 @@ def plan(
         context = min(Traffic.context, unsharded.max_context)
         if context < Traffic.context:
             notes.append(f"The context is the model's longest, {context:,} tokens, not the usual {Traffic.context:,}.")
-    if quantize and not unsharded.moe:
-        notes.append(f"quantize={quantize} changes nothing, because this model has no experts.")
+    if args.quantize and not unsharded.moe:
+        notes.append(f"quantize={args.quantize} changes nothing, because this model has no experts.")
     traffic = Traffic(sequences, checks.integer("context", context, 1))
 
-    chosen = _choose_mesh(config, target, GPUS[gpu], traffic, devices, tp)
+    chosen = _choose_mesh(config, target, GPUS[gpu], traffic, args.devices, tp)
     if chosen.mesh.tp > GPUS_PER_HOST:
         notes.append(f"With tp={chosen.mesh.tp}, every layer's sums cross the network; the limits leave that out.")
 
@@ -66,16 +81,6 @@ def plan(
         for step in compile_steps(chosen, config):
             compiled[step.phase] = StepFigures.of(step, chosen)
     return PlanReport.of(chosen, notes, compiled).as_json()
-
-
-def _checked_target(dtype: str, quantize: str | None, redundant_experts: int, exchange: str) -> Target:
-    """What the model is built for, on one device until a mesh is chosen."""
-    checks.choice("dtype", dtype, DTYPES)
-    checks.integer("redundant_experts", redundant_experts, 0, MAX_SLOTS // 2)
-    checks.choice("exchange", exchange, EXCHANGES)
-    if quantize is not None:
-        checks.choice("quantize", quantize, ["int8"])
-    return Target(jnp.dtype(dtype), redundant_experts=redundant_experts, exchange=exchange, quantize=quantize)
 
 
 def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
@@ -101,4 +106,4 @@ def _choose_mesh(
     search = MeshSearch(config, target, gpu, traffic, given_tp=tp)
     if devices is None:
         return search.best_on_fewest_devices()
-    return search.best_on(checks.integer("devices", devices, 1, MAX_DEVICES))
+    return search.best_on(devices)

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import jax
 
-from moemesh import checks
-from moemesh.defaults import MAX_DEVICES
 from moemesh.engine.runtime.gpus import GPU_MEMORY_FRACTION
 from moemesh.errors import InputError
 
@@ -62,7 +60,6 @@ def gpu_advice() -> str | None:
 def _devices_per_process(count: int | None, processes: int) -> int | None:
     if count is None:
         return None
-    checks.integer("devices", count, 1, MAX_DEVICES)
     if count % processes:
         raise InputError(f"devices={count} counts those of all {processes} processes, so it must be a multiple of that")
     return count // processes
