@@ -15,7 +15,7 @@ from moemesh.engine.requests.prompts import ManyPrompts, OnePrompt
 from moemesh.engine.results import Completion
 from moemesh.keywords import LoadAndSamplingKeywords, SingleLoadAndSamplingKeywords
 
-type ModelSource = str | os.PathLike[str]
+type ModelName = str | os.PathLike[str]  # a hub id, a folder or a URL
 
 
 class _Kept(NamedTuple):
@@ -29,14 +29,14 @@ _kept: list[_Kept] = []  # at most one
 
 @overload
 def generate(
-    prompts: OnePrompt, model: ModelSource = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
+    prompts: OnePrompt, model: ModelName = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
 ) -> Completion: ...
 @overload
 def generate(
-    prompts: ManyPrompts, model: ModelSource = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
+    prompts: ManyPrompts, model: ModelName = DEFAULT_MODEL, **options: Unpack[SingleLoadAndSamplingKeywords]
 ) -> list[Completion]: ...
 @overload  # with `n`, an array, or a list that mixes text and token ids
-def generate(prompts: Any, model: ModelSource = DEFAULT_MODEL, **options: Unpack[LoadAndSamplingKeywords]) -> Any: ...
+def generate(prompts: Any, model: ModelName = DEFAULT_MODEL, **options: Unpack[LoadAndSamplingKeywords]) -> Any: ...
 @shows_keywords(LOAD_DEFAULTS | UNSET_OPTIONS)
 def generate(prompts: Any, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> object:
     """`load(model).generate(prompts, **options)`. The arguments of `load` can be among the options."""

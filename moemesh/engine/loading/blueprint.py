@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that decides how a model is built."""
+    """The arguments of `build_model`. They are kept together, since a later stage may correct any of them."""
 
     config: Config
     target: Target

@@ -45,7 +45,7 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **arguments: Unpack[Load
         kernels = try_kernels(decoder, devices, cluster)
         checkpoint = None if args.random_weights else open_checkpoint(source, decoder, devices, placement)
 
-        # Seldom, those show that the blueprint was wrong. This is the only place where loading repeats a stage.
+        # Seldom, those show that the blueprint was wrong. Only then does loading repeat a stage.
         corrected = corrected_blueprint(blueprint, decoder, kernels, checkpoint)
         if corrected is not None:
             decoder = corrected.build()

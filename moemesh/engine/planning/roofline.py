@@ -36,7 +36,8 @@ def decode_bytes(model: Decoder, traffic: Traffic, experts_read: float | None = 
     if model.lm_head is not None:  # then only a few rows of the embedding are read
         total -= model.embed_tokens.weight.buffer.shard_bytes(mesh)
 
-    for moe in _moe_modules(model):
+    moe = model.moe
+    if moe is not None:  # the experts that no token chose are not read
         chosen = _experts_chosen(moe, traffic.sequences) if experts_read is None else experts_read
         share_read = chosen / (moe.experts.slots_per_device * mesh.devices)
         expert_bytes = sum(buffer.shard_bytes(mesh) for buffer in weight_buffers(moe.experts))
@@ -54,30 +55,28 @@ def decode_bytes(model: Decoder, traffic: Traffic, experts_read: float | None = 
 def flops_per_token(model: Decoder) -> float:
     """The arithmetic of the layers' matrices alone. Attention over the context and the output head come on top."""
     parameters = _matrix_parameters(model)
-    for moe in _moe_modules(model):
-        further_experts = moe.router.rule.top_k - 1
-        parameters += further_experts * _matrix_parameters(moe.experts)
+    if model.moe is not None:
+        further_experts = model.moe.router.rule.top_k - 1
+        parameters += further_experts * _matrix_parameters(model.moe.experts)
     return 2 * parameters
 
 
 def exchange_bytes_per_token(model: Decoder) -> float:
     """The bytes that a token sends between devices, out and back through all layers, if routing is even."""
+    moe = model.moe
+    if moe is None:
+        return 0.0
+
     target = model.target
     devices = target.mesh.devices
     hosts = target.mesh.hosts
-    total = 0.0
-    for moe in _moe_modules(model):
-        share_sent = 1.0 if target.exchange == PADDED else _chance_of_visiting_a_device(moe, devices)
-        rows_within_hosts = (devices - hosts) * share_sent
-        rows = hosts - 1 + rows_within_hosts  # whole buffers cross the network
-        hidden_bytes = moe.experts.width * jnp.dtype(target.dtype).itemsize
-        row_bytes = 2 * hidden_bytes + CHOICE_BYTES * moe.router.rule.top_k
-        total += len(moe.scope.layers) * rows * row_bytes
-    return total
+    share_sent = 1.0 if target.exchange == PADDED else _chance_of_visiting_a_device(moe, devices)
+    rows_within_hosts = (devices - hosts) * share_sent
+    rows = hosts - 1 + rows_within_hosts  # whole buffers cross the network
 
-
-def _moe_modules(model: Decoder) -> list[SparseMoE]:
-    return [] if model.moe is None else [model.moe]
+    hidden_bytes = moe.experts.width * jnp.dtype(target.dtype).itemsize
+    row_bytes = 2 * hidden_bytes + CHOICE_BYTES * moe.router.rule.top_k
+    return len(moe.scope.layers) * rows * row_bytes
 
 
 def _matrix_parameters(module: nnx.Module) -> int:
