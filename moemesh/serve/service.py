@@ -28,8 +28,8 @@ from moemesh.engine.results import Delta, TokenLogprob
 from moemesh.engine.views import POOLINGS, Output, PoolingOutput
 from moemesh.errors import InputError, LimitError, WeightsChanged, brief
 from moemesh.serve.jobs import Job, Jobs, completions_of
-from moemesh.serve.mailbox import Mailbox
 from moemesh.serve.metrics import Metrics
+from moemesh.serve.output_relay import OutputRelay
 from moemesh.serve.refusals import NotFound, Unavailable
 from moemesh.serve.settings import MAX_SERVED_N, Settings
 from moemesh.serve.threads import Threads
@@ -77,7 +77,7 @@ class Service:
         self.metrics = Metrics(self.core)
         self.jobs = Jobs(settings.max_queue, self.metrics)
         self.threads = Threads(self.core)
-        self._mailbox = Mailbox(self.jobs)
+        self._relay = OutputRelay(self.jobs)
         self._is_draining = False
         self._ignored_fields: set[str] = set()
 
@@ -140,7 +140,7 @@ class Service:
 
     def start[T: Output](self, job: Job[T]) -> None:
         """Hands an admitted job's requests to the engine."""
-        job.submit(partial(self._mailbox.post, job))
+        job.submit(partial(self._relay.post, job))
 
     async def embed(
         self, prompts: Sequence[object], pooling: object, adapter: object = None, request_id: str = ""
