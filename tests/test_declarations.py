@@ -131,7 +131,7 @@ def test_mypy_takes_what_works_and_refuses_mistakes(tmp_path):
     pytest.importorskip("mypy", reason="mypy is not installed")
     program = textwrap.dedent(USER_PROGRAM)
     (tmp_path / "program.py").write_text(program)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "program.py")]
+    command = [sys.executable, "-m", "mypy", str(tmp_path / "program.py")]
     output = subprocess.run(command, cwd=generate_options.ROOT, capture_output=True, text=True).stdout
 
     expected = set()

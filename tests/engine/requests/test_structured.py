@@ -2,6 +2,7 @@ import json
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -172,9 +173,11 @@ def test_bad_forms(engine, options, error, cause):
 @pytest.mark.optimised
 def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path):
     folder = write_tokenizer(k3_oracle.write_checkpoint(tmp_path, num_layers=4, vocab_size=520))
-    with load_tiny(folder, max_batch_tokens=16, max_context=4096, cache_tokens=2**16, one_bucket=True) as engine:
+    limits = {"max_batch_tokens": 32, "max_sequences": 32, "max_context": 4096, "cache_tokens": 2**15}
+    with load_tiny(folder, one_bucket=True, **limits) as engine:
         close = engine.tokenizer.encode("<|close|>", markers=True)[0]
-        for seed in range(40):
+
+        def check(seed):
             schema = bounded_schema(seed)
             effort = "low" if seed % 2 else "none"
             options = {"n": 5, "temperature": 1, "seed": seed, "logit_bias": {close: 5}, "reasoning_effort": effort}
@@ -183,6 +186,10 @@ def test_kimi_k3_follows_schemas_and_makes_forced_calls(tmp_path):
             for reply in engine.chat(MESSAGES, tools=[tool("f", schema)], tool_choice="f", **options):
                 assert (reply.finish_reason, reply.text) == ("tool_calls", "")
                 jsonschema.validate(json.loads(reply.tool_calls[0].arguments), schema)
+            return reply
+
+        with ThreadPoolExecutor(6) as pool:  # so that the steps are full
+            *_, reply = pool.map(check, range(40))
         result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "sunny"}
         assert engine.chat([*MESSAGES, reply.message, result], max_tokens=1).prompt_tokens > 100
 
