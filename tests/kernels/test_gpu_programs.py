@@ -142,7 +142,8 @@ def test_only_hopper_gets_the_kernels(capability, version):
 
 
 @pytest.mark.gpu_compile
-@pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), pytest.param(512, "padded", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "exchange"), [(16, "ragged"), (512, "padded")])
 def test_the_step_compiles_for_eight_h100s(tokens, exchange, spilled_bytes):
     devices = absent_gpus(8)
     shape = MeshShape(8, tp=2)

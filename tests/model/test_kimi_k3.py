@@ -77,6 +77,7 @@ def test_896_experts_on_eight_devices_that_each_read_an_eighth(tmp_path):
         assert engine.stats().expert_bytes_read == [2 * 896 * expert / 8] * 8
 
 
+@pytest.mark.slow
 def test_states_survive_chunking_preemption_and_the_reuse_of_request_slots(k3):
     prompts = random_prompts([1, 40, 16, 5, 33, 2, 17, 3], vocab=512)
     with load_tiny(k3, devices=2, tp=2, cache_tokens=112, max_batch_tokens=16, max_sequences=3) as engine:

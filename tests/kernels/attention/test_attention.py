@@ -63,7 +63,11 @@ def test_natively_a_decode_has_the_very_bits_of_a_prefill(version_and_dtype):
 
 @needs_wgmma_interpreter
 @pytest.mark.parametrize(
-    ("case", "layout"), [("decodes and chunks", EntryLayout(64, 64)), ("one decode", EntryLayout(0, 64))]
+    ("case", "layout"),
+    [
+        pytest.param("decodes and chunks", EntryLayout(64, 64), marks=pytest.mark.slow),
+        ("one decode", EntryLayout(0, 64)),
+    ],
 )
 def test_the_same_on_the_interpreted_gpu(case, layout):
     got, want = attend(MOSAIC_INTERPRETED, "bfloat16", case, layout, 64)
