@@ -11,6 +11,7 @@ from flax import nnx
 from moemesh.convert.safetensors import DTYPES, Tensor
 from moemesh.convert.values import FLOATS
 from moemesh.errors import CheckpointError
+from moemesh.kernels.rounding import ceil_div
 from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import Matrix, first_tensor_names, matrices_of
 from moemesh.model.weights import Source, Weight
@@ -47,7 +48,7 @@ class Binding:
 
         shape = list(self.matrix_shape)
         for axis, repeats in enumerate(self.weight.origin.repeats[: len(shape)]):
-            shape[axis] = -(-shape[axis] // repeats)
+            shape[axis] = ceil_div(shape[axis], repeats)
         shape[0] *= self.source.parts
         if self.experts and self.is_fused:
             shape.insert(0, self.experts)

@@ -11,6 +11,7 @@ import numpy as np
 from moemesh.convert.matching import Binding
 from moemesh.convert.safetensors import Tensor
 from moemesh.convert.values import check_finite
+from moemesh.kernels.rounding import ceil_div
 from moemesh.model.weights import RowFunction
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import EMPTY, Placement
@@ -115,8 +116,8 @@ def _matrix_reads(binding: Binding, name: str, matrix: int, spans: list[range], 
         return
 
     row_repeats, column_repeats = origin.repeats
-    stored_height = -(-height // row_repeats)
-    stored_width = -(-width // column_repeats)
+    stored_height = ceil_div(height, row_repeats)
+    stored_width = ceil_div(width, column_repeats)
     matrices_before = matrix * binding.source.parts + binding.source.part
     start = matrices_before * stored_height * stored_width
     into = into.reshape(len(into), -1)[: len(rows), : len(columns)]  # without the padding

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from moemesh.kernels.residual import Depth, FindDepth, Norm, attend_over_depth
+from moemesh.kernels.rounding import ceil_div
 from moemesh.kernels.selection import KernelVersion
 from moemesh.model.batch import LayerContext
 from moemesh.model.config import Config
@@ -31,7 +32,7 @@ class AttentionResidual(ResidualStream[Entries]):
         self.readers = nnx.List([_DepthAttention(layers, name, config) for name in ("self_attention", "mlp")])
         self.last_reader = _DepthAttention(body, "output_attn", config)
         self.block = config.integer("attn_res_block_size")  # layers in a run
-        runs = -(-len(config.layers) // self.block)
+        runs = ceil_div(len(config.layers), self.block)
         self.entries = 1 + runs
 
     def start(self, embeddings: Array, version: KernelVersion) -> Entries:

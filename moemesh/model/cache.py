@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jax.typing import DTypeLike
 
+from moemesh.kernels.rounding import ceil_div
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
 
@@ -22,7 +23,7 @@ class Capacity:
 
     @property
     def pages_per_sequence(self) -> int:
-        return -(-self.context // self.page_size)
+        return ceil_div(self.context, self.page_size)
 
 
 class CacheKind(enum.Flag):

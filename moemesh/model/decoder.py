@@ -147,6 +147,11 @@ class Decoder(nnx.Module):
         """Whether any layer keeps a state for each sequence, which unlike pages cannot be rewound."""
         return any(CacheKind.STATE in mixer.cache_kind for mixer in self.mixers)
 
+    @property
+    def has_indexer(self) -> bool:
+        """Whether any layer chooses, by scores, which of the earlier tokens a token sees."""
+        return any(mixer.has_indexer for mixer in self.mixers)
+
     def cache_buffers(self, capacity: Capacity) -> Cache:
         """Declares the cache, with a `CacheBuffer` in place of each array."""
         return [mixer.cache_buffers(capacity) for mixer in self.mixers]

@@ -12,7 +12,6 @@ from moemesh.engine.hosts.cluster import Cluster, check_agreement
 from moemesh.engine.loading.blueprint import Blueprint
 from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.layout import Devices
-from moemesh.engine.step.batch_invariance import has_indexer
 from moemesh.engine.trials.startup import failing_kernels, without_kernels
 from moemesh.kernels.selection import MOSAIC, Kernels
 from moemesh.model.decoder import Decoder
@@ -42,7 +41,7 @@ def _can_use(decoder: Decoder, operation: str) -> bool:
         case "delta_rule":
             return decoder.is_recurrent
         case "sparse_attention":
-            return has_indexer(decoder)
+            return decoder.has_indexer
     return True
 
 

@@ -12,15 +12,11 @@ SMALLEST_BUCKET = 16  # XLA multiplies fewer rows with other loops, which add in
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
-def has_indexer(model: Decoder) -> bool:
-    return any(mixer.has_indexer for mixer in model.mixers)
-
-
 def smallest_cpu_bucket(model: Decoder) -> int:
     """The fewest tokens to which a step of this model is padded on a CPU."""
-    return SMALLEST_BUCKET if has_indexer(model) else 1
+    return SMALLEST_BUCKET if model.has_indexer else 1
 
 
 def cpu_options(model: Decoder) -> dict[str, str]:
     """What XLA is told when it compiles this model for a CPU."""
-    return CPU_OPTIONS if has_indexer(model) else {}
+    return CPU_OPTIONS if model.has_indexer else {}
