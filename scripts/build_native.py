@@ -16,6 +16,8 @@ LIBRARY = "moemesh/kernels/native/libmoemesh_cpu.so"
 COMMON_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
 # Only these files may use the wider instructions: the rest must run on any x86-64.
 INSTRUCTION_FLAGS = {
+    "attention_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
+    "attention_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
     "attention_pairs.cc": ["-mavx2", "-mfma"],
     "convolution_avx2.cc": ["-mavx2", "-mfma"],
     "delta_rule_avx2.cc": ["-mavx2", "-mfma"],

@@ -31,6 +31,7 @@ class Target:
     exchange: str = PADDED
     quantization: Quantization | None = None  # of the checkpoint; `build_model` reads it from the config
     quantize: str | None = None  # the format that experts are given as they are loaded
+    cache_dtype: str = "auto"  # of attention's entries: the model's type, or "fp8"
 
     def slots(self, experts: int) -> int:
         """How many slots a layer with this many experts has, on all the devices together."""

@@ -1,5 +1,4 @@
 // AVX2 has no bfloat16 arithmetic: weights are widened to float32 as they are loaded.
-#include "attention_tiles.h"
 #include "matmul_tiles.h"
 #include "packed_rows.h"
 
@@ -13,7 +12,6 @@ struct Avx2 {
   using Sum = __m256;
   static constexpr int kStep = 8;
   static constexpr int kMaxRows = 3;  // 12 sums, 3 inputs and 1 weight fill the 16 registers
-  static constexpr int kAttentionVectors = 2;
 
   static Operand LoadInput(const Input* x) { return _mm256_loadu_ps(x); }
   static Operand LoadWeights(const uint16_t* w) {
@@ -95,6 +93,5 @@ struct Avx2Decoder {
 }  // namespace
 
 const Multiplier kAvx2Multiplier{Multiply<Avx2>, Multiply<Avx2Int8>, Decode<Avx2Decoder>, Avx2::kMaxRows};
-void AttendAvx2(const QueryTile& tile, float* scratch) { Attend<Avx2>(tile, scratch); }
 
 }  // namespace moemesh

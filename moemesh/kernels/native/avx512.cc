@@ -1,5 +1,4 @@
 // AVX-512 BF16 multiplies 32 pairs of bfloat16 into 16 float32 sums in one instruction.
-#include "attention_tiles.h"
 #include "matmul_tiles.h"
 #include "packed_rows.h"
 
@@ -13,7 +12,6 @@ struct Avx512 {
   using Sum = __m512;
   static constexpr int kStep = 32;
   static constexpr int kMaxRows = 6;  // 24 sums, 6 inputs and 1 weight, of 32 registers
-  static constexpr int kAttentionVectors = 4;
 
   static Operand LoadInput(const Input* x) { return _mm512_loadu_si512(x); }
   static Operand LoadWeights(const uint16_t* w) { return _mm512_loadu_si512(w); }
@@ -73,6 +71,5 @@ struct Avx512Decoder {
 }  // namespace
 
 const Multiplier kAvx512Multiplier{Multiply<Avx512>, Multiply<Avx512Int8>, Decode<Avx512Decoder>, Avx512::kMaxRows};
-void AttendAvx512(const QueryTile& tile, float* scratch) { Attend<Avx512>(tile, scratch); }
 
 }  // namespace moemesh
