@@ -18,7 +18,7 @@ DIFFERENTIABLE: Final = "differentiable"  # XLA, for a batch of one whole sequen
 MOSAIC: Final = "mosaic_gpu"
 MOSAIC_INTERPRETED: Final = "mosaic_gpu_interpreted"  # the GPU kernel, simulated on CPU with race detection
 MOSAIC_VERSIONS: Final = (MOSAIC, MOSAIC_INTERPRETED)
-CHOICES = ("auto", XLA, MOSAIC_INTERPRETED, *native.INPUT_TYPES)  # for the `kernels` argument of `load`
+CHOICES = ("auto", XLA, MOSAIC_INTERPRETED, *native.VERSIONS)  # for the `kernels` argument of `load`
 
 
 @dataclass(frozen=True)

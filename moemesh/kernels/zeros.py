@@ -11,7 +11,7 @@ from moemesh.kernels.selection import KernelVersion
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, version: KernelVersion) -> Array:
     """The native version writes almost nothing, so a large array takes neither time nor memory until it is used."""
-    if version in native.INPUT_TYPES:
+    if version in native.VERSIONS:
         allocate = jax.ffi.ffi_call(native.ZEROS, jax.ShapeDtypeStruct(shape, dtype))
         return allocate()
     return jnp.zeros(shape, dtype)

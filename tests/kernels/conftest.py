@@ -2,7 +2,7 @@ import pytest
 
 from moemesh.kernels import native
 
-VERSIONS = [("xla", "float32"), ("xla", "bfloat16"), *((name, "bfloat16") for name in native.INPUT_TYPES)]
+VERSIONS = [("xla", "float32"), ("xla", "bfloat16"), *((name, "bfloat16") for name in native.VERSIONS)]
 
 
 @pytest.fixture(params=VERSIONS, ids="-".join)

@@ -36,7 +36,7 @@ def convolve(
         if gpu.supports(histories, parts):
             usage.record("delta_rule", version)
             return gpu.convolve(x, filters, histories, layer, sequences, parts, version)
-    elif version in native.INPUT_TYPES and x86.supports(histories, parts):
+    elif version in native.VERSIONS and x86.supports(histories, parts):
         usage.record("delta_rule", version)
         return x86.convolve(x, filters, histories, layer, sequences, parts)
 

@@ -70,7 +70,7 @@ def delta_rule(
         if gpu.supports(states):
             usage.record("delta_rule", version)
             return gpu.delta_rule(inputs, states, layer, sequences, corrects, version)
-    elif version in native.INPUT_TYPES and x86.supports(states):
+    elif version in native.VERSIONS and x86.supports(states):
         usage.record("delta_rule", version)
         return x86.delta_rule(inputs, states, layer, sequences, corrects)
 

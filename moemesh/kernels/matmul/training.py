@@ -21,7 +21,7 @@ def sum_of_products(
     for_x86 = []
     parts = []
     for term in terms:
-        if version in native.INPUT_TYPES and training_x86.supports(term):
+        if version in native.VERSIONS and training_x86.supports(term):
             for_x86.append(term)
             continue
         rounded = _in_type(term, dtype, len(sizes))
@@ -33,7 +33,7 @@ def sum_of_products(
 
 def outer_products(left: Array, right: Array, sizes: Array, dtype: DTypeLike, version: KernelVersion) -> Array:
     """See `batched.outer_products`."""
-    if version in native.INPUT_TYPES:
+    if version in native.VERSIONS:
         return training_x86.outer_products(left, right, sizes, dtype)
     return batched.outer_products(left, right, sizes, dtype)
 

@@ -32,7 +32,7 @@ def grouped_matmul(
 ) -> list[Array]:
     """See `api.grouped_matmul`. The library tells the instruction set from the type of x."""
     rows, depth = x.shape
-    x = x.astype(jnp.bfloat16).astype(native.INPUT_TYPES[version])
+    x = x.astype(jnp.bfloat16).astype(jnp.bfloat16 if version == native.AVX512_BF16 else jnp.float32)
     x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     formats = np.array([_format_of(stack) for stack in stacks], np.int64).ravel()
 

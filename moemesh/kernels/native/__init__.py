@@ -8,7 +8,7 @@ from typing import Final, Literal
 
 import jax
 
-type InstructionSet = Literal["native_avx512_bf16", "native_avx2"]
+type InstructionSet = Literal["native_avx512_bf16", "native_avx512", "native_avx2"]
 
 LIBRARY = Path(__file__).with_name("libmoemesh_cpu.so")
 GROUPED_MATMUL = "moemesh_grouped_matmul"
@@ -18,12 +18,12 @@ PAGED_ATTENTION = "moemesh_paged_attention"
 CONVOLUTION = "moemesh_convolution"
 DELTA_RULE = "moemesh_delta_rule"
 ZEROS = "moemesh_zeros"
-AVX512: Final = "native_avx512_bf16"
+AVX512_BF16: Final = "native_avx512_bf16"
+AVX512: Final = "native_avx512"  # F, BW, DQ and VL
 AVX2: Final = "native_avx2"
+VERSIONS: tuple[InstructionSet, ...] = (AVX512_BF16, AVX512, AVX2)  # best first: InstructionSet in processor.h
 INPUT_ALIGNMENT = 32  # kInputAlignment in matmul.h
 CODES = ("bfloat16", "fp8", "mxfp4", "nvfp4", "int4", "int8")  # Code in matmul.h
-# Each instruction set, best first, with the type in which its matmul takes activations.
-INPUT_TYPES: dict[str, str] = {AVX512: "bfloat16", AVX2: "float32"}
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def instruction_sets() -> tuple[InstructionSet, ...]:
         for name in (GROUPED_MATMUL, SUM_OF_PRODUCTS, OUTER_PRODUCTS, PAGED_ATTENTION, CONVOLUTION, DELTA_RULE, ZEROS):
             handler = jax.ffi.pycapsule(getattr(library, name))
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        best = library.moemesh_best_instruction_set()
     except (OSError, AttributeError, RuntimeError) as error:
         logger.warning(
             "The native CPU kernels are unavailable, so everything runs on XLA, more slowly. On x86-64, "
@@ -45,16 +46,9 @@ def instruction_sets() -> tuple[InstructionSet, ...]:
             error,
         )
         return ()
-
-    usable: list[InstructionSet] = []
-    if library.moemesh_has_avx512_bf16():
-        usable.append(AVX512)
-    if library.moemesh_has_avx2():
-        usable.append(AVX2)
-    return tuple(usable)
+    return VERSIONS[best:]
 
 
-@functools.cache
 def float_lanes() -> int:
     """The floats in this processor's widest vector, if there are `instruction_sets`. Training's matmuls use those."""
-    return 16 if ctypes.CDLL(str(LIBRARY)).moemesh_has_avx512() else 8
+    return 16 if AVX512 in instruction_sets() else 8

@@ -95,7 +95,7 @@ def attend_to_chosen(
         version = XLA
 
     usage.record("sparse_attention", version)
-    if version in native.INPUT_TYPES:
+    if version in native.VERSIONS:
         return x86.attend_to_chosen(queries, sources, value_width, sinks, version)
     is_differentiable = version == DIFFERENTIABLE
     return _for_platform(partial(xla.attend_to_chosen, queries, sources, value_width, sinks, is_differentiable))

@@ -25,7 +25,7 @@ CASES = {  # tokens, sequences with padding, and (queries, length) for each sequ
 }
 BATCHES = CASES | {"whole": (PAGES_EACH * PAGE_SIZE, 1, [(PAGES_EACH * PAGE_SIZE,) * 2])}  # its pages are in order
 natively = pytest.mark.parametrize(
-    "version_and_dtype", [(name, "bfloat16") for name in native.INPUT_TYPES], ids="-".join, indirect=True
+    "version_and_dtype", [(name, "bfloat16") for name in native.VERSIONS], ids="-".join, indirect=True
 )
 
 

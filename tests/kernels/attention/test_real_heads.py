@@ -34,7 +34,7 @@ def make_trial(case, context=300):
     return attention_trial(case, lengths, kv_heads, heads, key_width, layout, window, has_sinks)
 
 
-@pytest.mark.parametrize("version_and_dtype", [(name, "bfloat16") for name in native.INPUT_TYPES], indirect=True)
+@pytest.mark.parametrize("version_and_dtype", [(name, "bfloat16") for name in native.VERSIONS], indirect=True)
 @pytest.mark.matrix("kernels")
 @pytest.mark.parametrize("case", HEADS)
 def test_natively_as_xla_computes(case, version_and_dtype):
