@@ -44,8 +44,17 @@ class LoadKeywords(TypedDict, total=False):
     bfloat16)"""
     quantize: str | None
     """int8 quantises the experts as they load"""
-    speculate: bool | Int | None
-    """tokens to guess at once from earlier text, for requests that do not say. True is 15 (default: off)"""
+    cache_dtype: str
+    """fp8 keeps keys and values in 8 bits, so twice as many tokens fit (default: dtype)"""
+    speculate: bool | Int | str | None
+    """how to guess tokens ahead: ngram from earlier text, mtp with the model's draft head, or draft with draft_model.
+    True is ngram, and so is a number, which stands for draft_tokens (default: off)"""
+    draft_model: str | os.PathLike[str] | None
+    """a hub id, folder or URL: a small model of the same vocabulary for draft, or for mtp a head that is stored apart
+    from its model"""
+    draft_tokens: Int | None
+    """most tokens to guess at once. The engine guesses fewer where that is faster (default: 15 for ngram, 3 for mtp, 5
+    for draft)"""
     redundant_experts: Int
     """spare slots in each layer, for replicas (default: 0)"""
     placement: Placement | JsonObject | str | os.PathLike[str] | None
@@ -55,6 +64,8 @@ class LoadKeywords(TypedDict, total=False):
     cache_tokens: Int | None
     """size of the paged KV cache, over all data rows. With the native CPU kernels on Linux, it takes memory only as it
     fills (default: free GPU memory; 16,384 on CPU)"""
+    host_cache_tokens: Int
+    """tokens of evicted prefixes to keep in host memory, over all data rows (default: off)"""
     memory_fraction: Float | None
     """the share of each device's memory that the weights and the cache may take (default: about 0.85 of a GPU)"""
     max_batch_tokens: Int | None
@@ -71,6 +82,8 @@ class LoadKeywords(TypedDict, total=False):
     """steps between rebalances (default: 1000)"""
     eplb_rebalance_layers_per_chunk: Int
     """layers that move between two steps (default: 1)"""
+    eplb_rebalance_bytes_per_step: Int | None
+    """most bytes of experts that move between two steps (default: automatic)"""
     eplb_min_rebalancing_utilization_threshold: Float
     """an automatic rebalance is skipped above this utilisation (default: 1.0)"""
     prefix_cache: bool
@@ -140,7 +153,7 @@ class ServerKeywords(TypedDict, total=False):
     """how long requests may go on after SIGTERM or close (default: 30)"""
 
 
-class SingleKeywords(TypedDict, total=False):
+class _RequestKeywords(TypedDict, total=False):
     max_tokens: Int | None
     """most new tokens (default: the checkpoint's, or else 256 for a plain prompt; until the context is full for a
     chat)"""
@@ -217,6 +230,9 @@ class SingleKeywords(TypedDict, total=False):
     """report each token's experts (default: False)"""
     cache_salt: str | None
     """only requests that have the same salt share cached prefixes"""
+
+
+class SingleKeywords(_RequestKeywords, total=False):
     speculate: bool | Int | None
     """guess up to this many tokens at once from earlier text: 63 at most, and True stands for 15. It speeds up copying
     and editing, and changes no output. Not for recurrent layers; idle under a grammar (default: as given to load)"""
@@ -250,9 +266,12 @@ class ChatKeywords(SingleChatKeywords, SamplingKeywords):
     """What `chat` and `stream` take."""
 
 
-class SingleLoadAndSamplingKeywords(LoadKeywords, SingleKeywords):
+class SingleLoadAndSamplingKeywords(LoadKeywords, _RequestKeywords):
     """What `moemesh.generate` takes, without `n`."""
 
 
-class LoadAndSamplingKeywords(LoadKeywords, SamplingKeywords):
+class LoadAndSamplingKeywords(SingleLoadAndSamplingKeywords, total=False):
     """What `moemesh.generate` takes."""
+
+    n: Int | None
+    """completions of each prompt, up to 4,096 (default: 1)"""

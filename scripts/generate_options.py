@@ -73,8 +73,12 @@ class ServerKeywords(TypedDict, total=False):
 {settings}
 
 
-class SingleKeywords(TypedDict, total=False):
+class _RequestKeywords(TypedDict, total=False):
 {options}
+
+
+class SingleKeywords(_RequestKeywords, total=False):
+{shared_options}
 
 
 class SamplingKeywords(SingleKeywords, total=False):
@@ -89,12 +93,14 @@ class ChatKeywords(SingleChatKeywords, SamplingKeywords):
     """What `chat` and `stream` take."""
 
 
-class SingleLoadAndSamplingKeywords(LoadKeywords, SingleKeywords):
+class SingleLoadAndSamplingKeywords(LoadKeywords, _RequestKeywords):
     """What `moemesh.generate` takes, without `n`."""
 
 
-class LoadAndSamplingKeywords(LoadKeywords, SamplingKeywords):
+class LoadAndSamplingKeywords(SingleLoadAndSamplingKeywords, total=False):
     """What `moemesh.generate` takes."""
+
+{n}
 '''
 
 
@@ -128,11 +134,13 @@ def replace_part(text: str, name: str, part: str) -> str:
 
 
 def keywords_module() -> str:
-    options_but_n = [declaration for declaration in OPTIONS.values() if declaration.name != "n"]
+    shared = [option for name, option in OPTIONS.items() if name in LOAD_KEYWORDS]  # `load` takes more values of these
+    others = [option for name, option in OPTIONS.items() if name not in LOAD_KEYWORDS and name != "n"]
     return KEYWORDS_TEMPLATE.format(
         arguments=typed_keys(LOAD_KEYWORDS.values(), none_is_unset=False),
         settings=typed_keys(SETTINGS.values(), none_is_unset=False),
-        options=typed_keys(options_but_n, none_is_unset=True),
+        options=typed_keys(others, none_is_unset=True),
+        shared_options=typed_keys(shared, none_is_unset=True),
         n=typed_keys([OPTIONS["n"]], none_is_unset=True),
         chat_options=typed_keys(CHAT_OPTIONS.values(), none_is_unset=True),
     )

@@ -14,6 +14,7 @@ import moemesh
 import moemesh.plot
 import moemesh.sharding
 from moemesh import cli
+from moemesh.cli.flags import number_or_name
 from moemesh.cli.parsing.readers import TOOL_PARSERS
 from moemesh.cli.parsing.rows import Refused
 from moemesh.cli.parsing.table import TABLE
@@ -121,10 +122,11 @@ def flag_facts(parser=None):
                     yield f"$ {command.prog} takes the peers' flags"
             yield from peer_flag_facts()
             continue
-        value = "nothing" if action.nargs == 0 else getattr(action.type, "__name__", "str") + (action.nargs or "")
+        types = ("int", "str") if action.type is number_or_name else (getattr(action.type, "__name__", "str"),)
+        values = ["nothing"] if action.nargs == 0 else [name + (action.nargs or "") for name in types]
         repeats = ", repeatedly" if isinstance(action, argparse._AppendAction) else ""
         for flag in action.option_strings or [action.dest.upper()]:
-            yield f"$ {parser.prog} {flag} takes {value}{repeats}"
+            yield from (f"$ {parser.prog} {flag} takes {value}{repeats}" for value in values)
             yield from (f"$ {parser.prog} {flag} {choice}" for choice in action.choices or ())
             if action.nargs == "?" and action.option_strings:
                 yield f"$ {parser.prog} {flag} alone means {action.const!r}"

@@ -48,6 +48,7 @@ USER_PROGRAM = """
         assert_type(engine.chat([messages], template_options={"enable_thinking": False}), list[Completion])
         assert_type(next(engine.stream(messages, n=2, reasoning_effort=None)), Delta)
         assert_type(moemesh.generate("The", tp=2, speculate=3, json_schema={"type": "object"}), Completion)
+        assert_type(moemesh.generate("The", speculate="mtp", draft_tokens=2), Completion)
         assert_type(client.generate(["a"], timeout=1, request_id="mine"), list[Completion])
         assert_type(client.chat(messages, timeout=None, parallel_tool_calls=False), Completion)
         assert_type(next(client.stream("The", timeout=1, top_k=5)), Delta)

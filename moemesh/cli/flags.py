@@ -19,6 +19,13 @@ def flag_name(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
+def number_or_name(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
 def add_flags(
     parser: argparse.ArgumentParser, title: str, declarations: Iterable[Declaration]
 ) -> "argparse._ArgumentGroup":
@@ -38,8 +45,8 @@ def add_flags(
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=help_text)
         elif value_type is bool:
             group.add_argument(*names, action="store_true", help=help_text)
-        elif value_type is int and flag.may_be_bare:
-            group.add_argument(*names, type=int, nargs="?", const=True, metavar="N", help=help_text)
+        elif flag.may_be_bare:
+            group.add_argument(*names, type=number_or_name, nargs="?", const=True, metavar=flag.metavar, help=help_text)
         elif value_type is int:
             group.add_argument(*names, type=int, metavar="N", help=help_text)
         elif value_type is float:

@@ -6,7 +6,7 @@ After a change to a declaration, run `python scripts/generate_options.py`.
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from moemesh import checks
 from moemesh.declarations import (
@@ -32,6 +32,10 @@ MAX_PROCESSES = 4096
 DEFAULT_DRAFT_TOKENS = 15  # for speculate=True
 MAX_DRAFT_TOKENS = 63
 
+type Speculation = Literal["ngram", "mtp", "draft"]
+# The most tokens that each way of guessing drafts at once, without `draft_tokens`.
+USUAL_DRAFT_TOKENS: dict[Speculation, int] = {"ngram": DEFAULT_DRAFT_TOKENS, "mtp": 3, "draft": 5}
+
 _AUTO_DTYPE = "bfloat16"  # whatever the checkpoint holds: the peers too narrow float32 to 16 bits
 _FLOAT16_NAMES = ("float16", "half", "fp16")
 
@@ -43,9 +47,18 @@ def check_speculate(name: str, value: object) -> int:
     return checks.integer(name, value, 0, MAX_DRAFT_TOKENS)
 
 
-def _check_default_speculate(name: str, value: object) -> int:
+def _check_way_to_speculate(name: str, value: object) -> int | Speculation:
     """To `load`, None and any other false value mean off."""
-    return check_speculate(name, value) if value else 0
+    if not value:
+        return 0
+    if not isinstance(value, str):
+        return check_speculate(name, value)
+    for way in USUAL_DRAFT_TOKENS:
+        if value == way:
+            return way
+    raise InputError(
+        f"{name} must be one of {', '.join(USUAL_DRAFT_TOKENS)}, or a number of tokens, not {brief(value)}"
+    )
 
 
 class _OneOfDtypes(OneOf):
@@ -151,13 +164,36 @@ class EngineArgs:
         check=OneOf(("int8",)),
         flag=Flag(),
     )
-    speculate: int = declare(
+    cache_dtype: str = declare(
+        "auto",
+        '`"fp8"` keeps keys and values in 8 bits, so twice as many tokens fit',
+        default_help="`dtype`",
+        check=OneOf(("auto", "fp8")),
+        flag=Flag(),
+    )
+    speculate: int | Speculation = declare(
         False,
-        f"tokens to guess at once from earlier text, for requests that do not say. `True` is {DEFAULT_DRAFT_TOKENS}",
+        'how to guess tokens ahead: `"ngram"` from earlier text, `"mtp"` with the model\'s draft head, or `"draft"` '
+        'with `draft_model`. `True` is `"ngram"`, and so is a number, which stands for `draft_tokens`',
         default_help="off",
-        check=_check_default_speculate,
-        accepts="bool | int | None",
-        flag=Flag(may_be_bare=True),
+        check=_check_way_to_speculate,
+        accepts="bool | int | str | None",
+        flag=Flag("ngram|mtp|draft|N", may_be_bare=True),
+    )
+    draft_model: str | os.PathLike[str] | None = declare(
+        None,
+        'a hub id, folder or URL: a small model of the same vocabulary for `"draft"`, or for `"mtp"` a head that is '
+        "stored apart from its model",
+        check=_check_text_or_path,
+        flag=Flag(),
+        is_secret=True,
+    )
+    draft_tokens: int | None = declare(
+        None,
+        "most tokens to guess at once. The engine guesses fewer where that is faster",
+        default_help=", ".join(f'{count} for `"{way}"`' for way, count in USUAL_DRAFT_TOKENS.items()),
+        check=Integer(1, MAX_DRAFT_TOKENS),
+        flag=Flag(),
     )
     redundant_experts: int = declare(
         0,
@@ -186,6 +222,13 @@ class EngineArgs:
         "With the native CPU kernels on Linux, it takes memory only as it fills",
         default_help="free GPU memory; 16,384 on CPU",
         check=Integer(1),
+        flag=Flag(),
+    )
+    host_cache_tokens: int = declare(
+        0,
+        "tokens of evicted prefixes to keep in host memory, over all data rows",
+        default_help="off",
+        check=Integer(0),
         flag=Flag(),
     )
     memory_fraction: float | None = declare(
@@ -231,6 +274,13 @@ class EngineArgs:
     eplb_rebalance_num_iterations: int = declare(1000, "steps between rebalances", check=Integer(1), flag=Flag())
     eplb_rebalance_layers_per_chunk: int = declare(
         1, "layers that move between two steps", check=Integer(1), flag=Flag()
+    )
+    eplb_rebalance_bytes_per_step: int | None = declare(
+        None,
+        "most bytes of experts that move between two steps",
+        default_help="automatic",
+        check=Integer(1, 2**62),
+        flag=Flag(),
     )
     eplb_min_rebalancing_utilization_threshold: float = declare(
         1.0, "an automatic rebalance is skipped above this utilisation", check=Number(0, 1), flag=Flag()
@@ -282,7 +332,7 @@ class EngineArgs:
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], given: Mapping[str, object]) -> Self:
-        """Checks the keyword arguments of `load`. `dtype` becomes a name, and `speculate` a number of tokens."""
+        """Checks the keyword arguments of `load`. `dtype` becomes a name."""
         return cls(model=model, **check_keywords("argument", given, LOAD_KEYWORDS))
 
     def __post_init__(self) -> None:
@@ -294,6 +344,30 @@ class EngineArgs:
         if self.process_id is not None:
             processes = MAX_PROCESSES if self.num_processes is None else self.num_processes
             checks.integer("process_id", self.process_id, 0, processes - 1)
+
+        if self.host_cache_tokens and not self.prefix_cache:
+            raise InputError("host_cache_tokens keeps what the prefix cache evicts, so it needs prefix_cache")
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        if self.speculation == "draft" and self.draft_model is None:
+            raise InputError('speculate="draft" needs draft_model, a small model with the same vocabulary')
+        if self.speculation == "ngram" and self.draft_model is not None:
+            raise InputError('draft_model needs speculate="draft" if it is a small model, or "mtp" if it is a head')
+        if self.draft_tokens is not None and not isinstance(self.speculate, str):
+            raise InputError('draft_tokens needs the way to guess by name: speculate="ngram", "mtp" or "draft"')
+
+    @property
+    def speculation(self) -> Speculation:
+        """Where guesses come from. Without `speculate`, a request may still ask for n-grams."""
+        return self.speculate if isinstance(self.speculate, str) else "ngram"
+
+    @property
+    def most_draft_tokens(self) -> int:
+        """The most tokens to guess at once, for requests that do not say. It is 0 without `speculate`."""
+        if isinstance(self.speculate, str):
+            return self.draft_tokens or USUAL_DRAFT_TOKENS[self.speculate]
+        return int(self.speculate)
 
 
 ENGINE_ARGS = declarations_of(EngineArgs)

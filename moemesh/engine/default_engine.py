@@ -55,7 +55,9 @@ def generate(
 
     # A name that both take goes to the request, so that a new value for it loads nothing.
     shared = {name: value for name, value in keywords.items() if name in OPTIONS}
-    arguments = {name: value for name, value in keywords.items() if name not in OPTIONS}
+    if isinstance(shared.get("speculate"), str):  # the way to guess is the engine's
+        del shared["speculate"]
+    arguments = {name: value for name, value in keywords.items() if name not in shared}
     given = as_list(prompts)
     merge_options(shared, options, len(given) if is_batch(given) else 1)  # refuses a bad list before the model loads
 

@@ -153,7 +153,7 @@ def _set_adapter_pool(choices: Choices) -> None:
 
 def _set_speculation(choices: Choices) -> None:
     algorithm = choices.take("guesses_ngrams")
-    tokens = choices.take("draft_tokens")
+    tokens = choices.take("guess_count")
     if algorithm:
         count = min(tokens.value, MAX_DRAFT_TOKENS) if tokens else DEFAULT_DRAFT_TOKENS
         choices.derive("speculate", count, algorithm)

@@ -215,7 +215,7 @@ def speculative_config(flag: str, text: str) -> Many:
     method = fields.get("method") or fields.get("model") or "without a method"
     chosen = Many(guesses_ngrams=speculative_algorithm(flag, str(method)))
     if "num_speculative_tokens" in fields:
-        chosen["draft_tokens"] = checks.integer(f"{flag}.num_speculative_tokens", fields["num_speculative_tokens"], 1)
+        chosen["guess_count"] = checks.integer(f"{flag}.num_speculative_tokens", fields["num_speculative_tokens"], 1)
     chosen.idle_fields = [field for field in fields if field not in ("method", "model", "num_speculative_tokens")]
     return chosen
 

@@ -46,7 +46,7 @@ TABLE: tuple[Row, ...] = (
     Renamed("--speculative-algorithm= --speculative-algo= --spec-method=", "`ngram` is `--speculate`. Draft models, "
             "EAGLE and MTP are refused", "guesses_ngrams", read.speculative_algorithm),
     Renamed("--speculative-num-draft-tokens= --num-speculative-tokens= --spec-tokens=", "the value of `--speculate`",
-            "draft_tokens", read.count),
+            "guess_count", read.count),
     Renamed("--speculative-config={} -sc={}", "those two, from `method` and `num_speculative_tokens`", "guesses_ngrams",
             read.speculative_config),
 
