@@ -12,7 +12,10 @@ from moemesh.type_aliases import JsonObject
 
 _OWN_KEYWORDS = ("gpu", "devices", "tp", "sequences", "context", "compile")
 # These mean what they do to `load`.
-_LOAD_KEYWORDS = ("revision", "hf_overrides", "dtype", "quantize", "redundant_experts", "exchange", "memory_fraction")
+_LOAD_KEYWORDS = (
+    *("revision", "hf_overrides", "dtype", "quantize", "cache_dtype"),
+    *("redundant_experts", "exchange", "memory_fraction"),
+)
 
 _VERDICT = "{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens"
 _MEMORY = """\

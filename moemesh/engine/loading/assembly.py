@@ -75,7 +75,7 @@ def _make_admission(config: EngineConfig, weights: LiveWeights) -> Admission:
     generation = config.text.generation
     return Admission(
         prompts=PromptEncoder(config.text.processor, decoder.vocab_size, config.sizes.capacity.context),
-        default_options=generation.options | {"speculate": config.args.speculate},
+        default_options=generation.options | {"speculate": config.args.most_draft_tokens},
         eos_token_ids=generation.eos_token_ids,
         refusal=generation.refusal,
         sampled_vocab_size=config.text.sampled_vocab,

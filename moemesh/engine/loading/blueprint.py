@@ -56,6 +56,7 @@ def make_blueprint(
         placed_slots=placed_slots,
         exchange=args.exchange,
         quantize=args.quantize,
+        cache_dtype=args.cache_dtype,
     )
     tensors = None if args.random_weights else _known_tensors_if_quantized(source)
     return Blueprint(source.config, target, tensors)

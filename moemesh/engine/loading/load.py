@@ -29,6 +29,7 @@ from moemesh.type_aliases import JsonObject
 _ONLY_FOR_SERVING = (
     *("max_context", "cache_tokens", "max_batch_tokens", "max_sequences", "prefix_cache"),
     *("speculate", "lora_rank", "enable_eplb", "tool_format", "chat_template", "memory_fraction", "adapters"),
+    *("draft_model", "draft_tokens", "cache_dtype", "host_cache_tokens"),
 )
 
 

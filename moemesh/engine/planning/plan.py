@@ -38,6 +38,7 @@ def plan(
     tp: int | None = None,
     dtype: str = EngineArgs.dtype,
     quantize: str | None = EngineArgs.quantize,
+    cache_dtype: str = EngineArgs.cache_dtype,
     redundant_experts: int = EngineArgs.redundant_experts,
     exchange: str = EngineArgs.exchange,
     memory_fraction: float | None = None,
@@ -55,6 +56,7 @@ def plan(
         "devices": devices,
         "dtype": dtype,
         "quantize": quantize,
+        "cache_dtype": cache_dtype,
         "redundant_experts": redundant_experts,
         "exchange": exchange,
         "hf_overrides": hf_overrides,
@@ -65,7 +67,11 @@ def plan(
     published = _find_config(model, revision)
     config = with_overrides(published, args.hf_overrides)
     target = Target(  # on one device, until a mesh is chosen
-        jnp.dtype(args.dtype), redundant_experts=args.redundant_experts, exchange=args.exchange, quantize=args.quantize
+        jnp.dtype(args.dtype),
+        redundant_experts=args.redundant_experts,
+        exchange=args.exchange,
+        quantize=args.quantize,
+        cache_dtype=args.cache_dtype,
     )
     unsharded = build_model(config, target)
 
