@@ -17,7 +17,7 @@ from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.streams.residual import Residual, ResidualStream
 from moemesh.model.sublayers import Sublayer
 from moemesh.model.trace import Trace
-from moemesh.model.weights import Scope
+from moemesh.model.weights import Scope, Target
 from moemesh.type_aliases import PyTree
 
 type Name = str | tuple[str, ...]  # one spelling, or several
@@ -40,66 +40,13 @@ class DecoderOutput(NamedTuple):
     slots: Array | None  # int32 [moe_layers, this device's share of the tokens, top_k]; None without experts
 
 
-class Decoder(nnx.Module):
-    """An embedding, layers that each run `sublayers`, a final norm and an output head.
+class LayeredModel(nnx.Module):
+    """What a decoder and a draft head have in common, which is all that loading and sizing need to know."""
 
-    Args:
-        body: the scope of the embedding, the layers and the final norm.
-        residual: how the blocks' outputs are joined; by default they are added up.
-        embedding, final_norm: their names in `body`.
-        head: its name, which is outside `body`.
-        zero_centered: whether the gains of the sublayers' norms and of the final one are 1 + their weights.
-        logit_cap: logits are bent by a tanh, so that they stay below this.
-        skipped: patterns of further tensors that the text model does not need, such as those of a draft head.
-    """
-
-    def __init__(
-        self,
-        body: Scope,
-        config: Config,
-        sublayers: Sequence[Sublayer],
-        *,
-        residual: ResidualStream[PyTree] | None = None,
-        embedding: Name = "embed_tokens",
-        final_norm: Name = "norm",
-        head: Name = "lm_head",
-        zero_centered: bool = False,
-        embedding_scale: float = 1.0,
-        logit_scale: float = 1.0,
-        logit_cap: float | None = None,
-        skipped: Sequence[str] = (),
-    ) -> None:
-        hidden = config.integer("hidden_size")
-        vocab = config.integer("vocab_size")
-        epsilon = config.positive("rms_norm_eps")
-        is_tied = config.flag("tie_word_embeddings", default=False)
-        layers = body.in_layers(config.layers)
-
-        embedding_sources = (body / embedding).sources("weight")
-        head_sources = (Scope(body.target) / head).sources("weight")
-        tied_sources = head_sources if is_tied else []  # of two tied tensors, a checkpoint may keep either or both
-        self.embed_tokens = Vocabulary(body, embedding_sources + tied_sources, vocab, hidden)
-        residual = Residual() if residual is None else residual
-        self.layers = LayerStack(layers, config, sublayers, residual, zero_centered=zero_centered)
-        self.norm = RMSNorm(body / final_norm, hidden, epsilon, zero_centered=zero_centered)
-        self.lm_head = nnx.data(None if is_tied else Vocabulary(body, head_sources, vocab, hidden, is_only_head=True))
-
-        self.embedding_names = tuple(source.name for source in embedding_sources)
-        self.head_names = tuple(source.name for source in head_sources)
-        tied_names = self.head_names if is_tied else ()
-        unneeded = _unneeded_tensors(layers, config)
-        self.skipped = (*unneeded, *skipped, *tied_names)  # patterns that loading may pass over
-
-        self.embedding_scale = embedding_scale
-        self.logit_scale = logit_scale
-        self.logit_cap = logit_cap
-        self.target = body.target
-        self.depth = len(config.layers)
-        self.vocab_size = vocab
-        self.hidden_size = hidden
-        rope_reaches = [mixer.rope.reach for mixer in self.mixers if mixer.rope is not None]
-        self.max_context = max([config.max_positions, *rope_reaches])
-        config.require(is_causal=True, per_layer_config={})  # transformers heeds these in every family
+    target: Target
+    layers: LayerStack
+    embed_tokens: Vocabulary | None
+    skipped: tuple[str, ...]  # patterns of the tensors that loading may pass over
 
     @property
     def mixers(self) -> Sequence[AnyMixer]:
@@ -144,10 +91,79 @@ class Decoder(nnx.Module):
         """Declares the cache, with a `CacheBuffer` in place of each array."""
         return [mixer.cache_buffers(capacity) for mixer in self.mixers]
 
+
+class Decoder(LayeredModel):
+    """An embedding, layers that each run `sublayers`, a final norm and an output head.
+
+    Args:
+        body: the scope of the embedding, the layers and the final norm.
+        residual: how the blocks' outputs are joined; by default they are added up.
+        embedding, final_norm: their names in `body`.
+        head: its name, which is outside `body`.
+        zero_centered: whether the gains of the sublayers' norms and of the final one are 1 + their weights.
+        logit_cap: logits are bent by a tanh, so that they stay below this.
+        skipped: patterns of further tensors that the text model does not need, such as those of a draft head.
+    """
+
+    embed_tokens: Vocabulary
+
+    def __init__(
+        self,
+        body: Scope,
+        config: Config,
+        sublayers: Sequence[Sublayer],
+        *,
+        residual: ResidualStream[PyTree] | None = None,
+        embedding: Name = "embed_tokens",
+        final_norm: Name = "norm",
+        head: Name = "lm_head",
+        zero_centered: bool = False,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+        skipped: Sequence[str] = (),
+    ) -> None:
+        hidden = config.integer("hidden_size")
+        vocab = config.integer("vocab_size")
+        epsilon = config.positive("rms_norm_eps")
+        is_tied = config.flag("tie_word_embeddings", default=False)
+        layers = body.in_layers(config.layers)
+
+        embedding_sources = (body / embedding).sources("weight")
+        head_sources = (Scope(body.target) / head).sources("weight")
+        tied_sources = head_sources if is_tied else []  # of two tied tensors, a checkpoint may keep either or both
+        self.embed_tokens = Vocabulary(body, embedding_sources + tied_sources, vocab, hidden)
+        residual = Residual() if residual is None else residual
+        self.layers = LayerStack(layers, config, sublayers, residual, zero_centered=zero_centered)
+        self.norm = RMSNorm(body / final_norm, hidden, epsilon, zero_centered=zero_centered)
+        self.lm_head = nnx.data(None if is_tied else Vocabulary(body, head_sources, vocab, hidden, is_only_head=True))
+
+        self.embedding_names = tuple(source.name for source in embedding_sources)
+        self.head_names = tuple(source.name for source in head_sources)
+        tied_names = self.head_names if is_tied else ()
+        unneeded = _unneeded_tensors(layers, config)
+        self.skipped = (*unneeded, *skipped, *tied_names)
+
+        self.embedding_scale = embedding_scale
+        self.logit_scale = logit_scale
+        self.logit_cap = logit_cap
+        self.target = body.target
+        self.depth = len(config.layers)
+        self.vocab_size = vocab
+        self.hidden_size = hidden
+        rope_reaches = [mixer.rope.reach for mixer in self.mixers if mixer.rope is not None]
+        self.max_context = max([config.max_positions, *rope_reaches])
+        config.require(is_causal=True, per_layer_config={})  # transformers heeds these in every family
+
     def forward(self, batch: Batch, cache: Cache) -> DecoderOutput:
         """Runs a step's batch through the embedding, all the layers and the final norm."""
+        output, _ = self.forward_with_stream(batch, cache)
+        return output
+
+    def forward_with_stream(self, batch: Batch, cache: Cache) -> tuple[DecoderOutput, PyTree]:
+        """Also gives the residual stream after the last layer, for `DraftHead.state_of`."""
         carry = self.layers(self._start_stream(batch), batch, cache)
-        return DecoderOutput(self._finish_stream(carry.stream, batch), carry.cache, carry.slots)
+        return DecoderOutput(self._finish_stream(carry.stream, batch), carry.cache, carry.slots), carry.stream
 
     def forward_whole(self, batch: Batch, *, traces: bool) -> tuple[Array, Trace | None]:
         """The same for whole sequences, with gradients and no cache. Gives the final hidden states, and any trace."""

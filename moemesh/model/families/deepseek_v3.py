@@ -11,6 +11,7 @@ from moemesh.model.feed_forwards.experts import STANDARD, ExpertNames
 from moemesh.model.feed_forwards.mlp import MLP
 from moemesh.model.feed_forwards.moe import Bottleneck, SparseMoE
 from moemesh.model.feed_forwards.router import Router
+from moemesh.model.heads.appended import appended_head
 from moemesh.model.mixers.latent_attention import LatentAttention
 from moemesh.model.sublayers import standard_layer
 from moemesh.model.weights import Scope
@@ -115,3 +116,4 @@ def _sparse_layers(config: Config) -> list[int]:
 
 
 MODEL_TYPES = {"deepseek_v3": deepseek_v3, "kimi_k2": deepseek_v3, "kimi_k25": kimi_k25, "glm4_moe_lite": glm4_moe_lite}
+DRAFT_HEADS = {"deepseek_v3": appended_head(deepseek_v3), "glm4_moe_lite": appended_head(glm4_moe_lite)}

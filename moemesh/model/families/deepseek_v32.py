@@ -3,6 +3,7 @@
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import deepseek_v3
+from moemesh.model.heads.appended import appended_head
 from moemesh.model.mixers.indexer import TokenIndexer
 from moemesh.model.mixers.sparse_attention import SparseAttention
 from moemesh.model.sublayers import standard_layer
@@ -36,3 +37,4 @@ def check_sparse_layers(config: Config) -> None:
 
 
 MODEL_TYPES = {"deepseek_v32": deepseek_v32}
+DRAFT_HEADS = {"deepseek_v32": appended_head(deepseek_v32)}

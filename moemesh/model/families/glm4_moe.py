@@ -3,6 +3,7 @@
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.heads.appended import appended_head
 from moemesh.model.mixers.attention import Attention
 from moemesh.model.mixers.qkv import NormedQKV, PlainQKV
 from moemesh.model.sublayers import standard_layer
@@ -32,3 +33,4 @@ def glm4_moe(root: Scope, config: Config) -> Decoder:
 
 
 MODEL_TYPES = {"glm4_moe": glm4_moe}
+DRAFT_HEADS = {"glm4_moe": appended_head(glm4_moe)}

@@ -4,6 +4,7 @@ from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import deepseek_v32
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.heads.appended import appended_head
 from moemesh.model.mixers.indexer import TokenIndexer, with_own_indexer
 from moemesh.model.mixers.sparse_attention import SparseAttention
 from moemesh.model.sublayers import standard_layer
@@ -31,3 +32,4 @@ def glm_moe_dsa(root: Scope, config: Config) -> Decoder:
 
 
 MODEL_TYPES = {"glm_moe_dsa": glm_moe_dsa}
+DRAFT_HEADS = {"glm_moe_dsa": appended_head(glm_moe_dsa)}

@@ -5,6 +5,7 @@ from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
 from moemesh.model.feed_forwards.router import SELECTION_BIAS, Router
+from moemesh.model.heads.appended import appended_head
 from moemesh.model.mixers.attention import Attention
 from moemesh.model.mixers.qkv import NormedQKV
 from moemesh.model.sublayers import standard_layer
@@ -44,3 +45,4 @@ def _router(moe_scope: Scope, config: Config) -> Router:
 
 
 MODEL_TYPES = {"hy_v3": hy_v3}
+DRAFT_HEADS = {"hy_v3": appended_head(hy_v3, final_norm="final_layernorm")}
