@@ -1,0 +1,84 @@
+"""Builds the drafter of a model, for `load` and for `plan`, and refuses one that cannot guess for it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from moemesh.convert.safetensors import Tensor
+from moemesh.errors import CheckpointError, InputError
+from moemesh.model.config import Config
+from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter
+from moemesh.model.families import DRAFT_HEADS, build_head, build_model, model_type_of
+from moemesh.model.heads.head import DraftHead, check_fit
+from moemesh.model.heads.plain import PLAIN_HEAD
+
+LEAST_VOCAB_SHARE = 0.9  # the smaller of two vocabularies beside the larger, if they differ only by their padding
+_OTHER_WAYS = 'give a head as draft_model, or use speculate="ngram", or "draft" with a small model'
+
+
+@dataclass(frozen=True)
+class DrafterBlueprint:
+    """What is known of a drafter apart from its model."""
+
+    config: Config
+    name: str  # of its checkpoint, for messages
+    is_head: bool
+    is_apart: bool  # whether it comes from `draft_model`, and not from the model's own checkpoint
+    tensors: Mapping[str, Tensor | None] | None = None  # of that checkpoint, if they are known
+
+    def build(self, model: Decoder) -> Drafter:
+        """The drafter with abstract weights, for the model's mesh, type and kernels."""
+        with self.naming_errors():
+            return self._build_head(model) if self.is_head else self._build_model(model)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Says that an error is about the argument `draft_model`, if it is."""
+        if self.is_apart:
+            with about_draft_model():
+                yield
+        else:
+            yield
+
+    def _build_head(self, model: Decoder) -> DraftHead:
+        head = build_head(self.config, model.target, self.tensors)
+        if head is not None:
+            check_fit(head, model, self.config)
+            return head
+
+        if self.is_apart:
+            raise CheckpointError(f'{self.name} holds no draft head; for a whole small model, use speculate="draft"')
+        model_type = model_type_of(self.config)
+        if model_type in DRAFT_HEADS:
+            reason = "was saved without its multi-token-prediction layers"
+        else:
+            reason = f"is a {model_type} model, whose checkpoints have none that moemesh reads"
+        raise CheckpointError(f'speculate="mtp" needs a draft head, but {self.name} {reason}; {_OTHER_WAYS}')
+
+    def _build_model(self, model: Decoder) -> Decoder:
+        if self.config.fields.get("model_type") == PLAIN_HEAD:
+            raise CheckpointError(f'{self.name} is a draft head, and not a whole model; use speculate="mtp"')
+        target = replace(model.target, redundant_experts=0, placed_slots=None)  # its experts never move
+        drafter = build_model(self.config, target, self.tensors)
+
+        smaller, larger = sorted((drafter.vocab_size, model.vocab_size))
+        if smaller < LEAST_VOCAB_SHARE * larger:
+            raise CheckpointError(
+                f"{self.name} has another vocabulary than the model: {drafter.vocab_size:,} tokens, and not "
+                f"{model.vocab_size:,}"
+            )
+        if drafter.is_recurrent:
+            raise CheckpointError(
+                f"{self.name} has recurrent layers, which a draft model may not have, though the model itself may"
+            )
+        return drafter
+
+
+@contextmanager
+def about_draft_model() -> Iterator[None]:
+    """Starts the message of an error with the argument's name."""
+    try:
+        yield
+    except (CheckpointError, InputError) as error:
+        raise type(error)(f"draft_model: {error}") from None
