@@ -13,7 +13,7 @@ from moemesh.type_aliases import JsonObject
 _OWN_KEYWORDS = ("gpu", "devices", "tp", "sequences", "context", "compile")
 # These mean what they do to `load`.
 _LOAD_KEYWORDS = (
-    *("revision", "hf_overrides", "dtype", "quantize", "cache_dtype"),
+    *("revision", "hf_overrides", "dtype", "quantize", "cache_dtype", "speculate", "draft_model"),
     *("redundant_experts", "exchange", "memory_fraction"),
 )
 
@@ -21,7 +21,7 @@ _VERDICT = "{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences o
 _MEMORY = """\
 On each device
   memory      {memory_bytes_per_device:>9}, of which
-  weights     {weight_bytes_per_device:>9} in {formats}
+  weights     {weight_bytes_per_device:>9} in {formats}{drafter}
   cache       {needed_cache_bytes_per_device:>9} for those sequences{kinds}
   adapters    {adapter_bytes_per_device:>9} kept for LoRA
   workspace   {workspace_bytes_per_device:>9} kept for a step's temporaries
@@ -83,7 +83,9 @@ def _paragraphs(report: JsonObject, flags: str) -> Iterator[str]:
     yield from report["notes"]
 
     formats = " and ".join(report["weight_formats"])
-    yield _MEMORY.format(formats=formats, kinds=_kinds_of_cache(report), **_with_units(report))
+    drafter_bytes = report["drafter_bytes_per_device"]
+    drafter = f", of which {_size_text(drafter_bytes)} are the drafter's" if drafter_bytes else ""
+    yield _MEMORY.format(formats=formats, drafter=drafter, kinds=_kinds_of_cache(report), **_with_units(report))
     if fits:
         yield _SPEEDS.format(flags=flags, **report)
 

@@ -1,6 +1,7 @@
 """`moemesh convert`: from safetensors to an Orbax checkpoint, and back bit for bit."""
 
 import asyncio
+import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.finding import find_files
 from moemesh.convert.manifest import WEIGHTS_FOLDER, Manifest, is_converted
-from moemesh.convert.model_files import CONFIG_FILE, MANIFEST_FILE
+from moemesh.convert.model_files import CONFIG_FILE, HEAD_FOLDER, MANIFEST_FILE
 from moemesh.convert.safetensors import LENGTH_BYTES, Tensor, parse_header
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import CheckpointError
@@ -25,6 +26,8 @@ COPY_BYTES = 2**26  # at a time
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"}
 
 type OnProgress = Callable[[int], object]  # is told how many more bytes are done
+
+logger = logging.getLogger(__name__)
 
 
 def convert_checkpoint(
@@ -53,6 +56,7 @@ def convert_checkpoint(
             write_weights(checkpoint, draft, bar.update)
         _copy_other_files(files.folder, draft)
         files.check_unchanged()
+    _warn_of_unlisted(checkpoint)
     return Path(destination).expanduser()
 
 
@@ -63,6 +67,15 @@ def _copy_other_files(source: Path, destination: Path) -> None:
             copy = destination / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+    if (source / HEAD_FOLDER).is_dir():
+        shutil.copytree(source / HEAD_FOLDER, destination / HEAD_FOLDER)
+
+
+def _warn_of_unlisted(checkpoint: Checkpoint) -> None:
+    """Some publishers put a draft head in a file that the index does not name."""
+    for path in sorted(checkpoint.files.folder.glob("*.safetensors")):
+        if path.name not in checkpoint.headers:
+            logger.warning("%s is left out, since it is no part of the checkpoint", checkpoint.files.label(path.name))
 
 
 def _write_safetensors(checkpoint: Checkpoint, folder: Path, on_progress: OnProgress) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 
+from moemesh.convert.hub import HubFiles
 from moemesh.convert.manifest import Manifest, is_converted
 from moemesh.convert.model_files import CONFIG_FILE, INDEX_FILE, ModelFiles
 from moemesh.convert.safetensors import Header, Tensor, read_header
@@ -38,6 +39,22 @@ class Listing:
         if file in (SINGLE_FILE, INDEX_FILE) and files.exists(INDEX_FILE):
             return dict.fromkeys(self.weight_map)
         return None
+
+    def tensors_before_download(self) -> Mapping[str, Tensor | None] | None:
+        """As `known_tensors`, but the hub is asked for the names in a single file. None if it does not say."""
+        known = self.known_tensors()
+        files = self._files
+        if known is not None or not isinstance(files, HubFiles):
+            return known
+
+        import huggingface_hub
+
+        file = self.file_named_in_config or SINGLE_FILE
+        try:
+            header = huggingface_hub.HfApi().parse_safetensors_file_metadata(files.hub_id, file, revision=files.commit)
+        except Exception:  # the download reports whatever is wrong
+            return None
+        return dict.fromkeys(header.tensors)
 
     @cached_property
     def file_named_in_config(self) -> str | None:

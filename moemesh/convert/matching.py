@@ -13,7 +13,7 @@ from moemesh.convert.safetensors import DTYPES, Tensor
 from moemesh.convert.values import FLOATS
 from moemesh.errors import CheckpointError
 from moemesh.kernels.rounding import ceil_div
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import LayeredModel
 from moemesh.model.matrix_stack import format_in, stacks_of
 from moemesh.model.weights import Source, Weight
 
@@ -124,7 +124,7 @@ class Binding:
         return tensor is not None and tensor.shape == self.tensor_shape
 
 
-def possible_bindings(model: Decoder) -> Iterator[list[Binding]]:
+def possible_bindings(model: LayeredModel) -> Iterator[list[Binding]]:
     """For each weight, a binding to each of its spellings, with the usual one first."""
     for _, node in nnx.iter_graph(model):
         if isinstance(node, Weight):
@@ -133,7 +133,7 @@ def possible_bindings(model: Decoder) -> Iterator[list[Binding]]:
             yield [Binding(node, source, experts, model.moe_layers) for source in node.origin.sources]
 
 
-def bind_weights(model: Decoder, tensors: Mapping[str, Tensor | None] | None = None) -> list[Binding]:
+def bind_weights(model: LayeredModel, tensors: Mapping[str, Tensor | None] | None = None) -> list[Binding]:
     """Gives each weight the first of its spellings that fits the tensors, or else its usual one."""
 
     def score(binding: Binding) -> int:
@@ -146,7 +146,7 @@ def bind_weights(model: Decoder, tensors: Mapping[str, Tensor | None] | None = N
     return [max(options, key=score) for options in possible_bindings(model)]
 
 
-def needed_tensors(model: Decoder, listed: Container[str], held: Sequence[Iterable[int]]) -> list[str]:
+def needed_tensors(model: LayeredModel, listed: Container[str], held: Sequence[Iterable[int]]) -> list[str]:
     """Names the tensors that a process reads if it has the experts in `held`, which has a list for each layer.
 
     This needs only the checkpoint's names, so it can say which files to open. Binding needs their headers too.
@@ -159,7 +159,7 @@ def needed_tensors(model: Decoder, listed: Container[str], held: Sequence[Iterab
     return names
 
 
-def is_quantized_as_stored(model: Decoder, tensors: Mapping[str, Tensor | None]) -> bool:
+def is_quantized_as_stored(model: LayeredModel, tensors: Mapping[str, Tensor | None]) -> bool:
     """Whether each of the model's matrices has, in each layer, the format that these tensors show."""
     if model.target.quantization is None:
         return True

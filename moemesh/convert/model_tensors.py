@@ -13,7 +13,7 @@ from jax import lax
 from moemesh.convert.matching import Binding, bind_weights
 from moemesh.convert.safetensors import Tensor
 from moemesh.errors import InputError
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
 from moemesh.model.matrix_stack import MatrixStack, stacks_of
 from moemesh.model.weights import Weight
 from moemesh.sharding.placement import EMPTY, Placement
@@ -39,8 +39,9 @@ class ModelTensors(Mapping[str, np.ndarray]):
         like: the tensors of a checkpoint, whose spelling is followed. By default it is the family's usual one.
     """
 
-    def __init__(self, model: Decoder, like: Mapping[str, Tensor | None] | None = None) -> None:
-        self.dtype = np.dtype(model.embed_tokens.weight.get_value().dtype)  # of most of its floats
+    def __init__(self, model: LayeredModel, like: Mapping[str, Tensor | None] | None = None) -> None:
+        dtype = model.embed_tokens.weight.get_value().dtype if isinstance(model, Decoder) else model.target.dtype
+        self.dtype = np.dtype(dtype)  # of most of its floats
         self._mesh = model.target.mesh
         self._table = placement_of(model).physical_to_logical
         stacks = [stack for stack in stacks_of(model) if stack.encoding is not None]
@@ -129,7 +130,7 @@ class ModelTensors(Mapping[str, np.ndarray]):
         return values.reshape(len(values), -1)
 
 
-def placement_of(model: Decoder) -> Placement:
+def placement_of(model: LayeredModel) -> Placement:
     """The placement that a model's own routers follow. It is the inverse of `replica_lookup`."""
     if model.moe is None:
         return Placement(np.zeros((0, 0), np.int32))

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from moemesh.convert.loader import load_weights
 from moemesh.convert.matching import Binding
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import LayeredModel
 from moemesh.sharding.mesh import ALL_DEVICES, put
 from moemesh.sharding.placement import EMPTY, Placement
 
@@ -90,7 +90,7 @@ class RandomCheckpoint:
 
 
 def load_random_weights(
-    model: Decoder, bindings: list[Binding], mesh: Mesh, placement: Placement, progress: bool | None
+    model: LayeredModel, bindings: list[Binding], mesh: Mesh, placement: Placement, progress: bool | None
 ) -> None:
     """Fills a model with random weights. GPUs make their own experts, which would take long to send."""
     checkpoint = RandomCheckpoint(bindings)

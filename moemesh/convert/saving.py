@@ -1,10 +1,11 @@
 """Writes a model as safetensors, in the spelling and the format of the checkpoint that it was loaded from."""
 
+import itertools
 import json
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from moemesh.convert.description import describe
 from moemesh.convert.finding import find_files
 from moemesh.convert.listing import SINGLE_FILE, Listing
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors, needed_tensors
-from moemesh.convert.model_files import INDEX_FILE
+from moemesh.convert.model_files import CONFIG_FILE, HEAD_FOLDER, INDEX_FILE
 from moemesh.convert.model_tensors import ModelTensors
 from moemesh.convert.modules import checked_module
 from moemesh.convert.safetensors import Tensor, write_file
@@ -26,8 +27,10 @@ from moemesh.convert.values import FLOATS, check_finite
 from moemesh.declarations import check_json_object
 from moemesh.errors import CheckpointError, InputError, MoemeshError, one_line
 from moemesh.files import new_folder
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
+from moemesh.model.heads.head import DraftHead
 from moemesh.progress import bar_class
+from moemesh.type_aliases import JsonObject
 
 FILE_BYTES = 2**31  # a file's tensors are in memory together. One that is larger gets a file to itself
 
@@ -39,6 +42,14 @@ logger = logging.getLogger(__name__)
 class _File(NamedTuple):
     path: Path
     sizes: dict[str, int]  # of its tensors, in bytes
+
+
+class SavedHead(NamedTuple):
+    """An engine's draft head, with the values that updates have left it."""
+
+    module: DraftHead
+    tensors: Mapping[str, Tensor | None]  # of the checkpoint that it came from, whose spelling and types it keeps
+    config: JsonObject | None  # None if it is part of the model's checkpoint
 
 
 def save_model(
@@ -77,7 +88,13 @@ def check_folder(folder: object) -> None:
         raise InputError(f"save_model takes the path of a new folder, and then the model; it got {kind} first")
 
 
-def write_model(folder: str | os.PathLike[str], model: Decoder, template: Template, progress: bool | None) -> Path:
+def write_model(
+    folder: str | os.PathLike[str],
+    model: Decoder,
+    template: Template,
+    progress: bool | None,
+    head: SavedHead | None = None,
+) -> Path:
     """Writes a model that has passed `checked_module`. The folder appears only once it is whole."""
     stored = template.tensors
     try:
@@ -86,16 +103,22 @@ def write_model(folder: str | os.PathLike[str], model: Decoder, template: Templa
         _, _, problems = str(error).partition(": ")
         raise InputError(f"the model is not of the architecture of {template.name}, in which {problems}") from None
 
-    tensors = _own_tensors(model, template, progress)
+    tensors = _own_tensors(model, stored, progress)
+    if head is not None and head.config is None:
+        tensors = itertools.chain(tensors, _own_tensors(head.module, head.tensors, progress))
     array = model.embed_tokens.weight.get_value()
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
-        _write_folder(folder, tensors, np.dtype(array.dtype), template)
+        with new_folder(folder) as draft:
+            _write_folder(draft, folder, tensors, np.dtype(array.dtype), template)
+            if head is not None and head.config is not None:
+                _write_head(draft / HEAD_FOLDER, head, progress)
         return Path(folder).expanduser()
 
     has_failed = True
     try:
         if jax.process_index() == 0:
-            _write_folder(folder, tensors, np.dtype(array.dtype), template)
+            with new_folder(folder) as draft:
+                _write_folder(draft, folder, tensors, np.dtype(array.dtype), template)
         has_failed = False
     finally:
         _finish_together(tensors, has_failed)
@@ -114,12 +137,11 @@ def _finish_together(tensors: NamedTensors, has_failed: bool) -> None:
         raise MoemeshError("process 0 could not save the model; its own error says why")
 
 
-def _own_tensors(model: Decoder, template: Template, progress: bool | None) -> Iterator[tuple[str, np.ndarray]]:
-    stored = template.tensors
+def _own_tensors(model: LayeredModel, stored: Mapping[str, Tensor | None], progress: bool | None) -> NamedTensors:
     tensors = ModelTensors(model, stored)
     usual = expected_tensors(bind_weights(model, stored))
     names = {name: name for name in sorted(tensors)}  # each with the tensor that gives its values
-    pair = tied_pair(model, stored)
+    pair = tied_pair(model, stored) if isinstance(model, Decoder) else None
     if pair is not None:
         embedding, head = pair
         names[head] = embedding
@@ -144,24 +166,33 @@ def _in_published_type(values: np.ndarray, published: Tensor) -> np.ndarray:
     return narrowed if np.array_equal(narrowed.astype(values.dtype), values) else values
 
 
-def _write_folder(folder: str | os.PathLike[str], tensors: NamedTensors, dtype: np.dtype, template: Template) -> None:
-    with new_folder(folder) as draft:
-        template.write_description(draft, dtype)
-        files = _write_files(draft, "own", tensors)
-        try:
-            template.write_processor_files(draft)
-            own_names = {name for file in files for name in file.sizes}
-            files += _write_files(draft, "other", template.other_tensors(own_names))
-        except CheckpointError as error:  # the trained weights matter more
-            for path in draft.glob("other-*"):
-                path.unlink()
-            logger.warning(
-                "%s is saved without what moemesh does not load, such as a vision tower or a draft head, so other "
-                "programs may refuse it. Copying that from the source failed: %s",
-                folder,
-                one_line(error),
-            )
-        _name_files(draft, files)
+def _write_folder(
+    draft: Path, folder: str | os.PathLike[str], tensors: NamedTensors, dtype: np.dtype, template: Template
+) -> None:
+    """Fills `draft`, which is to become `folder`."""
+    template.write_description(draft, dtype)
+    files = _write_files(draft, "own", tensors)
+    try:
+        template.write_processor_files(draft)
+        own_names = {name for file in files for name in file.sizes}
+        files += _write_files(draft, "other", template.other_tensors(own_names))
+    except CheckpointError as error:  # the trained weights matter more
+        for path in draft.glob("other-*"):
+            path.unlink()
+        logger.warning(
+            "%s is saved without what moemesh does not load, such as a vision tower or a draft head, so other "
+            "programs may refuse it. Copying that from the source failed: %s",
+            folder,
+            one_line(error),
+        )
+    _name_files(draft, files)
+
+
+def _write_head(folder: Path, head: SavedHead, progress: bool | None) -> None:
+    """A head that came apart from its model stays so, since its config may give other sizes or formats."""
+    folder.mkdir()
+    (folder / CONFIG_FILE).write_text(json.dumps(head.config, indent=2) + "\n", encoding="utf-8")
+    _name_files(folder, _write_files(folder, "own", _own_tensors(head.module, head.tensors, progress)))
 
 
 def _write_files(folder: Path, stem: str, tensors: NamedTensors) -> list[_File]:

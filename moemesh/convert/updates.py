@@ -1,21 +1,26 @@
 """Which of a loaded model's weights an update replaces, and whether it fits them."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.matching import Binding, check_tensors, possible_bindings
 from moemesh.convert.model_files import INDEX_FILE
+from moemesh.convert.safetensors import Tensor
 from moemesh.convert.tying import are_equal, cannot_untie, tied_pair
 from moemesh.convert.update_sources import Arrays
 from moemesh.errors import CheckpointError
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
+from moemesh.model.heads.head import DraftHead
 
 
-def bind_update(model: Decoder, update: Checkpoint | Arrays, held: list[set[int]] | None) -> list[Binding]:
+def bind_update(
+    model: LayeredModel, update: Checkpoint | Arrays, held: list[set[int]] | None, head: DraftHead | None = None
+) -> list[Binding]:
     """Binds the weights that an update touches, each in the spelling that it uses most, and checks all its tensors.
 
     Args:
         held: this process's experts in each MoE layer, whose files are opened. None means all experts.
+        head: a draft head that takes some of the update's tensors, or all. Those are bound by a call of their own.
     """
     options_of_weights = list(possible_bindings(model))
     if isinstance(update, Checkpoint):
@@ -34,10 +39,20 @@ def bind_update(model: Decoder, update: Checkpoint | Arrays, held: list[set[int]
         if any(name in update.tensors for name in best.names()):
             bindings.append(best)
 
-    check_tensors(bindings, update.tensors, model.skipped, is_partial=True)
-    if not bindings:
+    check_tensors(bindings, _meant_for(model, update.tensors, head), model.skipped, is_partial=True)
+    if not bindings and head is None:
         raise CheckpointError("the update has no tensor that this model uses")
     return bindings
+
+
+def _meant_for(
+    model: LayeredModel, tensors: Mapping[str, Tensor | None], head: DraftHead | None
+) -> Mapping[str, Tensor | None]:
+    if isinstance(model, DraftHead):
+        return {name: tensor for name, tensor in tensors.items() if model.owns(name)}
+    if head is not None:
+        return {name: tensor for name, tensor in tensors.items() if not head.owns(name)}
+    return tensors
 
 
 def check_ties(model: Decoder, update: Checkpoint | Arrays, readable: Container[str]) -> None:

@@ -14,17 +14,26 @@ from moemesh.convert.updates import bind_update
 from moemesh.convert.values import are_copies, is_below, is_finite, is_mask, not_below, not_finite, number_type
 from moemesh.engine.step.compiler import Compiler
 from moemesh.model.decoder import Decoder
+from moemesh.model.heads.head import DraftHead
 
 
 def check_arrays(
-    model: Decoder, compiler: Compiler, on_host: Mapping[str, np.ndarray], on_devices: Mapping[str, jax.Array]
+    model: Decoder,
+    head: DraftHead | None,
+    compiler: Compiler,
+    on_host: Mapping[str, np.ndarray],
+    on_devices: Mapping[str, jax.Array],
 ) -> None:
     """Raises if a JAX array is not finite, or if the update would untie the model's head from its embedding.
 
-    It runs beside the steps, so it uses one device and no collective.
+    `head` is the draft head, if the update has any of its tensors. This runs beside the steps, so it uses one
+    device and no collective.
     """
     described = {name: (array.dtype, array.shape) for name, array in on_devices.items()}
-    bindings = bind_update(model, Arrays(on_host, described), held=None)
+    update = Arrays(on_host, described)
+    bindings = bind_update(model, update, held=None, head=head)
+    if head is not None:
+        bindings += bind_update(head, update, held=None)
     for binding in bindings:
         for name in on_devices.keys() & binding.names():
             _check_values(compiler, binding, name, on_devices[name])

@@ -7,14 +7,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from moemesh.engine.live.weights import LiveWeights
+from moemesh.engine.live.weights import OFFLOADED, LiveWeights
 from moemesh.engine.runtime.memory import free_host_memory
 from moemesh.engine.step.programs import weight_arrays
 from moemesh.errors import AsleepError
 from moemesh.sharding.mesh import owned
 from moemesh.type_aliases import PyTree
-
-OFFLOADED = "the engine is asleep with its weights on the host; wake them first"
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class WeightOffload:
 
     def __init__(self, weights: LiveWeights) -> None:
         self._weights = weights
-        self._on_host: PyTree | None = None  # the model's arrays, and the pool's factors
+        self._on_host: PyTree | None = None  # the arrays of the model and of any drafter, and the pool's factors
 
     def check_on_devices(self) -> None:
         if self._on_host is not None:
@@ -44,13 +42,16 @@ class WeightOffload:
         if self._on_host is not None:
             return
         weights = self._weights
-        on_devices = (weights.arrays, weights.adapter_pool.factors)
+        drafter_arrays = [] if weights.drafter is None else weights.drafter.arrays
+        on_devices = (weights.arrays + drafter_arrays, weights.adapter_pool.factors)
         _check_host_has_room(jax.tree.leaves(on_devices))
         self._on_host = jax.tree.map(_to_host, on_devices)
 
         for variable in self._variables():
             variable.set_value(variable.buffer.abstract(weights.model.target.mesh))
         weights.arrays = []
+        if weights.drafter is not None:
+            weights.drafter.arrays = []
         weights.adapter_pool.factors = {}
 
     def to_devices(self) -> None:
@@ -64,15 +65,18 @@ class WeightOffload:
         for variable, array in zip(self._variables(), arrays, strict=True):
             variable.set_value(array)
         weights.arrays = weight_arrays(weights.model)
+        if weights.drafter is not None:
+            weights.drafter.arrays = weight_arrays(weights.drafter.module)
         weights.adapter_pool.factors = factors
 
     def close(self) -> None:
         self._on_host = None
 
     def _variables(self) -> list[nnx.Variable]:
-        """The live model's own variables, in the order of `weight_arrays`."""
-        state = nnx.state(self._weights.model)
-        return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        """The live model's own variables and then the drafter's, in the order of `weight_arrays`."""
+        drafter = self._weights.drafter
+        states = [nnx.state(self._weights.model), None if drafter is None else nnx.state(drafter.module)]
+        return jax.tree.leaves(states, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def _check_host_has_room(arrays: list[jax.Array]) -> None:

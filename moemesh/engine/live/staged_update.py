@@ -22,7 +22,8 @@ from moemesh.engine.live.array_checks import values_program
 from moemesh.engine.live.stack_checks import survey_program
 from moemesh.engine.live.update_programs import lower_write
 from moemesh.engine.step.compiler import Compiler
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
+from moemesh.model.heads.head import DraftHead
 from moemesh.model.weights import Weight
 from moemesh.sharding.mesh import ALL_DEVICES, put
 from moemesh.sharding.placement import EMPTY, Placement
@@ -44,23 +45,26 @@ class StagedUpdate:
 
     Args:
         described: the tensors of `update` that are JAX arrays in process 0. They are not read.
+        head: as for `bind_update`.
     """
 
     def __init__(
         self,
-        model: Decoder,
+        model: LayeredModel,
         compiler: Compiler,
         placement: Placement,
         update: Checkpoint | Arrays,
         described: Mapping[str, ArrayType],
+        head: DraftHead | None = None,
     ) -> None:
         self._model = model
         self._programs = compiler.programs
         mesh = compiler.programs.mesh
 
-        bindings = bind_update(model, update, held_experts(mesh, placement))
+        bindings = bind_update(model, update, held_experts(mesh, placement), head)
         to_read = update.tensors.keys() - described.keys()
-        check_ties(model, update, to_read)
+        if isinstance(model, Decoder):
+            check_ties(model, update, to_read)
         from_host = [binding for binding in bindings if not to_read.isdisjoint(binding.names())]
         self._shards = list(read_shards(model, from_host, update, mesh, placement, only=to_read))
         self._device_writes = _plan_device_writes(compiler, bindings, described)
@@ -94,7 +98,7 @@ class StagedUpdate:
         weight.set_value(jax.block_until_ready(written))  # waiting keeps the copies of one tensor alive at a time
 
 
-def warm_up_writes(model: Decoder, bindings: list[Binding], compiler: Compiler) -> None:
+def warm_up_writes(model: LayeredModel, bindings: list[Binding], compiler: Compiler) -> None:
     """Compiles the check and the write of each weight, from the checkpoint's type and from the model's."""
     for binding in bindings:
         if not compiler.programs.mesh.is_multi_process:

@@ -22,6 +22,7 @@ from moemesh.convert.matching import Binding, expected_tensors
 from moemesh.convert.model_files import ADAPTER_CONFIG_FILE
 from moemesh.convert.peft import open_adapter, read_adapter
 from moemesh.convert.safetensors import Tensor
+from moemesh.convert.saving import SavedHead
 from moemesh.convert.update_sources import Arrays, OrbaxTree, open_update
 from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.hosts.messages import StageReply
@@ -40,14 +41,16 @@ from moemesh.engine.hosts.orders import (
 from moemesh.engine.live.adapter_pool import AdapterPool
 from moemesh.engine.live.adapter_writer import AdapterWriter, PoolChange
 from moemesh.engine.live.array_checks import check_arrays
+from moemesh.engine.live.drafter import LiveDrafter
 from moemesh.engine.live.expert_mover import ExpertMover
 from moemesh.engine.live.loans import DONATED, Loans
 from moemesh.engine.live.module_update import StagedModule, UpdateFromModule
 from moemesh.engine.live.staged_update import StagedUpdate, warm_up_writes
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.programs import weight_arrays
-from moemesh.errors import CheckpointError, MoemeshError, one_line
+from moemesh.errors import AsleepError, CheckpointError, MoemeshError, one_line
 from moemesh.model.decoder import Decoder
+from moemesh.model.heads.head import DraftHead
 from moemesh.model.weights import Weight
 from moemesh.sharding.mesh import copied
 from moemesh.sharding.placement import Placement
@@ -55,11 +58,13 @@ from moemesh.sharding.placement import Placement
 type Commit = Callable[[], None]  # applies a staged change
 type OpenFiles = Checkpoint | OrbaxTree
 
+OFFLOADED = "the engine is asleep with its weights on the host; wake them first"
+
 logger = logging.getLogger(__name__)
 
 
 class LiveWeights:
-    """One process's weights, placement and adapters.
+    """One process's weights, placement and adapters, and any drafter's weights.
 
     Only process 0 calls `stage` and `discard`, which send orders to the followers. `commit` and `move_experts` are
     called in every process, by `ModelRunner.execute`.
@@ -73,8 +78,10 @@ class LiveWeights:
         compiler: Compiler,
         cluster: Cluster,
         access: Access,
+        drafter: LiveDrafter | None = None,
     ) -> None:
         self.model = model
+        self.drafter = drafter
         self.placement = placement
         self.arrays = weight_arrays(model)  # as the programs take them
         self.version = 0  # the number of updates so far
@@ -98,10 +105,13 @@ class LiveWeights:
         self._mover.warm_up()
         self.adapter_writer.warm_up()
         warm_up_writes(self.model, self._bindings, self._compiler)
+        if self.drafter is not None and isinstance(self.drafter.module, DraftHead):
+            warm_up_writes(self.drafter.module, self.drafter.bindings, self._compiler)
 
     def check_arrays(self, on_host: Mapping[str, np.ndarray], on_devices: Mapping[str, jax.Array]) -> None:
         """Refuses JAX arrays whose values do not fit the model. Staging sees only their shapes and types."""
-        check_arrays(self.model, self._compiler, on_host, on_devices)
+        head = self._head_among([*on_host, *on_devices])
+        check_arrays(self.model, head, self._compiler, on_host, on_devices)
 
     def published_tensors(self) -> dict[str, Tensor]:
         """The weights' tensors, in the spelling of the checkpoint that was loaded."""
@@ -116,6 +126,16 @@ class LiveWeights:
             if self.are_deleted:
                 raise MoemeshError(DONATED)
             return [self._loans.lend(array) for array in self.arrays]
+
+    def lend_head(self) -> SavedHead | None:
+        """As `lend`, for the draft head if there is one. It raises while the weights are asleep."""
+        with self._mutex:
+            drafter = self.drafter
+            if drafter is None or not isinstance(drafter.module, DraftHead):
+                return None
+            if not drafter.arrays:
+                raise AsleepError(OFFLOADED)
+            return SavedHead(jax.tree.map(self._loans.lend, drafter.module), drafter.tensors, drafter.own_config)
 
     @property
     def are_deleted(self) -> bool:
@@ -193,6 +213,7 @@ class LiveWeights:
         self._mover.close()
         self.adapter_writer.close()
         self.arrays = []
+        self.drafter = None
         self.adapter_pool = AdapterPool({}, {}, {})
         self._staged = None
         self._bindings = []
@@ -210,7 +231,15 @@ class LiveWeights:
                     raise MoemeshError(DONATED)
                 if self._loans.must_copy(array):
                     weight.set_value(copied(array))
-                    self.arrays = weight_arrays(self.model)
+                    self._list_arrays()
+
+    def _list_arrays(self) -> None:
+        self.arrays = weight_arrays(self.model)
+        if self.drafter is not None:
+            self.drafter.arrays = weight_arrays(self.drafter.module)
+
+    def _head_among(self, tensors: Iterable[str]) -> DraftHead | None:
+        return None if self.drafter is None else self.drafter.head_among(tensors)
 
     def _stage_and_reply(self, order: StageChange) -> None:
         samples = {}
@@ -273,20 +302,30 @@ class LiveWeights:
     def _stage_update(
         self, tensors: Checkpoint | Arrays, described: Mapping[str, ArrayType], on_devices: Mapping[str, jax.Array]
     ) -> Commit:
+        head = self._head_among(tensors.tensors)
         try:
-            update = StagedUpdate(self.model, self._compiler, self.placement, tensors, described)
+            update = StagedUpdate(self.model, self._compiler, self.placement, tensors, described, head)
         except RuntimeError:  # as JAX raises for a deleted array, whose values a partial update needs
             if self.are_deleted:
                 raise MoemeshError(DONATED) from None
             raise
-        self._unshare(update.written_in_place)
+        drafter = self.drafter
+        head_update = None
+        written_in_place = update.written_in_place
+        if drafter is not None and head is not None:
+            head_update = StagedUpdate(head, self._compiler, drafter.placement, tensors, described)
+            written_in_place += head_update.written_in_place
+        self._unshare(written_in_place)
 
         def commit() -> None:
-            self._unshare(update.written_in_place)
+            self._unshare(written_in_place)
             self.arrays = []  # so that each old weight is freed before its successor is placed
             update.write(on_devices, self.placement)
             set_placement(self.model, self._programs.mesh, self.placement)  # a user may have donated the tables
-            self.arrays = weight_arrays(self.model)
+            if drafter is not None and head_update is not None:
+                drafter.arrays = []
+                head_update.write(on_devices, drafter.placement)
+            self._list_arrays()
             self.version += 1
 
         return commit

@@ -28,7 +28,9 @@ def make_runner(config: EngineConfig, loaded: LoadedWeights, cluster: Cluster) -
     sizes = config.sizes
     programs = Programs(decoder, config.devices.mesh, sizes.capacity, config.text.sampled_vocab, sizes.lora_rank)
     compiler = Compiler(programs, config.args.progress)
-    weights = LiveWeights(decoder, loaded.bindings, config.placement, compiler, cluster, config.source.access)
+    weights = LiveWeights(
+        decoder, loaded.bindings, config.placement, compiler, cluster, config.source.access, loaded.drafter
+    )
     return ModelRunner(weights, compiler, sizes)
 
 
@@ -46,7 +48,7 @@ def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunne
         worker,
         _make_admission(config, runner.weights),
         _make_rebalancer(config, worker),
-        Saver(template, config.args.progress),
+        Saver(template, config.args.progress, runner.weights.lend_head),
         name=source.files.name,
         tokenizer_name=(source.tokenizer_files or source.files).name,
         description=config.text.description,

@@ -12,8 +12,7 @@ from moemesh.convert.safetensors import Tensor
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.loading.layout import Devices
 from moemesh.engine.loading.source import ModelSource
-from moemesh.engine.requests.options import NO_SPECULATION
-from moemesh.errors import CheckpointError, InputError
+from moemesh.errors import CheckpointError
 from moemesh.kernels.selection import select_kernels
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
@@ -72,7 +71,7 @@ def _known_tensors_if_quantized(source: ModelSource) -> Mapping[str, Tensor | No
 
 
 def check_model(decoder: Decoder, source: ModelSource, args: EngineArgs) -> None:
-    """Refuses a format that cannot be read and speculation that cannot be done, and warns of ignored windows."""
+    """Refuses a format that cannot be read, and warns of ignored windows."""
     try:
         check_quantization_files(source.files.folder, source.files.label)
     except CheckpointError:
@@ -82,8 +81,6 @@ def check_model(decoder: Decoder, source: ModelSource, args: EngineArgs) -> None
 
     if decoder.window is None:
         _warn_of_windows(source.config, decoder.max_context)
-    if args.speculate and decoder.is_recurrent:
-        raise InputError(NO_SPECULATION)
 
 
 def _has_other_tensors(source: ModelSource, decoder: Decoder) -> bool:

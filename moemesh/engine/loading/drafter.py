@@ -7,7 +7,13 @@ from moemesh.convert.checkpoint import Checkpoint, check_same_copies
 from moemesh.convert.config_file import read_config
 from moemesh.convert.listing import Listing
 from moemesh.convert.loader import held_experts, load_weights
-from moemesh.convert.matching import bind_weights, check_tensors, is_quantized_as_stored, needed_tensors
+from moemesh.convert.matching import (
+    bind_weights,
+    check_tensors,
+    expected_tensors,
+    is_quantized_as_stored,
+    needed_tensors,
+)
 from moemesh.convert.model_files import ModelFiles
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.safetensors import Tensor
@@ -107,13 +113,13 @@ def open_drafter(drafter: DrafterConfig, of_model: Checkpoint, devices: Devices)
     return checkpoint
 
 
-def corrected_drafter(drafter: DrafterConfig, decoder: Decoder, checkpoint: Checkpoint | None) -> DrafterConfig | None:
-    """As `corrected_blueprint`, for the final `decoder`. It is None if the drafter can run as it was built."""
+def corrected_drafter(drafter: DrafterConfig, decoder: Decoder, checkpoint: Checkpoint | None) -> DrafterConfig:
+    """Builds it again if the model's kernels have changed, or if the open files show more than was known."""
     is_as_stored = checkpoint is None or (
         drafter.blueprint.tensors is not None and is_quantized_as_stored(drafter.module, checkpoint.tensors)
     )
     if is_as_stored and drafter.module.target.kernels == decoder.target.kernels:
-        return None
+        return drafter
     blueprint = replace(drafter.blueprint, tensors=checkpoint.tensors if checkpoint else None)
     return replace(drafter, blueprint=blueprint, module=blueprint.build(decoder))
 
@@ -125,21 +131,23 @@ def read_drafter(
     module = drafter.module
     placement = drafter.placement
     is_apart = drafter.blueprint.is_apart
+    own_config = dict(drafter.blueprint.config.fields) if is_apart else None
     if checkpoint is None:
         bindings = bind_weights(module)
         load_random_weights(module, bindings, devices.mesh, placement, args.progress)
-        return LiveDrafter(module, bindings, placement, is_apart=is_apart)
+        return LiveDrafter(module, bindings, placement, expected_tensors(bindings), own_config)
 
     with drafter.blueprint.naming_errors():
         bindings = bind_weights(module, checkpoint.tensors)
-        check_tensors(bindings, _own_tensors(module, checkpoint.tensors), module.skipped)
+        tensors = _own_tensors(module, checkpoint.tensors)
+        check_tensors(bindings, tensors, module.skipped)
         load_weights(module, bindings, checkpoint, devices.mesh, placement, args.progress)
         if is_apart:  # the model's own files get all this after its weights
             drafter.files.check_unchanged()
             check_same_copies(cluster.gather(checkpoint.samples))
             if args.drop_page_cache:
                 checkpoint.drop_from_page_cache()
-    return LiveDrafter(module, bindings, placement, is_apart=is_apart)
+    return LiveDrafter(module, bindings, placement, tensors, own_config)
 
 
 def _own_tensors(module: Drafter, tensors: Mapping[str, Tensor | None]) -> Mapping[str, Tensor | None]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moemesh.engine.arguments import EngineArgs
+from moemesh.engine.loading.drafter import DrafterConfig
 from moemesh.engine.loading.layout import Devices
 from moemesh.engine.loading.source import ModelSource, TextSettings
 from moemesh.engine.planning.sizing import Sizes
@@ -21,3 +22,4 @@ class EngineConfig:
     placement: Placement
     sizes: Sizes
     text: TextSettings
+    drafter: DrafterConfig | None

@@ -18,6 +18,7 @@ from moemesh.engine.runtime.devices import find_devices
 from moemesh.engine.runtime.memory import free_memory, total_memory
 from moemesh.errors import InputError
 from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter
 from moemesh.phases import phase
 from moemesh.sharding.load_record import read_record
 from moemesh.sharding.mesh import MeshShape
@@ -80,7 +81,9 @@ class FreeMemory:
     on_cpu: bool
     allowed_bytes: int | None  # by `memory_fraction`, for the weights and the cache
 
-    def choose_sizes(self, decoder: Decoder, args: EngineArgs, adapters_rank: int) -> Sizes:
+    def choose_sizes(
+        self, decoder: Decoder, args: EngineArgs, adapters_rank: int, drafter: Drafter | None = None
+    ) -> Sizes:
         """Sizes the cache and the steps. Raises `CapacityError` if the model does not fit."""
         limits = Limits(
             max_context=args.max_context,
@@ -91,7 +94,7 @@ class FreeMemory:
             least_lora_rank=adapters_rank,
             memory_bytes=self.allowed_bytes,
         )
-        return choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu)
+        return choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
 
 
 def measure_memory(devices: Devices, cluster: Cluster, memory_fraction: float | None) -> FreeMemory:

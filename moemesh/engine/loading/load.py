@@ -12,6 +12,7 @@ from moemesh.engine.hosts.job import outlasting_sigterm
 from moemesh.engine.loading.adapters import check_adapters, load_adapters
 from moemesh.engine.loading.assembly import make_runner, start_engine
 from moemesh.engine.loading.blueprint import check_model, make_blueprint
+from moemesh.engine.loading.drafter import check_tokenizer, corrected_drafter, find_drafter, open_drafter
 from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.layout import Devices, first_placement, measure_memory, start_devices
 from moemesh.engine.loading.source import find_model, read_text_settings
@@ -85,27 +86,34 @@ def _load_weights(
         blueprint = make_blueprint(args, source, devices, given_placement)
         decoder = blueprint.build()
         check_model(decoder, source, args)
+        drafter = find_drafter(args, source, decoder, cluster)
     adapters_rank = check_adapters(args, source.access, decoder)
     with phase("planning the placement and the memory"):
         placement = first_placement(given_placement, decoder, devices)
         memory = measure_memory(devices, cluster, args.memory_fraction)
-        sizes = memory.choose_sizes(decoder, args, adapters_rank)
+        sizes = memory.choose_sizes(decoder, args, adapters_rank, drafter.module if drafter else None)
     with phase("reading the tokenizer"):
         text = read_text_settings(source, decoder, args)
+        if drafter is not None:
+            check_tokenizer(drafter, text.processor)
 
     # The slow stages: trials of the GPU kernels, and the download of the files that this process needs.
     with phase("trying the kernels"):
-        kernels = try_kernels(decoder, devices, cluster)
+        kernels = try_kernels(decoder, drafter.module if drafter else None, devices, cluster)
     with phase("fetching the weights"):
         checkpoint = None if args.random_weights else open_checkpoint(source, decoder, devices, placement)
+        drafter_checkpoint = open_drafter(drafter, checkpoint, devices) if drafter and checkpoint else None
 
     # Seldom, those show that the blueprint was wrong. Only then does loading repeat a stage.
     corrected = corrected_blueprint(blueprint, decoder, kernels, checkpoint)
     if corrected is not None:
         decoder = corrected.build()
-        sizes = memory.choose_sizes(decoder, args, adapters_rank)
+    if drafter is not None:
+        drafter = corrected_drafter(drafter, decoder, drafter_checkpoint)
+    if corrected is not None or drafter is not None:
+        sizes = memory.choose_sizes(decoder, args, adapters_rank, drafter.module if drafter else None)
 
-    config = EngineConfig(args, devices, source, decoder, placement, sizes, text)
+    config = EngineConfig(args, devices, source, decoder, placement, sizes, text, drafter)
     with phase("reading the weights"):
         check_hosts_agree(config, cluster)
-        return config, read_weights(config, checkpoint, cluster)
+        return config, read_weights(config, checkpoint, drafter_checkpoint, cluster)

@@ -15,19 +15,21 @@ from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.layout import Devices
 from moemesh.engine.trials.startup import failing_kernels, without_kernels
 from moemesh.kernels.selection import MOSAIC, Kernels
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
+from moemesh.model.drafter import Drafter
 from moemesh.model.mixers.recurrent import RecurrentMixer
 from moemesh.model.weights import weight_buffers
 
 logger = logging.getLogger(__name__)
 
 
-def try_kernels(decoder: Decoder, devices: Devices, cluster: Cluster) -> Kernels:
+def try_kernels(decoder: Decoder, drafter: Drafter | None, devices: Devices, cluster: Cluster) -> Kernels:
     """Compares the model's GPU kernels with their XLA versions. XLA replaces any that fails, on every host."""
     kernels = decoder.target.kernels
+    models = [decoder] if drafter is None else [decoder, drafter]
     to_try = {}
     for operation, version in kernels.versions.items():
-        if version == MOSAIC and _can_use(decoder, operation):
+        if version == MOSAIC and any(_can_use(model, operation) for model in models):
             to_try[operation] = MOSAIC
     failed_here = failing_kernels(to_try, devices.first_local) if to_try else []
 
@@ -36,14 +38,14 @@ def try_kernels(decoder: Decoder, devices: Devices, cluster: Cluster) -> Kernels
     return kernels
 
 
-def _can_use(decoder: Decoder, operation: str) -> bool:
+def _can_use(model: LayeredModel, operation: str) -> bool:
     match operation:
         case "quantized_matmul":
-            return bool(decoder.target.quantization or decoder.target.quantize)
+            return bool(model.target.quantization or model.target.quantize)
         case "delta_rule":
-            return any(isinstance(mixer, RecurrentMixer) for mixer in decoder.mixers)
+            return any(isinstance(mixer, RecurrentMixer) for mixer in model.mixers)
         case "sparse_attention":
-            return decoder.has_indexer
+            return model.has_indexer
     return True
 
 
@@ -81,10 +83,17 @@ def check_hosts_agree(config: EngineConfig, cluster: Cluster) -> None:
     args = config.args
     fields = json.dumps(config.source.config.fields, sort_keys=True)
     model = (fields, weight_buffers(config.decoder), config.text.sampled_vocab)
+    drafter = None
+    if config.drafter is not None:
+        drafter = (
+            json.dumps(config.drafter.blueprint.config.fields, sort_keys=True),
+            weight_buffers(config.drafter.module),
+        )
     settings = {
         "their release of moemesh": moemesh.__version__,
         "the model or mesh": (model, config.devices.shape, args.random_weights),
         "hf_overrides": json.dumps(args.hf_overrides or {}, sort_keys=True),
+        "speculate, draft_tokens or draft_model": (args.speculation, args.most_draft_tokens, drafter),
         "the revision": args.revision or "main",
         "the placement": config.placement.physical_to_logical.tobytes(),
         "the limits or the exchange": (config.sizes, args.exchange),

@@ -10,6 +10,8 @@ from moemesh.convert.matching import Binding, bind_weights, check_tensors, neede
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import tied_pair
 from moemesh.engine.hosts.cluster import Cluster
+from moemesh.engine.live.drafter import LiveDrafter
+from moemesh.engine.loading.drafter import read_drafter
 from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.layout import Devices
 from moemesh.engine.loading.source import ModelSource
@@ -24,6 +26,7 @@ class LoadedWeights:
     bindings: list[Binding]  # each weight, with its name in the checkpoint
     expert_bytes_read: list[int]  # for each device of the job
     checkpoint: Checkpoint | None  # None for random weights
+    drafter: LiveDrafter | None
 
 
 def open_checkpoint(source: ModelSource, decoder: Decoder, devices: Devices, placement: Placement) -> Checkpoint:
@@ -38,14 +41,20 @@ def open_checkpoint(source: ModelSource, decoder: Decoder, devices: Devices, pla
     return checkpoint
 
 
-def read_weights(config: EngineConfig, checkpoint: Checkpoint | None, cluster: Cluster) -> LoadedWeights:
-    """Fills the model from the checkpoint, or at random if there is none.
+def read_weights(
+    config: EngineConfig, checkpoint: Checkpoint | None, drafter_checkpoint: Checkpoint | None, cluster: Cluster
+) -> LoadedWeights:
+    """Fills the model and any drafter, each from its checkpoint, or at random if there is none.
 
     Raises if a file changed meanwhile, or if the hosts read different copies of one.
     """
     args = config.args
     decoder = config.decoder
     mesh = config.devices.mesh
+    drafter = None
+    if config.drafter is not None:  # first, since it is small, so that any fault in it is reported soon
+        drafter = read_drafter(config.drafter, drafter_checkpoint, args, config.devices, cluster)
+
     if checkpoint is None:
         bindings = bind_weights(decoder)
         load_random_weights(decoder, bindings, mesh, config.placement, args.progress)
@@ -61,4 +70,4 @@ def read_weights(config: EngineConfig, checkpoint: Checkpoint | None, cluster: C
     check_same_copies(cluster.gather(samples))
     if checkpoint and args.drop_page_cache:
         checkpoint.drop_from_page_cache()
-    return LoadedWeights(bindings, np.sum(bytes_read, axis=0).tolist(), checkpoint)
+    return LoadedWeights(bindings, np.sum(bytes_read, axis=0).tolist(), checkpoint, drafter)

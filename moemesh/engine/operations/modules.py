@@ -11,7 +11,7 @@ import numpy as np
 
 from moemesh.convert.model_tensors import ModelTensors, placement_of
 from moemesh.convert.modules import check_same_tensors, checked_module, variables_of
-from moemesh.convert.saving import check_folder, write_model
+from moemesh.convert.saving import SavedHead, check_folder, write_model
 from moemesh.convert.template import Template
 from moemesh.engine.hosts.orders import UpdateFromArrays
 from moemesh.engine.live.changes import PendingChange
@@ -28,6 +28,7 @@ class Saver:
 
     template: Template | None  # None on many hosts
     progress: bool | None
+    lend_head: Callable[[], SavedHead | None]
 
     def save(self, folder: str | os.PathLike[str], module: object, lend_model: Callable[[], Decoder]) -> Path:
         """Without a module, it saves the one from `lend_model`."""
@@ -38,7 +39,7 @@ class Saver:
                 "use moemesh.load_model and moemesh.save_model, which run in every process"
             )
         model = checked_module(lend_model() if module is None else module)
-        return write_model(folder, model, self.template, self.progress)
+        return write_model(folder, model, self.template, self.progress, self.lend_head())
 
 
 def module_change(worker: Worker, module: object, *, aborts: bool, label: str | None) -> PendingChange:

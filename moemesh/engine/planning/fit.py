@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from moemesh.engine.planning.drafter import DrafterBlueprint
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.roofline import Traffic
 from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, page_split
@@ -13,6 +14,7 @@ from moemesh.errors import CapacityError, InputError
 from moemesh.model.cache import PAGE_SIZE, Capacity
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter
 from moemesh.model.families import build_model
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
@@ -26,16 +28,25 @@ class Plan:
     gpu: Gpu
     traffic: Traffic
     memory_fraction: float | None = None
+    drafter_blueprint: DrafterBlueprint | None = None
+    drafter: Drafter | None = None
 
     @classmethod
     def of(
-        cls, config: Config, target: Target, gpu: Gpu, traffic: Traffic, memory_fraction: float | None = None
+        cls,
+        config: Config,
+        target: Target,
+        gpu: Gpu,
+        traffic: Traffic,
+        memory_fraction: float | None = None,
+        drafter_blueprint: DrafterBlueprint | None = None,
     ) -> Self:
-        """Builds the model for the target's mesh."""
+        """Builds the model, and any drafter, for the target's mesh."""
         model = build_model(config, target)
         if traffic.context > model.max_context:
             raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
-        return cls(model, gpu, traffic, memory_fraction)
+        drafter = None if drafter_blueprint is None else drafter_blueprint.build(model)
+        return cls(model, gpu, traffic, memory_fraction, drafter_blueprint, drafter)
 
     @property
     def mesh(self) -> MeshShape:
@@ -46,12 +57,12 @@ class Plan:
         """The cache that each data row needs for its share of the traffic."""
         sequences = math.ceil(self.traffic.sequences / self.mesh.rows)
         pages = sequences * math.ceil(self.traffic.context / PAGE_SIZE)
-        window_pages = page_split(self.model, sequences, GPU_STEP_TOKENS).ample_window_pages(pages)
+        window_pages = page_split(self.model, sequences, GPU_STEP_TOKENS, self.drafter).ample_window_pages(pages)
         return Capacity(pages, PAGE_SIZE, sequences, self.traffic.context, window_pages)
 
     @cached_property
     def budget(self) -> Budget:
-        return Budget.of(self.model, self.gpu.memory, self.needed, self.memory_fraction)
+        return Budget.of(self.model, self.gpu.memory, self.needed, self.memory_fraction, self.drafter)
 
     @cached_property
     def sizes(self) -> Sizes | None:
@@ -59,7 +70,7 @@ class Plan:
         allowed_bytes = self.budget.share - self.budget.workspace
         limits = Limits(max_sequences=self.needed.request_slots, memory_bytes=allowed_bytes)
         try:
-            return choose_sizes(self.model, limits, self.budget.share, on_cpu=False)
+            return choose_sizes(self.model, limits, self.budget.share, on_cpu=False, drafter=self.drafter)
         except CapacityError:
             return None
 

@@ -7,6 +7,7 @@ from moemesh.engine.planning import sizing
 from moemesh.engine.runtime.memory import gpu_memory_fraction
 from moemesh.model.cache import CacheKind, Capacity
 from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Budget:
 
     memory: int
     weights: int
+    drafter: int  # of those weights, the drafter's
     cache: int  # that the traffic needs
     windows: int  # of that cache, the window pages
     states: int  # and the recurrent states
@@ -23,7 +25,14 @@ class Budget:
     reserved: int  # outside JAX's share
 
     @classmethod
-    def of(cls, model: Decoder, memory: int, needed: Capacity, memory_fraction: float | None) -> Self:
+    def of(
+        cls,
+        model: Decoder,
+        memory: int,
+        needed: Capacity,
+        memory_fraction: float | None,
+        drafter: Drafter | None = None,
+    ) -> Self:
         """Divides a GPU's `memory`. `needed` is the cache of the running sequences alone."""
         share = int(memory * gpu_memory_fraction(memory_fraction))
         workspace = sizing.workspace_bytes(share)
@@ -33,10 +42,12 @@ class Budget:
         request_slots = sizing.request_slots_for(model, needed.request_slots)
         capacity = replace(needed, request_slots=request_slots, context=model.max_context)
         lora_rank = sizing.gpu_lora_rank(model, share)
+        drafter_bytes = 0 if drafter is None else sizing.weight_bytes(drafter)
         return cls(
             memory=memory,
-            weights=sizing.weight_bytes(model),
-            cache=sizing.cache_bytes(model, capacity),
+            weights=sizing.weight_bytes(model) + drafter_bytes,
+            drafter=drafter_bytes,
+            cache=sizing.cache_bytes(model, capacity, drafter),
             windows=sizing.cache_bytes_of_kind(model, capacity, CacheKind.WINDOW),
             states=sizing.cache_bytes_of_kind(model, capacity, CacheKind.STATE),
             adapters=sizing.adapter_bytes(model, lora_rank),

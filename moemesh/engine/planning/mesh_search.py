@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from moemesh.engine.planning.drafter import DrafterBlueprint
 from moemesh.engine.planning.fit import Plan
 from moemesh.engine.planning.roofline import Traffic, decode_bytes
 from moemesh.engine.runtime.gpus import GPUS_PER_HOST, Gpu
@@ -24,6 +25,7 @@ class MeshSearch:
     traffic: Traffic
     given_tp: int | None
     memory_fraction: float | None
+    drafter: DrafterBlueprint | None = None
     refusals: dict[int, str] = field(default_factory=dict, init=False)  # why the model cannot have a tp that was tried
     _largest_plans: dict[int, Plan | None] = field(default_factory=dict, init=False)  # by tp
 
@@ -72,7 +74,7 @@ class MeshSearch:
         hosts = devices // GPUS_PER_HOST if devices % GPUS_PER_HOST == 0 else 1
         try:
             target = replace(self.target, mesh=MeshShape(devices, tp, hosts))
-            return Plan.of(self.config, target, self.gpu, self.traffic, self.memory_fraction)
+            return Plan.of(self.config, target, self.gpu, self.traffic, self.memory_fraction, self.drafter)
         except InputError as error:
             if tp in (self.given_tp, 1):
                 raise

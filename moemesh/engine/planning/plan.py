@@ -13,6 +13,7 @@ from moemesh.convert.overrides import notes_on_unread, with_overrides
 from moemesh.defaults import MAX_DEVICES, MODELOPT_FILE
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.planning.compiled_steps import Phase, StepFigures, compile_steps
+from moemesh.engine.planning.drafter import DrafterBlueprint, about_draft_model
 from moemesh.engine.planning.fit import Plan
 from moemesh.engine.planning.memory_budget import note_on_fraction
 from moemesh.engine.planning.mesh_search import MeshSearch
@@ -39,6 +40,8 @@ def plan(
     dtype: str = EngineArgs.dtype,
     quantize: str | None = EngineArgs.quantize,
     cache_dtype: str = EngineArgs.cache_dtype,
+    speculate: bool | int | str | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
     redundant_experts: int = EngineArgs.redundant_experts,
     exchange: str = EngineArgs.exchange,
     memory_fraction: float | None = None,
@@ -57,6 +60,8 @@ def plan(
         "dtype": dtype,
         "quantize": quantize,
         "cache_dtype": cache_dtype,
+        "speculate": speculate,
+        "draft_model": draft_model,
         "redundant_experts": redundant_experts,
         "exchange": exchange,
         "hf_overrides": hf_overrides,
@@ -86,7 +91,10 @@ def plan(
 
     if tp is not None:
         checks.integer("tp", tp, 1, MAX_DEVICES)
-    search = MeshSearch(config, target, GPUS[gpu], traffic, given_tp=tp, memory_fraction=args.memory_fraction)
+    drafter = _drafter_blueprint(args, config)
+    if drafter is not None and not drafter.is_apart:
+        notes.append("The plan has the family's usual draft head. Only loading shows whether this checkpoint has it.")
+    search = MeshSearch(config, target, GPUS[gpu], traffic, tp, args.memory_fraction, drafter)
     chosen = search.best_on_fewest_devices() if args.devices is None else search.best_on(args.devices)
     notes += _notes_on_tp(search, chosen)
     if args.memory_fraction is not None:
@@ -102,12 +110,12 @@ def plan(
     return PlanReport.of(chosen, notes, compiled).as_json()
 
 
-def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
+def _find_config(model: str | os.PathLike[str], revision: str | None, *, optional: bool = False) -> Config:
     """Reads the config, and refuses a quantiser's file that describes an unknown format."""
     if not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113 (Path's versions raise for some names)
         files = find_files(model, revision=revision)
         check_quantization_files(files.folder, files.label)
-        return read_config(files)
+        return read_config(files, optional=optional)
 
     if revision is not None:
         raise InputError(f"revision is for a hub id, and {model} is a file")
@@ -118,6 +126,18 @@ def _find_config(model: str | os.PathLike[str], revision: str | None) -> Config:
         modelopt_fields = read_json_object(path.with_name(prefix + MODELOPT_FILE), optional=True)
         config = with_modelopt_file(config, modelopt_fields)
     return config
+
+
+def _drafter_blueprint(args: EngineArgs, config: Config) -> DrafterBlueprint | None:
+    """As the configs describe it. `config` is the model's."""
+    if args.speculation == "ngram":
+        return None
+    is_head = args.speculation == "mtp"
+    if args.draft_model is None:
+        return DrafterBlueprint(config, "the model", is_head, is_apart=False)
+    with about_draft_model():
+        own_config = _find_config(args.draft_model, revision=None, optional=is_head)
+    return DrafterBlueprint(own_config if own_config.fields else config, own_config.origin, is_head, is_apart=True)
 
 
 def _notes_on_tp(search: MeshSearch, chosen: Plan) -> list[str]:

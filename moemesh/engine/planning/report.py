@@ -35,6 +35,7 @@ class PlanReport:
     workspace_bytes_per_device: int
     reserved_bytes_per_device: int
     free_bytes_per_device: int
+    drafter_bytes_per_device: int  # of the weights, those of the draft head or the draft model
     needed_cache_by_kind: dict[str, int]  # its bytes on each device. The tables count as full pages
     cache_tokens: int  # that `load` would make room for, on all devices together
     exchange_bytes_per_token: int
@@ -71,6 +72,7 @@ class PlanReport:
             workspace_bytes_per_device=budget.workspace,
             reserved_bytes_per_device=budget.reserved,
             free_bytes_per_device=budget.free,
+            drafter_bytes_per_device=budget.drafter,
             needed_cache_by_kind={
                 "full_pages": budget.cache - budget.windows - budget.states,
                 "windows": budget.windows,

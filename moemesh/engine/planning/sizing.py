@@ -11,7 +11,8 @@ from moemesh.engine.runtime.gpu_shares import GPU_WORKSPACE_SHARE
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.cache import PAGE_SIZE, CacheKind, Capacity
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
+from moemesh.model.drafter import Drafter, drafter_cache
 from moemesh.model.weights import weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from moemesh.type_aliases import PyTree
@@ -57,10 +58,11 @@ class _Memory:
     """The memory that the weights and the cache share: that of one GPU, or that of the host for all its CPU devices."""
 
     model: Decoder
+    drafter: Drafter | None
     on_cpu: bool
     context: int  # the tokens that a sequence's page table must reach
     usable: int
-    weights: int  # with any room that is kept for adapters
+    weights: int  # with any drafter's, and any room that is kept for adapters
     is_limited: bool  # whether `usable` is what the user allows, and less than what is free
 
     @property
@@ -74,10 +76,12 @@ class _Memory:
 
     def cache_bytes(self, *, pages: int = 0, window_pages: int = 0, request_slots: int = 0) -> int:
         capacity = Capacity(pages, PAGE_SIZE, request_slots, self.context, window_pages)
-        return self.devices * cache_bytes(self.model, capacity)
+        return self.devices * cache_bytes(self.model, capacity, self.drafter)
 
 
-def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool) -> Sizes:
+def choose_sizes(
+    model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: bool, drafter: Drafter | None = None
+) -> Sizes:
     """Chooses the sizes that the user left open. Raises `CapacityError` if the model and its cache cannot fit.
 
     `free_bytes` is the memory of one GPU, or that of the host, which its CPU devices share.
@@ -94,15 +98,17 @@ def choose_sizes(model: Decoder, limits: Limits, free_bytes: int, *, on_cpu: boo
 
     usable = free_bytes
     weights = weight_bytes(model, on_cpu=on_cpu)
+    if drafter is not None:
+        weights += weight_bytes(drafter, on_cpu=on_cpu)
     if not on_cpu:
         usable -= workspace_bytes(free_bytes)
         weights += adapter_bytes(model, lora_rank)
     allowed = usable if limits.memory_bytes is None else min(usable, limits.memory_bytes)
-    memory = _Memory(model, on_cpu, context, allowed, weights, is_limited=allowed < usable)
+    memory = _Memory(model, drafter, on_cpu, context, allowed, weights, is_limited=allowed < usable)
 
     sequences = min(_choose_sequences(memory, limits), step_tokens)
     request_slots = request_slots_for(model, sequences)
-    split = page_split(model, sequences, step_tokens)
+    split = page_split(model, sequences, step_tokens, drafter)
     pages, window_pages = _choose_pages(memory, limits, split, request_slots)
 
     cache_tokens = pages * PAGE_SIZE
@@ -171,17 +177,18 @@ def _does_not_fit(memory: _Memory, pages: int, window_pages: int, request_slots:
         advice = "a smaller cache_tokens, max_context or max_sequences"
     else:
         advice = "more devices or a smaller model"
-    needs = f"the model needs {_gib(memory.weights)} of memory for weights and {_gib(cache)} for its cache"
+    who_needs = "the model needs" if memory.drafter is None else "with its drafter, the model needs"
+    needs = f"{who_needs} {_gib(memory.weights)} of memory for weights and {_gib(cache)} for its cache"
     if memory.is_limited:
         return CapacityError(f"{needs}, but memory_fraction allows {_gib(memory.usable)}; raise it, or use {advice}")
     return CapacityError(f"{needs}, but {where} {_gib(memory.usable)} free; use {advice}")
 
 
-def page_split(model: Decoder, sequences: int, step_tokens: int) -> PageSplit:
+def page_split(model: Decoder, sequences: int, step_tokens: int, drafter: Drafter | None = None) -> PageSplit:
     """What decides how many window pages go beside the full ones, with the bytes of each on one device."""
     one_page = Capacity(1, PAGE_SIZE, request_slots=0, context=0, window_pages=0)
     one_window_page = Capacity(0, PAGE_SIZE, request_slots=0, context=0, window_pages=1)
-    page_bytes = cache_bytes(model, one_page)
+    page_bytes = cache_bytes(model, one_page, drafter)
     return PageSplit(model.window, sequences, step_tokens, page_bytes, cache_bytes(model, one_window_page))
 
 
@@ -211,7 +218,7 @@ def workspace_bytes(free_bytes: int) -> int:
     return math.ceil(free_bytes * GPU_WORKSPACE_SHARE)
 
 
-def weight_bytes(model: Decoder, *, on_cpu: bool = False) -> int:
+def weight_bytes(model: LayeredModel, *, on_cpu: bool = False) -> int:
     """The bytes of the weights on one GPU, or on all CPU devices together, which keep one copy of each shard."""
     mesh = model.target.mesh
     if not on_cpu:
@@ -225,9 +232,10 @@ def adapter_pool_bytes(model: Decoder, rank: int) -> int:
     return _shard_bytes(adapter_buffers(model, rank), model.target.mesh)
 
 
-def cache_bytes(model: Decoder, capacity: Capacity) -> int:
+def cache_bytes(model: Decoder, capacity: Capacity, drafter: Drafter | None = None) -> int:
     """The bytes on one device of the pages and the request slots."""
-    return _shard_bytes(state_buffers(model, capacity), model.target.mesh)
+    of_drafter = None if drafter is None else drafter_cache(drafter, capacity)
+    return _shard_bytes((state_buffers(model, capacity), of_drafter), model.target.mesh)
 
 
 def cache_bytes_of_kind(model: Decoder, capacity: Capacity, kind: CacheKind) -> int:
