@@ -7,12 +7,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from moemesh.engine.live.weights import OFFLOADED, LiveWeights
+from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.runtime.memory import free_host_memory
 from moemesh.engine.step.programs import weight_arrays
 from moemesh.errors import AsleepError
 from moemesh.sharding.mesh import owned
 from moemesh.type_aliases import PyTree
+
+OFFLOADED = "the engine is asleep with its weights on the host; wake them first"
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,6 @@ from moemesh.sharding.placement import Placement
 type Commit = Callable[[], None]  # applies a staged change
 type OpenFiles = Checkpoint | OrbaxTree
 
-OFFLOADED = "the engine is asleep with its weights on the host; wake them first"
-
 logger = logging.getLogger(__name__)
 
 
@@ -134,7 +132,7 @@ class LiveWeights:
             if drafter is None or not isinstance(drafter.module, DraftHead):
                 return None
             if not drafter.arrays:
-                raise AsleepError(OFFLOADED)
+                raise AsleepError("the engine is asleep with its draft head on the host; wake the weights first")
             return SavedHead(jax.tree.map(self._loans.lend, drafter.module), drafter.tensors, drafter.own_config)
 
     @property
