@@ -1,8 +1,26 @@
 """The prefix cache: a radix tree of the full pages that one data row's sequences have written."""
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import NamedTuple
+
+type PageKey = tuple[Hashable, *tuple[int, ...]]  # a namespace, and a page's tokens
+
+
+class PrefixId(NamedTuple):
+    """Names a prefix outside the tree, and alike in every data row."""
+
+    generation: int  # how often the cache had been flushed when the sequence that wrote it started
+    namespace: Hashable
+    digest: bytes  # of all its tokens
+
+    def then(self, key: PageKey) -> "PrefixId":
+        """The prefix that is one page longer."""
+        digest = blake2b(self.digest + array("q", key[1:]).tobytes(), digest_size=32).digest()
+        return PrefixId(self.generation, key[0], digest)
 
 
 @dataclass(eq=False, slots=True)
@@ -13,13 +31,29 @@ class RadixNode:
     """
 
     parent: "RadixNode | None" = None
-    key: Hashable = None  # its namespace and its tokens
+    key: PageKey = (None,)
     page: int = -1
     users: int = 0  # running sequences that read it
     state_slot: int | None = None  # the request slot that holds the recurrent state as it is after this page
     window_page: int | None = None  # the page of the windowed layers that holds the same tokens
     keeps_window_page: bool = False  # whether a likely resume point needs that
-    children: dict[Hashable, "RadixNode"] = field(default_factory=dict)
+    children: dict[PageKey, "RadixNode"] = field(default_factory=dict)
+    known_prefix: PrefixId | None = None  # a root has it from the start, and other nodes once `prefix` is asked for
+
+    @property
+    def prefix(self) -> PrefixId:
+        """The prefix that ends with this page."""
+        unnamed = []
+        node = self
+        while node.known_prefix is None:
+            assert node.parent is not None
+            unnamed.append(node)
+            node = node.parent
+        prefix = node.known_prefix
+        for node in reversed(unnamed):
+            prefix = prefix.then(node.key)
+            node.known_prefix = prefix
+        return prefix
 
 
 class PrefixCache:
@@ -32,7 +66,7 @@ class PrefixCache:
     """
 
     def __init__(self, page_size: int, on_removal: Callable[[RadixNode], None]) -> None:
-        self.root = RadixNode()
+        self.root = _root(generation=0)
         self._page_size = page_size
         self._on_removal = on_removal
         # The least recently used come first. Children are released before parents, so the first idle is a leaf.
@@ -60,7 +94,7 @@ class PrefixCache:
             if node is not None:
                 yield node, length
 
-    def page_keys(self, namespace: Hashable, tokens: list[int], first_page: int, stop: int) -> Iterator[Hashable]:
+    def page_keys(self, namespace: Hashable, tokens: list[int], first_page: int, stop: int) -> Iterator[PageKey]:
         """Yields the key of each full page of `tokens[:stop]`, from `first_page` on."""
         if namespace is None:
             return
@@ -94,13 +128,17 @@ class PrefixCache:
 
     def start_new_tree(self) -> None:
         """Makes every present node unreachable by `match`. Those in use stay valid for their users."""
-        self.root = RadixNode()
+        self.root = _root(self.root.prefix.generation + 1)
 
     def check_integrity(self, used: list[RadixNode]) -> None:
         """Asserts that users add up. `used` has each node once for each of its users."""
         assert all(node.users == used.count(node) for node in (*used, *self.idle))
 
 
-def page_key(namespace: Hashable, tokens: list[int]) -> Hashable:
+def page_key(namespace: Hashable, tokens: Sequence[int]) -> PageKey:
     """What tells a node from its parent's other children."""
     return (namespace, *tokens)
+
+
+def _root(generation: int) -> RadixNode:
+    return RadixNode(known_prefix=PrefixId(generation, None, bytes(32)))

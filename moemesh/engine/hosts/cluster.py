@@ -16,7 +16,18 @@ from typing import Self
 
 import jax
 
-from moemesh.engine.hosts.messages import CaughtUp, Closed, Gathered, Hello, Lost, Message, StageReply, decode, encode
+from moemesh.engine.hosts.messages import (
+    CaughtUp,
+    Closed,
+    Copied,
+    Gathered,
+    Hello,
+    Lost,
+    Message,
+    StageReply,
+    decode,
+    encode,
+)
 from moemesh.engine.hosts.orders import Order
 from moemesh.engine.hosts.sockets import accept_followers, connect_to_leader
 from moemesh.errors import MoemeshError, one_line
@@ -36,9 +47,11 @@ class Cluster:
     def __init__(self, process: int = LEADER, peers: dict[int, Connection] | None = None) -> None:
         self.process = process
         self.on_loss: Callable[[str], None] = lambda reason: None  # called on another thread
+        self.on_copied: Callable[[], None] = lambda: None  # likewise, in the leader, after each `report_copied`
         self._peers = {} if peers is None else peers
         self._inboxes = {peer: SimpleQueue[Message]() for peer in self._peers}
         self._caught_up = threading.Semaphore(0)  # apart from the inboxes, which another thread may be reading
+        self._copied = dict.fromkeys(self._peers, -1)  # the latest ticket that each has reported
         self._sending = threading.Lock()
         self._ending = threading.Lock()
         self._is_closed = False
@@ -86,7 +99,7 @@ class Cluster:
             message = self._inboxes[LEADER].get()
             if isinstance(message, Closed):
                 return
-            assert not isinstance(message, Hello | Gathered | StageReply | CaughtUp | Lost)
+            assert not isinstance(message, Hello | Gathered | StageReply | CaughtUp | Copied | Lost)
             yield message
 
     def gather[T](self, value: T) -> list[T]:
@@ -108,6 +121,16 @@ class Cluster:
             return
         for _ in self._peers:
             self._caught_up.acquire()
+
+    def report_copied(self, ticket: int) -> None:
+        """Tells the leader that this process is through with a copy of the host cache. Any thread may call it."""
+        if self.is_leader:
+            self.on_copied()
+        else:
+            self.send(Copied(ticket))
+
+    def followers_have_copied(self, ticket: int) -> bool:
+        return all(latest >= ticket for latest in self._copied.values())
 
     def stage_replies(self, ticket: int) -> dict[int, StageReply]:
         """In the leader, waits for each follower's reply. Earlier replies, which nobody waited for, are dropped."""
@@ -151,6 +174,10 @@ class Cluster:
                 return
             if isinstance(message, CaughtUp):
                 self._caught_up.release()
+                continue
+            if isinstance(message, Copied):
+                self._copied[peer] = message.ticket
+                self.on_copied()
                 continue
             self._inboxes[peer].put(message)
             if isinstance(message, Closed):

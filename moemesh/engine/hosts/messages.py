@@ -44,6 +44,13 @@ class CaughtUp:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """A follower is through with the host cache's copies, up to this one."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
 class Closed:
     """The sender's engine has closed, and it sends nothing more."""
 
@@ -55,7 +62,7 @@ class Lost:
     reason: str
 
 
-type Message = Order | Hello | Gathered | StageReply | CaughtUp | Closed | Lost
+type Message = Order | Hello | Gathered | StageReply | CaughtUp | Copied | Closed | Lost
 
 
 def classes_of(union: TypeAliasType | type) -> list[type]:

@@ -41,6 +41,7 @@ MESSAGES = [
     messages.Gathered([None, 2**40, {"name": [1]}]),
     messages.StageReply(7, None, {"part": 99}),
     messages.CaughtUp(),
+    messages.Copied(7),
     messages.Closed(),
     messages.Lost("of a test"),
 ]
