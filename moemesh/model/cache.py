@@ -1,15 +1,23 @@
 """The cache in which mixers remember earlier tokens: its size, its kinds, and how a mixer declares its arrays."""
 
 import enum
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
-from jax.typing import DTypeLike
+import jax.numpy as jnp
+from jax import Array
 
+from moemesh.kernels.convolution import commit_rows
+from moemesh.kernels.delta_rule import DeltaLog, commit_states
 from moemesh.kernels.rounding import ceil_div
+from moemesh.kernels.runs import Runs
+from moemesh.kernels.selection import KernelVersion
 from moemesh.model.weights import Buffer, Scope
 from moemesh.sharding.mesh import Axis
+from moemesh.type_aliases import PyTree
 
 PAGE_SIZE = 16  # tokens
+ONE = Axis("one", 1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,44 @@ class CacheBuffer(Buffer):
     kind: CacheKind
 
 
+@dataclass(frozen=True)
+class StateBuffer(CacheBuffer, ABC):
+    """An array of the kind `STATE`. It cannot be rewound, so it says how guesses reach it: see `runs.py`."""
+
+    @abstractmethod
+    def log(self) -> PyTree:
+        """Declares what its kernel logs, in arrays [layers, entries, ...] with as many entries as it has slots."""
+
+    @abstractmethod
+    def commit(self, array: Array, log: PyTree, runs: Runs[Array], kept: Array, version: KernelVersion) -> Array:
+        """The array after each run's kept entries."""
+
+
+@dataclass(frozen=True)
+class _RecentRows(StateBuffer):
+    def log(self) -> Buffer:
+        layers, entries, _, *row = self.axes
+        return Buffer((layers, entries, *row), self.dtype)
+
+    def commit(self, array: Array, log: Array, runs: Runs[Array], kept: Array, version: KernelVersion) -> Array:
+        return commit_rows(array, log, runs, kept, version=version)
+
+
+@dataclass(frozen=True)
+class _RuleStates(StateBuffer):
+    groups: Axis
+    decay: Axis
+    corrects: bool
+
+    def log(self) -> DeltaLog[Buffer]:
+        layers, entries, heads, key, value = self.axes
+        rows = DeltaLog(k=(self.groups, key), v=(heads, value), log_decay=(heads, self.decay), beta=(heads, ONE))
+        return DeltaLog(*(Buffer((layers, entries, *row), self.dtype) for row in rows))
+
+    def commit(self, array: Array, log: PyTree, runs: Runs[Array], kept: Array, version: KernelVersion) -> Array:
+        return commit_states(array, log, runs, kept, corrects=self.corrects, version=version)
+
+
 def paged_buffer(scope: Scope, capacity: Capacity, heads: Axis, width: int) -> CacheBuffer:
     """Declares an array [layers, pages, page_size, heads, width]."""
     pages = Axis("pages", capacity.pages * scope.target.mesh.rows)
@@ -57,8 +103,24 @@ def window_buffer(scope: Scope, capacity: Capacity, heads: Axis, width: int) -> 
     return replace(buffer, kind=CacheKind.WINDOW)
 
 
-def state_buffer(scope: Scope, capacity: Capacity, *axes: Axis, dtype: DTypeLike | None = None) -> CacheBuffer:
-    """Declares an array [layers, request_slots, *axes]."""
-    request_slots = Axis("request_slots", capacity.request_slots * scope.target.mesh.rows)
-    buffer = scope.buffer(request_slots, *axes, dtype=dtype)
-    return CacheBuffer(buffer.axes, buffer.dtype, CacheKind.STATE)
+def state_buffer(scope: Scope, capacity: Capacity, recent: Axis, *row: Axis) -> CacheBuffer:
+    """Declares each sequence's latest rows, [layers, request_slots, recent, *row], for `convolve` or `recent_rows`."""
+    buffer = scope.buffer(_request_slots(scope, capacity), recent, *row)
+    return _RecentRows(buffer.axes, buffer.dtype, CacheKind.STATE)
+
+
+def rule_buffer(
+    scope: Scope, capacity: Capacity, heads: Axis, key: Axis, value: Axis, *, groups: Axis, decay: Axis, corrects: bool
+) -> CacheBuffer:
+    """Declares the states of `delta_rule`, float32 [layers, request_slots, heads, key, value].
+
+    Args:
+        groups, decay: the axes that differ between layers' `DeltaInputs`: of k [groups, key] and a head's log decay.
+        corrects: as for `delta_rule`.
+    """
+    buffer = scope.buffer(_request_slots(scope, capacity), heads, key, value, dtype=jnp.float32)
+    return _RuleStates(buffer.axes, buffer.dtype, CacheKind.STATE, groups, decay, corrects)
+
+
+def _request_slots(scope: Scope, capacity: Capacity) -> Axis:
+    return Axis("request_slots", capacity.request_slots * scope.target.mesh.rows)

@@ -10,6 +10,7 @@ from moemesh.kernels.convolution.base import Filters, Part
 from moemesh.kernels.convolution.spans_gpu import SPAN, Channels, Row, SequenceRefs, Span, l2_normalize, silu
 from moemesh.kernels.hopper import LANES
 from moemesh.kernels.mosaic import Ref
+from moemesh.kernels.runs import State, repack, unpack
 from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.sequences import Sequences
 
@@ -22,19 +23,21 @@ def supports(histories: Array, parts: tuple[Part, ...]) -> bool:
     return kept <= SPAN and all(width % LANES == 0 for width in widths) and sum(widths) <= MAX_CHANNELS
 
 
-def convolve(
+def convolve[S: State](
     x: Array,
     filters: Filters,
-    histories: Array,
+    state: S,
     layer: Array | int,
     sequences: Sequences,
     parts: tuple[Part, ...],
     version: KernelVersion,
-) -> tuple[list[Array], Array]:
+) -> tuple[list[Array], S]:
     """See `api.convolve`."""
+    histories, log, sequences = unpack(state, sequences)
     tokens, channels = x.shape
     groups = channels // sum(part.width for part in parts)
     histories_ref = jax.new_ref(histories)
+    log_ref = None if log is None else jax.new_ref(log.reshape(*log.shape[:2], channels))
 
     def convolution(
         block: Array,
@@ -55,7 +58,8 @@ def convolve(
             biases = []
             for own in _channels_of(group, groups, parts):
                 history_ref = histories_ref.at[layer, span.request_slot, :, own]
-                views.append(Channels(x_ref.at[:, own], history_ref, filter_refs.taps.at[entry, own, 0]))
+                own_log_ref = None if log_ref is None else log_ref.at[layer, :, own]
+                views.append(Channels(x_ref.at[:, own], history_ref, filter_refs.taps.at[entry, own, 0], own_log_ref))
                 biases.append(0.0 if filter_refs.bias is None else mosaic.load_vector(filter_refs.bias.at[entry, own]))
 
             def store(token: Array, convolved: Row) -> None:
@@ -69,8 +73,9 @@ def convolve(
 
     results = [jax.ShapeDtypeStruct((tokens, groups, part.width), jnp.float32) for part in parts]
     kernel = mosaic.launch(convolution, results, blocks=tokens * groups, version=version)
-    vectors = kernel(mosaic.scalar(layer), SequenceRefs.of(sequences), x, filters)
-    return list(vectors), jax.freeze(histories_ref)
+    vectors = kernel(mosaic.scalar(layer), SequenceRefs.of(sequences, has_runs=log is not None), x, filters)
+    log = None if log_ref is None else jax.freeze(log_ref).reshape(log.shape)
+    return list(vectors), repack(state, jax.freeze(histories_ref), log)
 
 
 def _channels_of(group: Array, groups: int, parts: tuple[Part, ...]) -> list[pl.Slice]:

@@ -2,7 +2,7 @@
 
 A block takes some channels of a span: a few consecutive tokens of one sequence. The grid has a block for every token,
 and those that start no span do nothing. Only a sequence's first span reaches back into its history, so that block also
-writes the new one.
+writes the new one, unless the sequence is a run. A run's spans log their rows instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,10 +31,12 @@ class SequenceRefs(NamedTuple):
     query_lens: Ref
     seq_lens: Ref
     request_slots: Ref
+    decode_count: Ref | None  # [1], in a step with runs
 
     @classmethod
-    def of(cls, sequences: Sequences) -> "SequenceRefs":
-        return cls(*(getattr(sequences, name) for name in cls._fields))
+    def of(cls, sequences: Sequences, *, has_runs: bool) -> "SequenceRefs":
+        refs = cls(*(getattr(sequences, name) for name in cls._fields))
+        return refs._replace(decode_count=mosaic.scalar(sequences.decode_count) if has_runs else None)
 
 
 class Channels(NamedTuple):
@@ -43,6 +45,7 @@ class Channels(NamedTuple):
     inputs_ref: Ref  # [tokens, width]
     history_ref: Ref  # [kept, width], of the span's sequence
     taps_ref: Ref  # [width, kept + 1]
+    log_ref: Ref  # [entries, width] in a step with runs, and otherwise None
 
     def read_token(self, token: Array) -> Array:
         """Rounds the vector as a history's rows are rounded, so that chunking changes nothing."""
@@ -61,6 +64,9 @@ class Span:
         self._earlier_tokens = refs.seq_lens[sequence] - self._query_len  # those of earlier steps
         self.request_slot = refs.request_slots[sequence]
         self.exists = (self._offset < self._query_len) & (lax.rem(self._offset, SPAN) == 0)
+        self._is_run = None
+        if refs.decode_count is not None:
+            self._is_run = (sequence < refs.decode_count[0]) & (self._query_len > 1)
 
     def convolve(self, channels: Sequence[Channels], use: Callable[[Array, Row], None]) -> None:
         """Calls `use(token, convolved)` for each token. The span must exist."""
@@ -79,6 +85,8 @@ class Span:
         def run_token(token: Array, window: Window) -> Window:
             window = [*window, read_token(token)]
             use(token, _weighted_sum(window, taps))
+            if self._is_run is not None:
+                pl.when(self._is_run)(lambda: _log_row(channels, token, window[-1]))
             return window[1:]
 
         is_first = self._offset == 0
@@ -86,7 +94,7 @@ class Span:
         stop = first_token + jnp.minimum(self._query_len - self._offset, SPAN)
         window = lax.fori_loop(first_token, stop, run_token, window)
 
-        @pl.when(is_first)
+        @pl.when(is_first if self._is_run is None else is_first & ~self._is_run)
         def write_history() -> None:
             latest = lax.cond(
                 self._query_len > SPAN, lambda: read_before(first_token + self._query_len), lambda: window
@@ -112,6 +120,11 @@ def silu(x: Array) -> Array:
 
 def l2_normalize(vector: Array) -> Array:
     return vector * lax.rsqrt((vector * vector).sum() + L2_EPSILON)
+
+
+def _log_row(channels: Sequence[Channels], token: Array, row: Row) -> None:
+    for own, vector in zip(channels, row, strict=True):
+        own.log_ref[token] = vector.astype(own.log_ref.dtype)
 
 
 def _weighted_sum(window: Window, taps: list[Row]) -> Row:

@@ -7,6 +7,7 @@ from jax import Array
 
 from moemesh.kernels import native
 from moemesh.kernels.convolution.base import Filters, Part
+from moemesh.kernels.runs import State, repack, unpack, write_log
 from moemesh.kernels.sequences import Sequences
 
 VECTOR = 8  # floats; kLanes in convolution_avx2.cc
@@ -16,10 +17,11 @@ def supports(histories: Array, parts: tuple[Part, ...]) -> bool:
     return histories.dtype == jnp.bfloat16 and all(part.width % VECTOR == 0 for part in parts)
 
 
-def convolve(
-    x: Array, filters: Filters, histories: Array, layer: Array | int, sequences: Sequences, parts: tuple[Part, ...]
-) -> tuple[list[Array], Array]:
+def convolve[S: State](
+    x: Array, filters: Filters, state: S, layer: Array | int, sequences: Sequences, parts: tuple[Part, ...]
+) -> tuple[list[Array], S]:
     """See `api.convolve`."""
+    histories, log, sequences = unpack(state, sequences)
     tokens, channels = x.shape
     groups = channels // sum(part.width for part in parts)
     entry = filters.entry(layer)
@@ -40,6 +42,7 @@ def convolve(
         sequences.query_lens,
         sequences.seq_lens,
         sequences.request_slots,
+        *([] if log is None else [sequences.decode_count]),
         lengths=lengths,
     )
-    return vectors, histories
+    return vectors, repack(state, histories, write_log(log, layer, x))

@@ -4,13 +4,14 @@ import jax
 from jax import Array, lax
 
 from moemesh.kernels.convolution.base import L2_EPSILON, Filters, Part
+from moemesh.kernels.runs import State
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.window import recent_rows
 
 
-def convolve(
-    x: Array, filters: Filters, histories: Array, layer: Array | int, sequences: Sequences, parts: tuple[Part, ...]
-) -> tuple[list[Array], Array]:
+def convolve[S: State](
+    x: Array, filters: Filters, histories: S, layer: Array | int, sequences: Sequences, parts: tuple[Part, ...]
+) -> tuple[list[Array], S]:
     """See `api.convolve`."""
     tokens, channels = x.shape
     window, histories = recent_rows(x, histories, layer, sequences)

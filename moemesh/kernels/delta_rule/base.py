@@ -29,3 +29,17 @@ class DeltaInputs(NamedTuple):
     v: Array  # [tokens, heads, value]
     log_decay: Array  # [tokens, heads, key] or [tokens, heads, 1], not above 0
     beta: Array  # [tokens, heads, 1]
+
+
+class DeltaLog[T](NamedTuple):
+    """What a commit needs of each entry of a run: its `DeltaInputs` but for q, as [layers, entries, ...]."""
+
+    k: T
+    v: T
+    log_decay: T
+    beta: T
+
+
+def inputs_of(log: DeltaLog[Array]) -> DeltaInputs:
+    """Inputs that change a state as the logged ones would. Their outputs mean nothing."""
+    return DeltaInputs(log.k, *log)

@@ -10,6 +10,7 @@ from moemesh.kernels.convolution.spans_gpu import SPAN, Channels, Row, SequenceR
 from moemesh.kernels.delta_rule.base import DeltaInputs, DeltaProjections, DeltaWeights
 from moemesh.kernels.hopper import LANES
 from moemesh.kernels.mosaic import Ref
+from moemesh.kernels.runs import State, repack, unpack
 from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.sequences import Sequences
 
@@ -19,19 +20,21 @@ def supports(histories: Array) -> bool:
     return kept <= SPAN and width == LANES and heads <= LANES  # the heads' betas travel as one vector
 
 
-def delta_inputs(
+def delta_inputs[S: State](
     projections: DeltaProjections,
     weights: DeltaWeights,
-    histories: Array,
+    state: S,
     layer: Array | int,
     sequences: Sequences,
     floor: float | None,
     version: KernelVersion,
-) -> tuple[DeltaInputs, Array]:
+) -> tuple[DeltaInputs, S]:
     """See `api.delta_inputs`."""
+    histories, log, sequences = unpack(state, sequences)
     tokens = len(projections.beta)
     heads, width = histories.shape[-2:]
     histories_ref = jax.new_ref(histories)
+    log_ref = jax.tree.map(jax.new_ref, log)
 
     def delta_inputs(
         block: Array,
@@ -56,9 +59,9 @@ def delta_inputs(
             qkv = []
             for part, taps_ref in enumerate(weight_refs.convolutions):
                 history_ref = histories_ref.at[layer, span.request_slot, :, part, head]
-                qkv.append(
-                    Channels(joined_ref.at[:, part * heads + head], history_ref, taps_ref.at[layer, channels, 0])
-                )
+                own_log_ref = None if log_ref is None else log_ref.at[layer, :, part, head]
+                inputs_ref = joined_ref.at[:, part * heads + head]
+                qkv.append(Channels(inputs_ref, history_ref, taps_ref.at[layer, channels, 0], own_log_ref))
             bias = mosaic.load_vector(weight_refs.forget_bias.at[layer, channels])
             rate = jnp.exp(weight_refs.log_rate[layer, head])
 
@@ -82,8 +85,9 @@ def delta_inputs(
     # These come from one matmul, and XLA would take a launch for each shape to cut them out of its result.
     joined = jnp.concatenate([*projections.qkv, mosaic.pad_to_lanes(projections.beta, 0)], axis=1)
     joined = joined.reshape(tokens, -1, width)
-    inputs = kernel(mosaic.scalar(layer), SequenceRefs.of(sequences), joined, projections.forget, weights)
-    return DeltaInputs(*inputs), jax.freeze(histories_ref)
+    sequence_refs = SequenceRefs.of(sequences, has_runs=log is not None)
+    inputs = kernel(mosaic.scalar(layer), sequence_refs, joined, projections.forget, weights)
+    return DeltaInputs(*inputs), repack(state, jax.freeze(histories_ref), jax.tree.map(jax.freeze, log_ref))
 
 
 def _softplus(x: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from moemesh.kernels.delta_rule.base import DeltaInputs
 from moemesh.kernels.rounding import ceil_div
+from moemesh.kernels.runs import is_run
 from moemesh.kernels.sequences import Sequences
 
 TILE = 16  # tokens; a tile holds a decay for every pair of them and every channel
@@ -21,7 +22,7 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def by_tokens(
-    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, corrects: bool
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, corrects: bool, has_runs: bool
 ) -> tuple[Array, Array]:
     """`api.delta_rule` for a CPU.
 
@@ -31,18 +32,19 @@ def by_tokens(
     def run_token(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         state, outputs = carry
         own_inputs = jax.tree.map(lambda x: x[token], inputs)
-        state, output = _one_token(state, own_inputs, corrects)
+        state, output = one_token(state, own_inputs, corrects)
         return state, outputs.at[token].set(output)
 
     def run_sequence(sequence: Array, state: Array, outputs: Array) -> tuple[Array, Array]:
         first = sequences.query_starts[sequence]
         return lax.fori_loop(first, first + sequences.query_lens[sequence], run_token, (state, outputs))
 
-    return _for_each_sequence(run_sequence, 0, jnp.zeros_like(inputs.v), states, layer, sequences)
+    is_held = is_run(sequences) if has_runs else None
+    return _for_each_sequence(run_sequence, 0, jnp.zeros_like(inputs.v), states, layer, sequences, is_held)
 
 
 def by_tiles(
-    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, corrects: bool
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, corrects: bool, has_runs: bool
 ) -> tuple[Array, Array]:
     """`api.delta_rule` for a GPU, which does best to make few launches: all decodes at once, then tiles of chunks."""
     tokens = len(inputs.q)
@@ -67,7 +69,8 @@ def by_tiles(
 
         return lax.fori_loop(0, ceil_div(query_len, tile_size), run_tile, (state, outputs))
 
-    decoded, states = all_decodes(inputs, states, layer, sequences, corrects)
+    decode = _all_runs if has_runs else all_decodes
+    decoded, states = decode(inputs, states, layer, sequences, corrects)
     outputs = jnp.zeros_like(padded.v).at[: len(decoded)].set(decoded)
     if tokens > 1:
         outputs, states = _for_each_sequence(run_chunk, sequences.decode_count, outputs, states, layer, sequences)
@@ -97,17 +100,46 @@ def all_decodes(
     is_new = (sequences.seq_lens == 1)[:, None, None, None]
     own_states = jnp.where(is_new, 0, states[layer, sequences.request_slots])  # [sequences, heads, key, value]
     own_inputs = jax.tree.map(lambda x: x[:max_sequences], inputs)
-    own_states, outputs = jax.vmap(partial(_one_token, corrects=corrects))(own_states, own_inputs)
+    own_states, outputs = jax.vmap(partial(one_token, corrects=corrects))(own_states, own_inputs)
 
     request_slots = jnp.where(is_decode, sequences.request_slots, -1)
     states = states.at[layer, request_slots].set(own_states, mode="drop", wrap_negative_indices=False)
     return jnp.where(is_decode[:, None, None], outputs, 0), states
 
 
-def _for_each_sequence(
-    run: RunSequence, first: Array | int, outputs: Array, states: Array, layer: Array | int, sequences: Sequences
+def _all_runs(
+    inputs: DeltaInputs, states: Array, layer: Array | int, sequences: Sequences, corrects: bool
 ) -> tuple[Array, Array]:
-    """Runs each sequence from the `first` on, and stores its new state. Returns the outputs and the states."""
+    """As `all_decodes`, where some are runs: the first entry of each, then the second of each, and so on."""
+    max_sequences = len(sequences.request_slots)
+    lengths = jnp.where(jnp.arange(max_sequences) < sequences.decode_count, sequences.query_lens, 0)
+
+    def run_entries(depth: Array | int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        own_states, outputs = carry
+        tokens = jnp.where(depth < lengths, sequences.query_starts + depth, -1)  # [sequences]
+        own_inputs = jax.tree.map(lambda x: x[tokens], inputs)
+        own_states, own_outputs = jax.vmap(partial(one_token, corrects=corrects))(own_states, own_inputs)
+        return own_states, outputs.at[tokens].set(own_outputs, mode="drop", wrap_negative_indices=False)
+
+    is_new = (sequences.seq_lens == sequences.query_lens)[:, None, None, None]
+    own_states = jnp.where(is_new, 0, states[layer, sequences.request_slots])  # [sequences, heads, key, value]
+    own_states, outputs = run_entries(0, (own_states, jnp.zeros_like(inputs.v[:max_sequences])))
+    lone_slots = jnp.where(lengths == 1, sequences.request_slots, -1)
+    states = states.at[layer, lone_slots].set(own_states, mode="drop", wrap_negative_indices=False)
+    _, outputs = lax.fori_loop(1, lengths.max(), run_entries, (own_states, outputs))
+    return outputs, states
+
+
+def _for_each_sequence(
+    run: RunSequence,
+    first: Array | int,
+    outputs: Array,
+    states: Array,
+    layer: Array | int,
+    sequences: Sequences,
+    is_held: Array | None = None,
+) -> tuple[Array, Array]:
+    """Runs each sequence from the `first` on, and stores its new state unless it `is_held`. Returns both arrays."""
 
     def advance(sequence: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         outputs, states = carry
@@ -115,6 +147,8 @@ def _for_each_sequence(
         is_new = sequences.seq_lens[sequence] == sequences.query_lens[sequence]
         state = jnp.where(is_new, 0, states[layer, request_slot])  # [heads, key, value]
         state, outputs = run(sequence, state, outputs)
+        if is_held is not None:
+            state = jnp.where(is_held[sequence], states[layer, request_slot], state)
         return outputs, lax.dynamic_update_slice(states, state[None, None], (layer, request_slot, 0, 0, 0))
 
     return lax.fori_loop(first, sequences.sequence_count, advance, (outputs, states))
@@ -128,7 +162,7 @@ def _for_each_head(inputs: DeltaInputs) -> DeltaInputs:
     return inputs._replace(q=q, k=k)
 
 
-def _one_token(state: Array, inputs: DeltaInputs, corrects: bool) -> tuple[Array, Array]:
+def one_token(state: Array, inputs: DeltaInputs, corrects: bool) -> tuple[Array, Array]:
     """The rule as it is defined, for inputs [heads, ...]. Returns the state [heads, key, value] and the output."""
     q, k, v, log_decay, beta = _for_each_head(inputs)
     state *= jnp.exp(log_decay)[:, :, None]

@@ -16,10 +16,12 @@ using Matrix = ffi::BufferR2<ffi::F32>;
 using Histories = ffi::BufferR4<ffi::BF16>;
 
 // The first argument and `histories` are the same memory. There is a result and a length for each part.
+// In a step with guesses, `rest` is the count of decodes.
 ffi::Error Convolution(ffi::ThreadPool pool, Histories, Matrix x, Matrix taps, ffi::BufferR1<ffi::F32> bias,
                        ffi::BufferR0<ffi::S32> layer_index, Integers query_starts, Integers query_lens,
-                       Integers seq_lens, Integers request_slots, ffi::Result<Histories> histories,
-                       ffi::RemainingRets results, ffi::Span<const float> lengths) {
+                       Integers seq_lens, Integers request_slots, ffi::RemainingArgs rest,
+                       ffi::Result<Histories> histories, ffi::RemainingRets results, ffi::Span<const float> lengths) {
+  const size_t decodes = rest.empty() ? 0 : *rest.get<ffi::BufferR0<ffi::S32>>(0)->typed_data();
   const int64_t layer = *layer_index.typed_data();
   const int64_t tokens = x.dimensions()[0];
   const int64_t slots = histories->dimensions()[1];
@@ -50,6 +52,7 @@ ffi::Error Convolution(ffi::ThreadPool pool, Histories, Matrix x, Matrix taps, f
           return ffi::Error::InvalidArgument("a sequence's tokens or request slot are out of range");
         }
         run.earlier_tokens = seq_lens.typed_data()[sequence] - run.tokens;
+        run.has_guesses = sequence < decodes && run.tokens > 1;
         run.inputs = x.typed_data() + first * run.channels + channel;
         run.history = histories->typed_data() + (layer * slots + slot) * run.kept * run.channels + channel;
         run.results = result->typed_data() + first * run.result_stride + column;
@@ -82,6 +85,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_convolution, moemesh::Convolution,
                                   .Arg<moemesh::Integers>()
                                   .Arg<moemesh::Integers>()
                                   .Arg<moemesh::Integers>()
+                                  .RemainingArgs()
                                   .Ret<moemesh::Histories>()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const float>>("lengths"));

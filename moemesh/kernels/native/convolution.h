@@ -14,6 +14,7 @@ struct VectorRun {
   int64_t tokens, earlier_tokens, kept;
   int64_t width, channels, result_stride;  // the width is a multiple of 8
   float length;                            // to which each result is scaled, or 0 if it is not
+  bool has_guesses;                        // the history is then left as it was
 };
 
 // `window` is scratch, with room for (kept + 1) * width floats.

@@ -99,7 +99,7 @@ void Convolve(const VectorRun& given, float* window) {
     Filter(run, token, window, result);
     ActivateAndScale(run, result);
   }
-  WriteHistory(run, window);
+  if (!run.has_guesses) WriteHistory(run, window);
 }
 
 }  // namespace moemesh

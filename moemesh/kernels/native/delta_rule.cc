@@ -21,10 +21,12 @@ float* VectorAt(const Vectors& array, int64_t token, int64_t head) {
   return array.typed_data() + (token * array.dimensions()[1] + head) * array.dimensions()[2];
 }
 
-// The first argument and `states` are the same memory.
+// The first argument and `states` are the same memory. In a step with guesses, `rest` is the count of decodes.
 ffi::Error DeltaRule(ffi::ThreadPool pool, States, Vectors q, Vectors k, Vectors v, Vectors decay, Vectors beta,
                      ffi::BufferR0<ffi::S32> layer_index, Integers query_starts, Integers query_lens, Integers seq_lens,
-                     Integers request_slots, ffi::Result<Vectors> outputs, ffi::Result<States> states, bool corrects) {
+                     Integers request_slots, ffi::RemainingArgs rest, ffi::Result<Vectors> outputs,
+                     ffi::Result<States> states, bool corrects) {
+  const size_t decodes = rest.empty() ? 0 : *rest.get<ffi::BufferR0<ffi::S32>>(0)->typed_data();
   const int64_t layer = *layer_index.typed_data();
   const int64_t tokens = v.dimensions()[0];
   const int64_t slots = states->dimensions()[1];
@@ -54,6 +56,7 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, States, Vectors q, Vectors k, Vectors
         return ffi::Error::InvalidArgument("a sequence's tokens or request slot are out of range");
       }
       run.is_new = seq_lens.typed_data()[sequence] == run.tokens;
+      run.has_guesses = sequence < decodes && run.tokens > 1;
       run.state = states->typed_data() + ((layer * slots + slot) * run.heads + head) * run.key_width * run.value_width;
       run.q = VectorAt(q, first, group);
       run.k = VectorAt(k, first, group);
@@ -92,6 +95,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_delta_rule, moemesh::DeltaRule,
                                   .Arg<moemesh::Integers>()
                                   .Arg<moemesh::Integers>()
                                   .Arg<moemesh::Integers>()
+                                  .RemainingArgs()
                                   .Ret<moemesh::Vectors>()
                                   .Ret<moemesh::States>()
                                   .Attr<bool>("corrects"));

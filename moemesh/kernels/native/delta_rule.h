@@ -15,6 +15,7 @@ struct HeadRun {
   int64_t tokens, groups, heads, key_width, value_width;
   int64_t decay_width;  // key_width, or 1 if the head has one decay
   bool is_new, corrects;
+  bool has_guesses;  // the state is then left as it was
 };
 
 // `scratch` has room for key_width * kStripColumns floats.

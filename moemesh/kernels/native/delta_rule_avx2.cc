@@ -60,7 +60,9 @@ void RunStrip(const HeadRun& run, int64_t column, float* scratch) {
   for (int64_t row = 0; row < run.key_width; row++) {
     std::memcpy(scratch + row * kColumns, strip + row * run.value_width, kColumns * sizeof(float));
   }
+  if (run.is_new && run.has_guesses) std::memset(scratch, 0, run.key_width * kColumns * sizeof(float));
   for (int64_t token = 0; token < run.tokens; token++) RunToken<kVectors>(run, token, column, scratch, kColumns);
+  if (run.has_guesses) return;
   for (int64_t row = 0; row < run.key_width; row++) {
     std::memcpy(strip + row * run.value_width, scratch + row * kColumns, kColumns * sizeof(float));
   }
@@ -70,7 +72,7 @@ void RunStrip(const HeadRun& run, int64_t column, float* scratch) {
 
 void RunHead(const HeadRun& run, float* scratch) {
   // A request slot still holds its last occupant's state when a new sequence starts there.
-  if (run.is_new) std::memset(run.state, 0, run.key_width * run.value_width * sizeof(float));
+  if (run.is_new && !run.has_guesses) std::memset(run.state, 0, run.key_width * run.value_width * sizeof(float));
   int64_t column = 0;
   for (; column + kStripColumns <= run.value_width; column += kStripColumns) {
     RunStrip<kStripColumns / kVector>(run, column, scratch);

@@ -8,7 +8,7 @@ from jax import Array
 from moemesh.kernels.delta_rule import DeltaProjections, DeltaWeights, delta_inputs, delta_rule
 from moemesh.model.batch import LayerContext
 from moemesh.model.blocks import MixerOutput
-from moemesh.model.cache import CacheBuffer, Capacity, state_buffer
+from moemesh.model.cache import CacheBuffer, Capacity, rule_buffer, state_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
 from moemesh.model.mixers.recurrent import MAX_TAPS, RecurrentCache, RecurrentMixer
@@ -66,7 +66,7 @@ class DeltaAttention(RecurrentMixer):
         heads = Axis("heads", self.heads)
         key = Axis("key", self.width)
         value = Axis("value", self.width)
-        states = state_buffer(self.scope, capacity, heads, key, value, dtype=jnp.float32)
+        states = rule_buffer(self.scope, capacity, heads, key, value, groups=heads, decay=key, corrects=True)
         conv_inputs = state_buffer(self.scope, capacity, Axis("recent", self.taps - 1), Axis("qkv", 3), heads, key)
         return RecurrentCache(states, conv_inputs)
 

@@ -74,6 +74,8 @@ type Projections = SeparateProjections | InterleavedProjections
 class GatedDeltaNet(GroupedRecurrence):
     """The delta rule, with one decay for each head. Checkpoints call a group a key head, and a head a value head."""
 
+    corrects = True
+
     def __init__(self, scope: Scope, config: Config, projections: type[Projections]) -> None:
         sizes = _read_sizes(config)
         scope.target.mesh.check_heads(sizes.groups)
@@ -97,7 +99,7 @@ class GatedDeltaNet(GroupedRecurrence):
         (q, k, v), conv_inputs = self.convolve(qkv, parts, cache.conv_inputs, context)
         _, log_decay = self.step_and_log_decay(a, context)
         inputs = DeltaInputs(q, k, v.reshape(z.shape), log_decay, beta=jax.nn.sigmoid(b)[:, :, None])
-        y, states = self.run_rule(inputs, cache.states, context, corrects=True)
+        y, states = self.run_rule(inputs, cache.states, context)
 
         y = self.norm(y, context) * jax.nn.silu(z)  # [tokens, heads, value width]
         return MixerOutput(self.out_proj(y.reshape(len(x), -1), context), RecurrentCache(states, conv_inputs))

@@ -24,6 +24,8 @@ from moemesh.sharding.tensor_group import join_shares
 class Mamba(GroupedRecurrence):
     """The rows of `in_proj` are the output's gate z, then the convolution's x, B and C, and then each head's dt."""
 
+    corrects = False
+
     def __init__(self, scope: Scope, config: Config) -> None:
         sizes = _read_sizes(config)
         scope.target.mesh.check_heads(sizes.heads, sizes.groups)
@@ -55,7 +57,7 @@ class Mamba(GroupedRecurrence):
         (v, k, q), conv_inputs = self.convolve(jnp.concatenate(xbc, axis=1), parts, cache.conv_inputs, context)
         v = v.reshape(tokens, -1, sizes.value_width)  # [tokens, heads, value width]
         step, log_decay = self.step_and_log_decay(dt, context)
-        y, states = self.run_rule(DeltaInputs(q, k, v, log_decay, beta=step), cache.states, context, corrects=False)
+        y, states = self.run_rule(DeltaInputs(q, k, v, log_decay, beta=step), cache.states, context)
 
         y += self.skip[context.layer][:, None] * v
         gated = y.reshape(tokens, -1) * jax.nn.silu(z)

@@ -13,7 +13,7 @@ from moemesh.kernels.delta_rule import DeltaInputs, delta_rule
 from moemesh.kernels.hopper import WGMMA_ROWS
 from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Mixer
-from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, state_buffer
+from moemesh.model.cache import ONE, CacheBuffer, CacheKind, Capacity, rule_buffer, state_buffer
 from moemesh.model.fused_axis import FusedAxis
 from moemesh.model.weights import Scope
 from moemesh.sharding.mesh import Axis
@@ -23,6 +23,8 @@ WHOLE_TILES = 2 * WGMMA_ROWS  # rows; a projection is stored padded to these, so
 
 
 class RecurrentCache[T](NamedTuple):
+    """A mixer only hands these to kernels, since in a step with guesses each is `Logged`."""
+
     states: T  # float32 [layers, request_slots, heads, key width, value width]
     conv_inputs: T  # [layers, request_slots, taps - 1, ...]: the latest queries, keys and values, before convolution
 
@@ -77,6 +79,8 @@ class GroupedRecurrence(RecurrentMixer):
         channels: of the convolution.
     """
 
+    corrects: bool  # as for `delta_rule`
+
     def __init__(self, scope: Scope, sizes: HeadGroups, channels: FusedAxis, taps: int, *, has_bias: bool) -> None:
         self.taps = scope.weight("conv1d.weight", channels, Axis("one", 1), Axis("taps", taps), dtype=jnp.float32)
         self.conv_bias = nnx.data(scope.weight("conv1d.bias", channels, dtype=jnp.float32) if has_bias else None)
@@ -90,7 +94,10 @@ class GroupedRecurrence(RecurrentMixer):
     def cache_buffers(self, capacity: Capacity) -> RecurrentCache[CacheBuffer]:
         key = Axis("key", self.sizes.key_width)
         value = Axis("value", self.sizes.value_width)
-        states = state_buffer(self.scope, capacity, self.sizes.head_axis, key, value, dtype=jnp.float32)
+        groups = Axis("kv_heads", self.sizes.groups)
+        states = rule_buffer(
+            self.scope, capacity, self.sizes.head_axis, key, value, groups=groups, decay=ONE, corrects=self.corrects
+        )
         conv_inputs = state_buffer(self.scope, capacity, Axis("recent", self.kept_rows), self.channels)
         return RecurrentCache(states, conv_inputs)
 
@@ -108,9 +115,8 @@ class GroupedRecurrence(RecurrentMixer):
         log_decay = -jnp.exp(self.log_rate[context.layer]) * step
         return step[:, :, None], log_decay[:, :, None]
 
-    def run_rule(
-        self, inputs: DeltaInputs, states: Array, context: LayerContext, *, corrects: bool
-    ) -> tuple[Array, Array]:
+    def run_rule(self, inputs: DeltaInputs, states: Array, context: LayerContext) -> tuple[Array, Array]:
         """The outputs [tokens, heads, value width], and the new states."""
         version = context.batch.kernel_version(self.scope.target.kernels.delta_rule)
-        return delta_rule(inputs, states, context.layer, context.batch.sequences, corrects=corrects, version=version)
+        sequences = context.batch.sequences
+        return delta_rule(inputs, states, context.layer, sequences, corrects=self.corrects, version=version)
