@@ -23,8 +23,9 @@ INSTRUCTION_FLAGS = {
     "delta_rule_avx2.cc": ["-mavx2", "-mfma"],
     "gemm_avx2.cc": ["-mavx2", "-mfma"],
     "gemm_avx512.cc": ["-mavx512f", "-mfma"],
-    "avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
-    "avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"],
+    "matmul_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
+    "matmul_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+    "matmul_avx512_bf16.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"],
 }
 
 

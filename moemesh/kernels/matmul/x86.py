@@ -30,15 +30,22 @@ def supports(stack: Stack) -> bool:
 def grouped_matmul(
     x: Array, stacks: Sequence[Stack], layer: Array, sizes: Array, version: KernelVersion
 ) -> list[Array]:
-    """See `api.grouped_matmul`. The library tells the instruction set from the type of x."""
+    """See `api.grouped_matmul`."""
     rows, depth = x.shape
-    x = x.astype(jnp.bfloat16).astype(jnp.bfloat16 if version == native.AVX512_BF16 else jnp.float32)
-    x = jnp.pad(x, ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
+    x = jnp.pad(x.astype(jnp.bfloat16), ((0, 0), (0, -depth % native.INPUT_ALIGNMENT)))
     formats = np.array([_format_of(stack) for stack in stacks], np.int64).ravel()
 
     results = [jax.ShapeDtypeStruct((rows, stack.shape[-2]), jnp.float32) for stack in stacks]
     call = jax.ffi.ffi_call(native.GROUPED_MATMUL, results, vmap_method="sequential")
-    products = call(x, sizes, layer, *jax.tree.leaves(stacks), depth=np.int64(depth), formats=formats)
+    products = call(
+        x,
+        sizes,
+        layer,
+        *jax.tree.leaves(stacks),
+        depth=np.int64(depth),
+        formats=formats,
+        instruction_set=np.int64(native.VERSIONS.index(version)),
+    )
     return list(products)
 
 

@@ -2,9 +2,12 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <chrono>
 #include <vector>
 
+#include "matmul_race.h"
 #include "parallel.h"
+#include "processor.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -13,11 +16,16 @@ namespace moemesh {
 namespace {
 
 constexpr int64_t kBlockColumns = 32;  // few enough rows of weights to stay in the L2 cache between passes
+// Widened rows of x must stay there too, but be enough to pay for each reading of the weights.
+constexpr int64_t kWidenedBytes = 1 << 19;
+constexpr int64_t kLeastWidenedRows = 48;
+constexpr const Multiplier* kMultipliers[kInstructionSets] = {&kAvx512Bf16Multiplier, &kAvx512Multiplier,
+                                                              &kAvx2Multiplier};
 
 // A stack's code; the height and width of its blocks, or zeros; and the row scales that each of its matrices has.
 constexpr size_t kFormatFields = 4;
 
-// One group's rows times one matrix. It owns the work items from `first_item` on, one to a block of columns.
+// Rows of one group times its matrix. It owns the work items from `first_item` on, one to a block of columns.
 struct Product {
   Block whole;
   Packing packing;
@@ -37,16 +45,29 @@ void DecodeAndMultiply(const Multiplier& isa, const Packing& packing, int64_t co
   }
 }
 
-void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t column) {
+// A block's rows of x as floats. A thread keeps them while its items of one call have the same rows.
+const float* Widened(const Multiplier& isa, const Block& block, uint64_t call) {
+  thread_local uint64_t last_call = 0;
+  thread_local const void* last_x = nullptr;
+  const int64_t count = block.rows * block.x_stride;
+  float* widened = ThreadScratch<float>(count);
+  if (call != last_call || block.x != last_x) isa.widen(static_cast<const uint16_t*>(block.x), widened, count);
+  last_call = call;
+  last_x = block.x;
+  return widened;
+}
+
+void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t column, uint64_t call) {
   const Packing& packing = product.packing;
   Block block = product.whole;
+  if (isa.widen) block.x = Widened(isa, block, call);
   block.y += column;
   block.columns = std::min(kBlockColumns, block.columns - column);
   if (packing.code == kBfloat16) {
     block.w = packing.codes + 2 * column * block.depth;
     isa.multiply(block);
-  } else if (packing.code == kInt8 && (block.rows <= isa.rows_in_pass || &isa == &kAvx2Multiplier)) {
-    block.w = packing.codes + column * block.depth;  // AVX2 must widen bfloat16 too, so decoding first gains nothing
+  } else if (packing.code == kInt8 && (block.rows <= isa.rows_in_pass || isa.widen)) {
+    block.w = packing.codes + column * block.depth;  // where bfloat16 is widened too, decoding first gains little
     isa.multiply_int8(block);
   } else {
     DecodeAndMultiply(isa, packing, column, block);
@@ -59,16 +80,50 @@ void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t colu
   }
 }
 
+void MultiplyAll(ffi::ThreadPool& pool, const Multiplier& isa, const std::vector<Product>& products, int64_t items) {
+  static std::atomic<uint64_t> calls{0};
+  const uint64_t call = ++calls;
+  ParallelFor(pool, items, [&](int64_t item) {
+    const auto starts_later = [](int64_t i, const Product& product) { return i < product.first_item; };
+    const Product& product = *(std::upper_bound(products.begin(), products.end(), item, starts_later) - 1);
+    MultiplyColumns(isa, product, (item - product.first_item) * kBlockColumns, call);
+  });
+}
+
+// Each code has a race of its own, since decoding changes which is the quickest.
+Race& RaceFor(int64_t instruction_set, Code code) {
+  static std::once_flag made[kInstructionSets][kCodes];
+  static Race* races[kInstructionSets][kCodes];  // never freed, as a call may outlive the program's exit
+  std::call_once(made[instruction_set][code], [&] {
+    std::vector<const Multiplier*> rivals;
+    if (instruction_set == kAvx512Bf16) rivals.push_back(&kAvx512Multiplier);
+    if (instruction_set != kAvx2) rivals.push_back(&kDoubledAvx2Multiplier);
+    races[instruction_set][code] = new Race(*kMultipliers[instruction_set], rivals);
+  });
+  return *races[instruction_set][code];
+}
+
+// Multiplies products of one row each, which read `bytes` of weights.
+void Stream(ffi::ThreadPool& pool, Race& race, const std::vector<Product>& products, int64_t items, int64_t bytes) {
+  const Multiplier& isa = race.Next();
+  const auto start = std::chrono::steady_clock::now();
+  MultiplyAll(pool, isa, products, items);
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  if (!race.IsOver()) race.Record(isa, bytes / seconds.count());
+}
+
 // Each result has its fields in `formats`. Its operands are its weights, then any block scales and any row scales.
-ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<ffi::S32> sizes,
+ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::BufferR1<ffi::S32> sizes,
                          ffi::BufferR0<ffi::S32> layer_index, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                         int64_t depth, ffi::Span<const int64_t> formats) {
+                         int64_t depth, ffi::Span<const int64_t> formats, int64_t instruction_set) {
   const int64_t rows = x.dimensions()[0], x_stride = x.dimensions()[1];
   const int64_t groups = sizes.element_count(), layer = *layer_index.typed_data();
-  const int64_t x_row_bytes = x_stride * ffi::ByteWidth(x.element_type());
+  const Multiplier& isa = *kMultipliers[instruction_set];
+  const int64_t widened_row_bytes = std::max<int64_t>(x_stride, 1) * sizeof(float);
+  const int64_t most_rows = isa.widen ? std::max(kWidenedBytes / widened_row_bytes, kLeastWidenedRows) : rows;
 
   std::vector<Product> products;
-  int64_t items = 0;
+  int64_t items = 0, bytes = 0;
   for (size_t i = 0, operand = 0; i < results.size(); i++) {
     const int64_t* fields = &formats[kFormatFields * i];
     const Code code = static_cast<Code>(fields[0]);
@@ -99,25 +154,30 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<f
       const auto at = [](const ffi::AnyBuffer& buffer, int64_t byte) {
         return static_cast<const uint8_t*>(buffer.untyped_data()) + byte;
       };
-      const Block whole{at(x, row * x_row_bytes), nullptr, y + row * columns, size, columns, depth, x_stride, columns};
       const uint8_t* own_scales = height ? at(*scales, matrix * grid_bytes) : nullptr;
       const uint8_t* own_row_scales = row_scale_count ? at(*row_scales, matrix * row_scale_bytes) : nullptr;
       const Packing packing{code, at(*codes, matrix * matrix_bytes), own_scales, scale_bytes,
                             height ? height : 1, height ? width : depth};
-      products.push_back({whole, packing, reinterpret_cast<const float*>(own_row_scales), row_scale_count > 1, items});
-      items += (columns + kBlockColumns - 1) / kBlockColumns;
+      const int64_t parts = (size + most_rows - 1) / most_rows;
+      for (int64_t part = 0; part < parts; part++) {
+        const int64_t first = row + size * part / parts, count = row + size * (part + 1) / parts - first;
+        const Block whole{x.typed_data() + first * x_stride, nullptr, y + first * columns, count, columns, depth,
+                          x_stride, columns};
+        products.push_back({whole, packing, reinterpret_cast<const float*>(own_row_scales), row_scale_count > 1, items});
+        items += (columns + kBlockColumns - 1) / kBlockColumns;
+      }
+      bytes += matrix_bytes;
       row += size;
     }
     std::fill(y + row * columns, y + rows * columns, 0.0f);
   }
 
-  // The caller chooses the instruction set, and with it the type of x.
-  const Multiplier& isa = x.element_type() == ffi::BF16 ? kAvx512Multiplier : kAvx2Multiplier;
-  ParallelFor(pool, items, [&](int64_t item) {
-    const auto starts_later = [](int64_t i, const Product& product) { return i < product.first_item; };
-    const Product& product = *(std::upper_bound(products.begin(), products.end(), item, starts_later) - 1);
-    MultiplyColumns(isa, product, (item - product.first_item) * kBlockColumns);
-  });
+  const auto has_one_row = [](const Product& product) { return product.whole.rows == 1; };
+  if (bytes >= Race::kLeastBytes && std::all_of(products.begin(), products.end(), has_one_row)) {
+    Stream(pool, RaceFor(instruction_set, products[0].packing.code), products, items, bytes);
+  } else {
+    MultiplyAll(pool, isa, products, items);
+  }
   return ffi::Error::Success();
 }
 
@@ -129,12 +189,13 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR1<f
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_grouped_matmul, moemesh::GroupedMatmul,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR2<ffi::BF16>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<int64_t>("depth")
-                                  .Attr<ffi::Span<const int64_t>>("formats"));
+                                  .Attr<ffi::Span<const int64_t>>("formats")
+                                  .Attr<int64_t>("instruction_set"));
 
 #pragma GCC visibility pop

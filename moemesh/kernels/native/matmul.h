@@ -1,4 +1,4 @@
-// What the FFI handler (matmul.cc) asks of each instruction set (avx2.cc, avx512.cc).
+// What the FFI handler (matmul.cc) asks of each instruction set (matmul_*.cc).
 #pragma once
 #include <cstdint>
 
@@ -18,7 +18,7 @@ struct Block {
   int64_t x_stride, y_stride;  // in elements
 };
 
-enum Code : int64_t { kBfloat16, kFp8, kMxfp4, kNvfp4, kInt4, kInt8 };  // CODES in __init__.py
+enum Code : int64_t { kBfloat16, kFp8, kMxfp4, kNvfp4, kInt4, kInt8, kCodes };  // CODES in __init__.py
 
 // One packed matrix. A block of height * width weights shares a scale; its width is a multiple of kInputAlignment,
 // or for NVFP4 half of that.
@@ -39,13 +39,16 @@ struct Rows {
 
 // A scale that a whole row of weights shares is left out here, which is exact, and applied to the product.
 struct Multiplier {
-  void (*multiply)(const Block&);       // w is bfloat16
-  void (*multiply_int8)(const Block&);  // which widens w as it reads it
+  void (*widen)(const uint16_t* x, float* to, int64_t count);  // into the order that it reads; null if x stays bfloat16
+  void (*multiply)(const Block&);                              // w is bfloat16
+  void (*multiply_int8)(const Block&);                         // which widens w as it reads it
   void (*decode)(const Packing, const Rows&);
   int64_t rows_in_pass;  // of x, for each reading of w
 };
 
-extern const Multiplier kAvx2Multiplier;    // x is float32
-extern const Multiplier kAvx512Multiplier;  // x is bfloat16
+extern const Multiplier kAvx512Bf16Multiplier;
+extern const Multiplier kAvx512Multiplier;
+extern const Multiplier kAvx2Multiplier;
+extern const Multiplier kDoubledAvx2Multiplier;  // adds in AVX-512's order, a row at a time
 
 }  // namespace moemesh

@@ -3,6 +3,9 @@
 // A tile takes dot products of a few rows of x with four rows of w, vectorised along the depth. That reads w
 // in the checkpoint's own order, so weights need no repacking and have one layout on every backend.
 //
+// A lane takes a pair of neighbouring weights in each step. AVX-512 BF16 adds both products in one instruction, the odd
+// one first. The others do the same in two phases, in which a mask or a shift widens a weight where it lies.
+//
 // Each includer is compiled for other instructions. Nothing here may have external linkage or instantiate a
 // standard template, or the linker could hand one file's code to a processor that cannot run it.
 #pragma once
@@ -14,6 +17,9 @@ namespace moemesh {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
+enum Phase { kOdd, kEven };
+// An int8 is converted from the top byte of its lane, and so is this much too large.
+constexpr float kTopByte = 1 << 24;
 
 // Asks for one cache line of weights at a time, ahead of their use.
 struct Prefetcher {
@@ -26,32 +32,41 @@ struct Prefetcher {
 };
 
 template <class Isa, int kRows, int kPrefetches>
-inline void Tile(const Block& block, int64_t row, int64_t column, Prefetcher& ahead) {
+inline void Tile(const Block block, int64_t row, int64_t column, Prefetcher& ahead) {
   const int64_t columns = block.columns - column < kTileColumns ? block.columns - column : kTileColumns;
   const auto* x = static_cast<const typename Isa::Input*>(block.x) + row * block.x_stride;
   const auto* weights = static_cast<const typename Isa::Weight*>(block.w);
-  const typename Isa::Weight* w[kTileColumns];
-  for (int c = 0; c < kTileColumns; c++) w[c] = weights + (column + (c < columns ? c : 0)) * block.depth;
+  const auto w = [=](int c) { return weights + (column + (c < columns ? c : 0)) * block.depth; };
 
   typename Isa::Sum sums[kRows][kTileColumns] = {};
-  auto accumulate = [&](int64_t k, auto load_weights) __attribute__((always_inline)) {
-    typename Isa::Operand inputs[kRows];
+  auto accumulate = [&](int64_t k, auto weights_of) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+    for (int phase = 0; phase < Isa::kPhases; phase++) {
+      if (kRows > 2) asm volatile("" ::: "memory");  // or weights would be kept for the next phase, and sums spilled
+      typename Isa::Operand inputs[kRows];
+      const int64_t first = k + phase * Isa::kStep / Isa::kPhases;
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; r++) inputs[r] = Isa::LoadInput(x + r * block.x_stride + k);
+      for (int r = 0; r < kRows; r++) inputs[r] = Isa::LoadInput(x + r * block.x_stride + first);
 #pragma GCC unroll 4
-    for (int c = 0; c < kTileColumns; c++) {
-      const auto weights = load_weights(w[c] + k);
+      for (int c = 0; c < kTileColumns; c++) {
+        const auto weights = Isa::LoadWeights(weights_of(c), phase);
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; r++) sums[r][c] = Isa::MultiplyAdd(inputs[r], weights, sums[r][c]);
+        for (int r = 0; r < kRows; r++) sums[r][c] = Isa::MultiplyAdd(inputs[r], weights, sums[r][c]);
+      }
     }
   };
   int64_t k = 0;
   for (; k + Isa::kStep <= block.depth; k += Isa::kStep) {
     for (int i = 0; i < kPrefetches; i++) ahead.Advance();
-    accumulate(k, [](const auto* at) { return Isa::LoadWeights(at); });
+    accumulate(k, [&](int c) { return w(c) + k; });
   }
   if (const int64_t left = block.depth - k) {
-    accumulate(k, [left](const auto* at) { return Isa::LoadFirstWeights(at, left); });
+    typename Isa::Weight ends[kTileColumns][Isa::kStep];
+#pragma GCC unroll 4
+    for (int c = 0; c < kTileColumns; c++) {
+      for (int i = 0; i < Isa::kStep; i++) ends[c][i] = i < left ? w(c)[k + i] : 0;
+    }
+    accumulate(k, [&](int c) { return ends[c]; });
   }
 
   const __m128i wanted = _mm_cmpgt_epi32(_mm_set1_epi32(columns), _mm_setr_epi32(0, 1, 2, 3));
@@ -84,13 +99,23 @@ void Multiply(const Block& block) {
   const int64_t passes = (block.rows + Isa::kMaxRows - 1) / Isa::kMaxRows;
   // A single pass is bound by memory and fetches just ahead of itself. Several passes find this block
   // in the cache, and share out the fetching of the next one.
-  Prefetcher ahead{weights + kStreamAhead, kCacheLine};
-  if (passes > 1) ahead.next = weights + block.columns * block.depth * sizeof(typename Isa::Weight);
+  const int64_t row_bytes = block.depth * sizeof(typename Isa::Weight), tile_bytes = kTileColumns * row_bytes;
+  Prefetcher ahead{weights + (tile_bytes > kStreamAhead ? tile_bytes : kStreamAhead), kCacheLine};
+  if (passes > 1) ahead.next = weights + block.columns * row_bytes;
   const bool sparse = passes >= kLinesPerStep;
   ahead.stride = kBytesPerStep / passes / (sparse ? 1 : kLinesPerStep);
   for (int64_t pass = 0; pass < passes; pass++) {
     const int64_t row = block.rows * pass / passes, rows = block.rows * (pass + 1) / passes - row;
     sparse ? Pass<Isa, 1>(block, row, rows, ahead) : Pass<Isa, kLinesPerStep>(block, row, rows, ahead);
+  }
+}
+
+// Writes the odd inputs of each step as floats, and then its even ones.
+template <class Isa>
+void Widen(const uint16_t* x, float* to, int64_t count) {
+  for (int64_t k = 0; k < count; k += Isa::kStep) {
+    Isa::StoreInput(to + k, Isa::LoadWeights(x + k, kOdd));
+    Isa::StoreInput(to + k + Isa::kStep / 2, Isa::LoadWeights(x + k, kEven));
   }
 }
 

@@ -7,6 +7,7 @@ import pytest
 
 from moemesh.kernels import hopper, mosaic, native
 from moemesh.kernels.matmul import grouped_matmul
+from moemesh.kernels.packed import Encoding, Packed, int8_codes, int8_scales
 from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED
 from tests.support import needs_wgmma_interpreter
 
@@ -17,6 +18,7 @@ CASES = {
     "narrower than a vector": (5, [2, 3], 3, [6]),
     "every tile height": (28, [1, 2, 3, 4, 5, 6, 7], 40, [9]),
     "many passes": (300, [0, 170, 0, 101], 128, [67]),
+    "more rows than are widened at once": (301, [1, 300], 1024, [5, 33]),
     "no rows": (4, [0, 0], 32, [8]),
 }
 GPU_CASES = {
@@ -69,6 +71,26 @@ def assert_matches_numpy(version, dtype, rows, sizes, depth, widths):
     for y, stack in zip(results, stacks, strict=True):
         want = np.einsum("ri,roi->ro", x[: len(group)].astype(dtype).astype(float), stack[1, group].astype(float))
         np.testing.assert_allclose(y, np.pad(want, ((0, rows - len(group)), (0, 0))), atol=3e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("code", ["bfloat16", "int8"])
+@pytest.mark.parametrize("version", native.instruction_sets())
+def test_a_row_has_the_same_bits_alone_as_in_a_batch(version, code):
+    """A single row of a large matrix goes to any of several kernels, which take turns until the quickest is known."""
+    random = np.random.default_rng(0)
+    x = random.standard_normal((7, 1056), np.float32)
+    matrix = random.standard_normal((1001, 1056), np.float32)
+    stack = matrix.astype("bfloat16")[None]
+    if code == "int8":
+        encoding = Encoding("int8", (1, 1), 1056, jnp.dtype("bfloat16"))
+        stack = Packed(int8_codes(matrix)[None], None, encoding, int8_scales(matrix)[None])
+    stack = jax.device_put(stack)
+    multiply = jax.jit(lambda x, stack: grouped_matmul(x, [stack], 0, jnp.array([len(x)]), version=version)[0])
+
+    in_batch = np.asarray(multiply(x, stack))
+    for turn in range(1200):
+        row = turn % len(x)
+        assert np.array_equal(np.asarray(multiply(x[row : row + 1], stack))[0], in_batch[row])
 
 
 def test_copies_no_stack(version_and_dtype):

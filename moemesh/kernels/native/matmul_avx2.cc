@@ -10,18 +10,15 @@ struct Avx2 {
   using Weight = uint16_t;
   using Operand = __m256;
   using Sum = __m256;
-  static constexpr int kStep = 8;
+  static constexpr int kStep = 16;
+  static constexpr int kPhases = 2;
   static constexpr int kMaxRows = 3;  // 12 sums, 3 inputs and 1 weight fill the 16 registers
 
   static Operand LoadInput(const Input* x) { return _mm256_loadu_ps(x); }
-  static Operand LoadWeights(const uint16_t* w) {
-    const __m256i halves = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w)));
-    return _mm256_castsi256_ps(_mm256_slli_epi32(halves, 16));
-  }
-  static Operand LoadFirstWeights(const uint16_t* w, int64_t count) {
-    uint16_t padded[kStep];
-    for (int i = 0; i < kStep; i++) padded[i] = i < count ? w[i] : 0;
-    return LoadWeights(padded);
+  static void StoreInput(Input* to, Operand x) { _mm256_storeu_ps(to, x); }
+  static Operand LoadWeights(const uint16_t* w, int phase) {
+    const __v8su pairs = (__v8su)_mm256_loadu_si256((const __m256i*)w);
+    return (__m256)(phase == kOdd ? pairs & 0xFFFF0000 : pairs << 16);
   }
   static Sum MultiplyAdd(Operand x, Operand w, Sum sum) { return _mm256_fmadd_ps(x, w, sum); }
   static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(a, b, c, d); }
@@ -30,10 +27,42 @@ struct Avx2 {
 struct Avx2Int8 : Avx2 {
   using Weight = int8_t;
 
-  static Operand LoadWeights(const int8_t* w) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(w))));
+  static Operand LoadWeights(const int8_t* w, int phase) {
+    const __v8su sources = __v8su{0, 2, 4, 6, 8, 10, 12, 14} + (phase == kOdd);
+    const __m256i to_top = (__m256i)(sources << 24 | 0x808080);  // 0x80 asks for a zero
+    const __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)w));
+    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, to_top));
   }
-  static Operand LoadFirstWeights(const int8_t* w, int64_t) { return LoadWeights(w); }  // its rows have no ragged end
+  static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(a, b, c, d) / kTopByte; }
+};
+
+// Two vectors stand for one of AVX-512, so that the sums have the same bits.
+template <class Half>
+struct Doubled {
+  using Input = float;
+  using Weight = typename Half::Weight;
+  struct Operand {
+    __m256 low, high;
+  };
+  using Sum = Operand;
+  static constexpr int kStep = 2 * Half::kStep;
+  static constexpr int kPhases = 2;
+  static constexpr int kMaxRows = 1;
+
+  static Operand LoadInput(const Input* x) { return {Half::LoadInput(x), Half::LoadInput(x + 8)}; }
+  static void StoreInput(Input* to, Operand x) {
+    Half::StoreInput(to, x.low);
+    Half::StoreInput(to + 8, x.high);
+  }
+  static Operand LoadWeights(const Weight* w, int phase) {
+    return {Half::LoadWeights(w, phase), Half::LoadWeights(w + Half::kStep, phase)};
+  }
+  static Sum MultiplyAdd(Operand x, Operand w, Sum sum) {
+    return {Half::MultiplyAdd(x.low, w.low, sum.low), Half::MultiplyAdd(x.high, w.high, sum.high)};
+  }
+  static __m128 Totals(Sum a, Sum b, Sum c, Sum d) {
+    return Half::Totals(a.low + a.high, b.low + b.high, c.low + c.high, d.low + d.high);
+  }
 };
 
 struct Avx2Decoder {
@@ -52,7 +81,9 @@ struct Avx2Decoder {
   static void Store(uint16_t* to, __m256i weights) { _mm256_storeu_si256((__m256i*)to, weights); }
 
   static void DecodeInt8(const uint8_t* codes, uint16_t* to) {
-    const auto eight = [&](int at) { return Avx2Int8::LoadWeights((const int8_t*)codes + at); };
+    const auto eight = [&](int at) {
+      return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(codes + at))));
+    };
     for (int i = 0; i < 32; i += 16) Store(to + i, ToBfloat16(eight(i), eight(i + 8)));
   }
   static void DecodeFp8(float gain, const uint8_t* codes, uint16_t* to) {
@@ -92,6 +123,8 @@ struct Avx2Decoder {
 
 }  // namespace
 
-const Multiplier kAvx2Multiplier{Multiply<Avx2>, Multiply<Avx2Int8>, Decode<Avx2Decoder>, Avx2::kMaxRows};
+const Multiplier kAvx2Multiplier{Widen<Avx2>, Multiply<Avx2>, Multiply<Avx2Int8>, Decode<Avx2Decoder>, Avx2::kMaxRows};
+const Multiplier kDoubledAvx2Multiplier{Widen<Doubled<Avx2>>, Multiply<Doubled<Avx2>>, Multiply<Doubled<Avx2Int8>>,
+                                        Decode<Avx2Decoder>, Doubled<Avx2>::kMaxRows};
 
 }  // namespace moemesh

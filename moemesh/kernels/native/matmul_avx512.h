@@ -1,49 +1,46 @@
-// AVX-512 BF16 multiplies 32 pairs of bfloat16 into 16 float32 sums in one instruction.
+// What the two versions for AVX-512 share. See matmul_tiles.h on linkage.
+#pragma once
 #include "matmul_tiles.h"
 #include "packed_rows.h"
 
 namespace moemesh {
 namespace {
 
-struct Avx512 {
-  using Input = uint16_t;
-  using Weight = uint16_t;
-  using Operand = __m512i;
+struct Avx512Sums {
   using Sum = __m512;
   static constexpr int kStep = 32;
   static constexpr int kMaxRows = 6;  // 24 sums, 6 inputs and 1 weight, of 32 registers
 
-  static Operand LoadInput(const Input* x) { return _mm512_loadu_si512(x); }
-  static Operand LoadWeights(const uint16_t* w) { return _mm512_loadu_si512(w); }
-  static Operand LoadFirstWeights(const uint16_t* w, int64_t count) {
-    return _mm512_maskz_loadu_epi16((1u << count) - 1, w);
-  }
-  static Sum MultiplyAdd(Operand x, Operand w, Sum sum) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
-  }
   static __m256 Fold(Sum sum) { return _mm512_castps512_ps256(sum) + _mm512_extractf32x8_ps(sum, 1); }
   static __m128 Totals(Sum a, Sum b, Sum c, Sum d) { return LaneTotals(Fold(a), Fold(b), Fold(c), Fold(d)); }
 };
 
-inline __m512i ToBfloat16(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
+// Thirty-two floats, rounded to nearest even.
+inline __m512i ToBfloat16(__m512 low, __m512 high) {
+#ifdef __AVX512BF16__
+  return (__m512i)_mm512_cvtne2ps_pbh(high, low);
+#else
+  const auto round = [](__m512 x) {
+    const __v16su bits = (__v16su)x;
+    return (__m512i)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+  };
+  const __m512i in_order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+  return _mm512_permutexvar_epi64(in_order, _mm512_packus_epi32(round(low), round(high)));
+#endif
+}
 
-struct Avx512Int8 : Avx512 {
-  using Weight = int8_t;
-
-  static Operand LoadWeights(const int8_t* w) {
-    const auto sixteen = [](const int8_t* at) {
-      return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)at)));
-    };
-    return ToBfloat16(sixteen(w), sixteen(w + 16));
-  }
-  static Operand LoadFirstWeights(const int8_t* w, int64_t) { return LoadWeights(w); }  // its rows have no ragged end
-};
+inline __m512i Int8ToBfloat16(const int8_t* codes) {
+  const auto sixteen = [](const int8_t* at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)at)));
+  };
+  return ToBfloat16(sixteen(codes), sixteen(codes + 16));
+}
 
 struct Avx512Decoder {
   using Table = __m512i;  // the sixteen values twice, because a lookup reads five bits
 
   static void DecodeInt8(const uint8_t* codes, uint16_t* to) {
-    _mm512_storeu_si512(to, Avx512Int8::LoadWeights((const int8_t*)codes));
+    _mm512_storeu_si512(to, Int8ToBfloat16((const int8_t*)codes));
   }
   static void DecodeFp8(float gain, const uint8_t* codes, uint16_t* to) {
     const __m512i words = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)codes));
@@ -69,7 +66,4 @@ struct Avx512Decoder {
 };
 
 }  // namespace
-
-const Multiplier kAvx512Multiplier{Multiply<Avx512>, Multiply<Avx512Int8>, Decode<Avx512Decoder>, Avx512::kMaxRows};
-
 }  // namespace moemesh
