@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from moemesh.engine.cache.buffers import state_buffers
+from moemesh.engine.planning.host_cache import HostCachePlan, plan_host_cache
 from moemesh.engine.planning.page_split import PageSplit
 from moemesh.engine.runtime.gpu_shares import GPU_WORKSPACE_SHARE
 from moemesh.engine.step.adapter_buffers import adapter_buffers
@@ -41,6 +42,7 @@ class Limits:
     lora_rank: int | None = None
     least_lora_rank: int = 0  # for the adapters that are loaded at the start
     memory_bytes: int | None = None  # the most that the weights and the cache may take
+    host_cache_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Sizes:
     step_tokens: int  # in each data row
     sequences: int  # that run at once there; any further request slots hold the recurrent states of cached prefixes
     lora_rank: int  # of all loaded adapters together
+    host_cache: HostCachePlan | None = None
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,15 @@ def choose_sizes(
         usual_rank = LORA_RANKS[0] if on_cpu else gpu_lora_rank(model, free_bytes)
         lora_rank = max(usual_rank, limits.least_lora_rank)
 
+    most_sequences = min(limits.max_sequences or (CPU_SEQUENCES if on_cpu else GPU_SEQUENCES), step_tokens)
+    host_cache = host_cache_for(model, drafter, limits.host_cache_tokens, step_tokens, most_sequences)
+
     usable = free_bytes
     weights = weight_bytes(model, on_cpu=on_cpu)
     if drafter is not None:
         weights += weight_bytes(drafter, on_cpu=on_cpu)
     if not on_cpu:
-        usable -= workspace_bytes(free_bytes)
+        usable -= workspace_bytes(free_bytes) + staging_bytes(host_cache)
         weights += adapter_bytes(model, lora_rank)
     allowed = usable if limits.memory_bytes is None else min(usable, limits.memory_bytes)
     memory = _Memory(model, drafter, on_cpu, context, allowed, weights, is_limited=allowed < usable)
@@ -119,7 +125,7 @@ def choose_sizes(
             f"{rows} data rows; it must be at least {limits.max_context * rows}"
         )
     capacity = Capacity(pages, PAGE_SIZE, request_slots, min(context, cache_tokens), window_pages)
-    return Sizes(capacity, step_tokens, sequences, lora_rank)
+    return Sizes(capacity, step_tokens, sequences, lora_rank, host_cache)
 
 
 def _choose_sequences(memory: _Memory, limits: Limits) -> int:
@@ -192,6 +198,22 @@ def page_split(model: Decoder, sequences: int, step_tokens: int, drafter: Drafte
     return PageSplit(model.window, sequences, step_tokens, page_bytes, cache_bytes(model, one_window_page))
 
 
+def host_cache_for(
+    model: Decoder, drafter: Drafter | None, tokens: int, step_tokens: int, sequences: int
+) -> HostCachePlan | None:
+    """The plan for `host_cache_tokens`, or None if that is 0."""
+    if not tokens:
+        return None
+    buffers = _all_buffers(model, Capacity(1, PAGE_SIZE, 1, PAGE_SIZE), drafter)
+    mesh = model.target.mesh
+    return plan_host_cache(tokens, buffers, mesh, window=model.window, step_tokens=step_tokens, sequences=sequences)
+
+
+def staging_bytes(host_cache: HostCachePlan | None) -> int:
+    """The room that a GPU keeps for what is on its way to and from the host cache."""
+    return 0 if host_cache is None else host_cache.sizes.staging_bytes
+
+
 def request_slots_for(model: Decoder, sequences: int) -> int:
     """One request slot for each running sequence. A recurrent model has more, for the states of cached prefixes."""
     if not model.is_recurrent:
@@ -234,14 +256,18 @@ def adapter_pool_bytes(model: Decoder, rank: int) -> int:
 
 def cache_bytes(model: Decoder, capacity: Capacity, drafter: Drafter | None = None) -> int:
     """The bytes on one device of the pages and the request slots."""
-    of_drafter = None if drafter is None else drafter_cache(drafter, capacity)
-    return _shard_bytes((state_buffers(model, capacity), of_drafter), model.target.mesh)
+    return _shard_bytes(_all_buffers(model, capacity, drafter), model.target.mesh)
 
 
 def cache_bytes_of_kind(model: Decoder, capacity: Capacity, kind: CacheKind) -> int:
     """The part of `cache_bytes` that the layers' arrays of one kind take."""
     buffers = jax.tree.leaves(model.cache_buffers(capacity))
     return _shard_bytes([buffer for buffer in buffers if buffer.kind is kind], model.target.mesh)
+
+
+def _all_buffers(model: Decoder, capacity: Capacity, drafter: Drafter | None) -> PyTree:
+    buffers = state_buffers(model, capacity)
+    return buffers if drafter is None else buffers._replace(cache=[*buffers.cache, *drafter_cache(drafter, capacity)])
 
 
 def _shard_bytes(buffers: PyTree, mesh: MeshShape) -> int:
