@@ -14,7 +14,7 @@ _OWN_KEYWORDS = ("gpu", "devices", "tp", "sequences", "context", "compile")
 # These mean what they do to `load`.
 _LOAD_KEYWORDS = (
     *("revision", "hf_overrides", "dtype", "quantize", "cache_dtype", "speculate", "draft_model"),
-    *("redundant_experts", "exchange", "memory_fraction"),
+    *("redundant_experts", "exchange", "memory_fraction", "host_cache_tokens"),
 )
 
 _VERDICT = "{devices} x {gpu}, tp={tp}: {verdict} with {sequences:,} sequences of {context:,} tokens"
@@ -29,6 +29,9 @@ On each device
   free        {free_bytes_per_device:>9}
 All devices together have room for {cache_tokens:,} tokens of cache
 Exchange      {exchange_bytes_per_token:>9} for each token"""
+_HOST_CACHE = """\
+Host cache    {bytes_per_host:>9} on each host for {tokens:,} tokens; \
+{staging_bytes_per_device} of each device's workspace is for its copies"""
 _SPEEDS = """\
 Limits, which no real run reaches
   decode      {memory_bound_tokens_per_second:9,.0f} tokens/s, by memory bandwidth
@@ -86,6 +89,8 @@ def _paragraphs(report: JsonObject, flags: str) -> Iterator[str]:
     drafter_bytes = report["drafter_bytes_per_device"]
     drafter = f", of which {_size_text(drafter_bytes)} are the drafter's" if drafter_bytes else ""
     yield _MEMORY.format(formats=formats, drafter=drafter, kinds=_kinds_of_cache(report), **_with_units(report))
+    if "host_cache" in report:
+        yield _HOST_CACHE.format(**_with_units(report["host_cache"]))
     if fits:
         yield _SPEEDS.format(flags=flags, **report)
 
@@ -108,7 +113,7 @@ def _with_units(figures: JsonObject) -> JsonObject:
     """Returns a copy in which sizes and times are text. Their names say which they are."""
     readable = dict(figures)
     for name, value in figures.items():
-        if "bytes" in name:
+        if "bytes" in name and not isinstance(value, dict):
             readable[name] = _size_text(value)
         elif name.endswith("_seconds") and value:
             readable[name] = f"{value * 1e3:.1f} ms"

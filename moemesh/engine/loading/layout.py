@@ -12,10 +12,10 @@ from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.hosts.job import Hosts
 from moemesh.engine.planning.expert_placement import PlacementPlanner
 from moemesh.engine.planning.memory_budget import note_on_fraction
-from moemesh.engine.planning.sizing import Limits, Sizes, choose_sizes
+from moemesh.engine.planning.sizing import Limits, Sizes, cache_bytes, choose_sizes, weight_bytes
 from moemesh.engine.runtime.compile_cache import enable_compilation_cache
 from moemesh.engine.runtime.devices import find_devices
-from moemesh.engine.runtime.memory import free_memory, total_memory
+from moemesh.engine.runtime.memory import free_host_memory, free_memory, total_memory
 from moemesh.errors import InputError
 from moemesh.model.decoder import Decoder
 from moemesh.model.drafter import Drafter
@@ -93,8 +93,18 @@ class FreeMemory:
             lora_rank=args.lora_rank,
             least_lora_rank=adapters_rank,
             memory_bytes=self.allowed_bytes,
+            host_cache_tokens=args.host_cache_tokens,
         )
-        return choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
+        sizes = choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
+        if sizes.host_cache is not None:
+            sizes.host_cache.check_fits(self._left_on_host(decoder, drafter, sizes))
+        return sizes
+
+    def _left_on_host(self, decoder: Decoder, drafter: Drafter | None, sizes: Sizes) -> int:
+        if not self.on_cpu:
+            return free_host_memory()
+        weights = sum(weight_bytes(model, on_cpu=True) for model in (decoder, drafter) if model is not None)
+        return self.free_bytes - weights - decoder.target.mesh.devices * cache_bytes(decoder, sizes.capacity, drafter)
 
 
 def measure_memory(devices: Devices, cluster: Cluster, memory_fraction: float | None) -> FreeMemory:

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Self
 
 from moemesh.engine.planning.drafter import DrafterBlueprint
+from moemesh.engine.planning.host_cache import HostCachePlan
 from moemesh.engine.planning.memory_budget import Budget
 from moemesh.engine.planning.roofline import Traffic
-from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, page_split
+from moemesh.engine.planning.sizing import GPU_STEP_TOKENS, Limits, Sizes, choose_sizes, host_cache_for, page_split
 from moemesh.engine.runtime.gpus import Gpu
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.cache import PAGE_SIZE, Capacity
@@ -30,6 +31,7 @@ class Plan:
     memory_fraction: float | None = None
     drafter_blueprint: DrafterBlueprint | None = None
     drafter: Drafter | None = None
+    host_cache_tokens: int = 0
 
     @classmethod
     def of(
@@ -40,13 +42,14 @@ class Plan:
         traffic: Traffic,
         memory_fraction: float | None = None,
         drafter_blueprint: DrafterBlueprint | None = None,
+        host_cache_tokens: int = 0,
     ) -> Self:
         """Builds the model, and any drafter, for the target's mesh."""
         model = build_model(config, target)
         if traffic.context > model.max_context:
             raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
         drafter = None if drafter_blueprint is None else drafter_blueprint.build(model)
-        return cls(model, gpu, traffic, memory_fraction, drafter_blueprint, drafter)
+        return cls(model, gpu, traffic, memory_fraction, drafter_blueprint, drafter, host_cache_tokens)
 
     @property
     def mesh(self) -> MeshShape:
@@ -61,8 +64,13 @@ class Plan:
         return Capacity(pages, PAGE_SIZE, sequences, self.traffic.context, window_pages)
 
     @cached_property
+    def host_cache(self) -> HostCachePlan | None:
+        sequences = min(self.needed.request_slots, GPU_STEP_TOKENS)
+        return host_cache_for(self.model, self.drafter, self.host_cache_tokens, GPU_STEP_TOKENS, sequences)
+
+    @cached_property
     def budget(self) -> Budget:
-        return Budget.of(self.model, self.gpu.memory, self.needed, self.memory_fraction, self.drafter)
+        return Budget.of(self.model, self.gpu.memory, self.needed, self.memory_fraction, self.drafter, self.host_cache)
 
     @cached_property
     def sizes(self) -> Sizes | None:

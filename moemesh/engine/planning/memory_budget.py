@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moemesh.engine.planning import sizing
+from moemesh.engine.planning.host_cache import HostCachePlan
 from moemesh.engine.runtime.memory import gpu_memory_fraction
 from moemesh.model.cache import CacheKind, Capacity
 from moemesh.model.decoder import Decoder
@@ -21,7 +22,7 @@ class Budget:
     windows: int  # of that cache, the window pages
     states: int  # and the recurrent states
     adapters: int  # kept for them, whether or not any is loaded
-    workspace: int  # kept for a step's temporaries
+    workspace: int  # kept for a step's temporaries, and for copies to and from the host cache
     reserved: int  # outside JAX's share
 
     @classmethod
@@ -32,10 +33,11 @@ class Budget:
         needed: Capacity,
         memory_fraction: float | None,
         drafter: Drafter | None = None,
+        host_cache: HostCachePlan | None = None,
     ) -> Self:
         """Divides a GPU's `memory`. `needed` is the cache of the running sequences alone."""
         share = int(memory * gpu_memory_fraction(memory_fraction))
-        workspace = sizing.workspace_bytes(share)
+        workspace = sizing.workspace_bytes(share) + sizing.staging_bytes(host_cache)
         if memory_fraction is not None:  # steps have whatever that leaves of JAX's share
             workspace = max(workspace, share - int(memory_fraction * memory))
         # `load` adds request slots for the states of cached prefixes, and its page table suits the longest context.

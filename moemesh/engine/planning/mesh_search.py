@@ -26,6 +26,7 @@ class MeshSearch:
     given_tp: int | None
     memory_fraction: float | None
     drafter: DrafterBlueprint | None = None
+    host_cache_tokens: int = 0
     refusals: dict[int, str] = field(default_factory=dict, init=False)  # why the model cannot have a tp that was tried
     _largest_plans: dict[int, Plan | None] = field(default_factory=dict, init=False)  # by tp
 
@@ -74,7 +75,9 @@ class MeshSearch:
         hosts = devices // GPUS_PER_HOST if devices % GPUS_PER_HOST == 0 else 1
         try:
             target = replace(self.target, mesh=MeshShape(devices, tp, hosts))
-            return Plan.of(self.config, target, self.gpu, self.traffic, self.memory_fraction, self.drafter)
+            return Plan.of(
+                self.config, target, self.gpu, self.traffic, self.memory_fraction, self.drafter, self.host_cache_tokens
+            )
         except InputError as error:
             if tp in (self.given_tp, 1):
                 raise

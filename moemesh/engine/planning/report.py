@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from moemesh.engine.planning.compiled_steps import Phase, StepFigures
 from moemesh.engine.planning.fit import Plan, format_shortfall
+from moemesh.engine.planning.host_cache import HostCachePlan
 from moemesh.engine.planning.roofline import decode_bytes, exchange_bytes_per_token, flops_per_token
 from moemesh.model.cache import PAGE_SIZE
 from moemesh.model.decoder import Decoder
@@ -42,6 +43,7 @@ class PlanReport:
     memory_bound_tokens_per_second: float | None  # what does not fit has no speed
     compute_bound_tokens_per_second: float | None
     notes: list[str]
+    host_cache: JsonObject | None  # None without `host_cache_tokens`
     compiled: Mapping[Phase, StepFigures]  # empty unless the steps were compiled
 
     @classmethod
@@ -83,17 +85,30 @@ class PlanReport:
             memory_bound_tokens_per_second=memory_bound if fits else None,
             compute_bound_tokens_per_second=compute_bound if fits else None,
             notes=notes,
+            host_cache=None if plan.host_cache is None else _host_cache_figures(plan.host_cache),
             compiled=compiled,
         )
 
     def as_json(self) -> JsonObject:
-        """The keys about compiled steps are there only if there are any."""
+        """The keys about the host cache and compiled steps are there only if there are any."""
         report = asdict(self)
         del report["compiled"]
+        if self.host_cache is None:
+            del report["host_cache"]
         if self.compiled:
             report["compiled"] = {phase: step.as_json(fits=self.fits) for phase, step in self.compiled.items()}
             report["peak_bytes_per_device"] = _peak_bytes(self.compiled)
         return report
+
+
+def _host_cache_figures(host_cache: HostCachePlan) -> JsonObject:
+    return {
+        "tokens": host_cache.tokens,
+        "bytes_per_host": host_cache.host_bytes,
+        "staging_bytes_per_device": host_cache.sizes.staging_bytes,
+        "bytes_by_kind": dict(host_cache.bytes_by_kind),
+        "entries": {kind: pool.entries for kind, pool in host_cache.sizes.pools.items()},
+    }
 
 
 def _problem(plan: Plan, compiled: Mapping[Phase, StepFigures]) -> str | None:
