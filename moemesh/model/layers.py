@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from moemesh.kernels.hopper import WGMMA_ROWS
 from moemesh.kernels.matmul import grouped_matmul, training_matmul
+from moemesh.kernels.packed import code_values
 from moemesh.kernels.residual import Norm, rms_normalize
 from moemesh.model.batch import LayerContext
 from moemesh.model.matrix import Matrix, multiply
@@ -95,7 +96,7 @@ class RMSNorm(nnx.Module):
 class Vocabulary(MatrixStack):
     """A matrix [vocab, hidden], split by token: the embedding, the output head, or both.
 
-    It can be quantised if it `is_only_head`.
+    A checkpoint can have it quantised if it `is_only_head`.
     """
 
     def __init__(
@@ -103,7 +104,8 @@ class Vocabulary(MatrixStack):
     ) -> None:
         quantization = scope.target.quantization if is_only_head else None
         format_ = format_in(0, sources, Role.HEAD, quantization)
-        tile = 1 if format_ is None else WGMMA_ROWS  # XLA, which takes any number of rows, is slow to decode them
+        is_packed = format_ is not None or scope.target.quantize == "int8_all"
+        tile = WGMMA_ROWS if is_packed else 1  # XLA, which takes any number of rows, is slow to decode them
         super().__init__(scope, sources, (Axis("vocab", vocab, tile), Axis("hidden", hidden)), Role.HEAD, format_)
         self.size = vocab
 
@@ -113,8 +115,10 @@ class Vocabulary(MatrixStack):
         local_vocab = table.shape[1]
         local_ids = token_ids - lax.axis_index(TENSOR) * local_vocab  # [tokens]
         is_here = (local_ids >= 0) & (local_ids < local_vocab)  # [tokens]
-        rows = jnp.where(is_here[:, None], table[0, local_ids].astype(jnp.float32), 0)  # [tokens, hidden]
-        return sum_parts(rows, table.dtype)
+        rows = table[0, local_ids]  # [tokens, hidden]
+        if self.row_scales is not None:
+            rows = (code_values(rows, "int8", 0) * self.row_scales[0, local_ids]).astype(self.dtype)
+        return sum_parts(jnp.where(is_here[:, None], rows.astype(jnp.float32), 0), self.dtype)
 
     def score(self, hidden: Array, rows: Array, *, is_training: bool) -> Array:
         """Computes the logits [len(hidden), vocab] of the first `rows` of `hidden`. The others are zeros."""

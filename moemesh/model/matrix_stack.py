@@ -22,6 +22,8 @@ _ONE = Axis("one", 1)
 # These give random codes the spread of random weights.
 _RANDOM_SCALES: dict[Code, float] = {"fp8": 1.0, "mxfp4": 2**-7, "nvfp4": 2**-6, "int4": 2**-8}
 _EXPONENT_BIAS = 127
+# What each value of `quantize` rounds, of the matrices that are stored as floats.
+_INT8_ROLES = {None: (), "int8": (Role.ROUTED,), "int8_all": (Role.ROUTED, Role.DENSE, Role.HEAD)}
 
 
 class MatrixStack(nnx.Module):
@@ -55,9 +57,9 @@ class MatrixStack(nnx.Module):
         self.scales = nnx.data(None)
         self.row_scales = nnx.data(None)
 
-        if role is Role.ROUTED and target.quantize:
-            if format_ is not None:
-                raise InputError("quantize is for experts that are stored as floats, and these are quantised already")
+        if format_ is not None and role is Role.ROUTED and target.quantize == "int8":
+            raise InputError("quantize is for experts that are stored as floats, and these are quantised already")
+        if format_ is None and dtype is None and role in _INT8_ROLES[target.quantize]:
             self._declare_int8(scope, axes)
         elif format_ is None:
             self.weight = scope.weight(sources, *axes, dtype=dtype)
@@ -74,6 +76,11 @@ class MatrixStack(nnx.Module):
         scales = None if self.scales is None else self.scales[...]
         row_scales = None if self.row_scales is None else self.row_scales[...]
         return Packed(self.weight[...], scales, self.encoding, row_scales)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of its floats, or of those that its codes stand for."""
+        return np.dtype(self.weight.get_value().dtype if self.encoding is None else self.encoding.dtype)
 
     def _declare_quantized(self, scope: Scope, axes: Sequence[Axis], format_: Format, decoded_type: DTypeLike) -> None:
         """Declares the codes and the scales that the checkpoint stores."""
@@ -119,7 +126,7 @@ class MatrixStack(nnx.Module):
         scales = Derive(in_.size, int8_scales)
         self.weight = scope.weight(self.sources, *axes, dtype=jnp.uint8, derive=codes)
         self.row_scales = scope.weight(self.sources, *leading, _ONE, dtype=jnp.float32, derive=scales, is_frozen=True)
-        self.encoding = Encoding("int8", (1, 1), in_.size, jnp.dtype(scope.target.dtype))
+        self.encoding = Encoding("int8", (1, 1), in_.shard_size(scope.target.mesh), jnp.dtype(scope.target.dtype))
 
 
 def stacks_of(model: nnx.Module) -> list[MatrixStack]:
