@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from moemesh.model.cache import Capacity
 from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter, drafter_cache
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import Axis
 from moemesh.type_aliases import PyTree
@@ -19,9 +20,10 @@ class DeviceState[Leaf](NamedTuple):
     history: Leaf  # int32 [pages, page_size]: the token at each place in the cache, for the penalties
     last_tokens: Leaf  # int32 [request_slots]: the token that each sequence sampled last
     window_table: Leaf | None  # like `page_table`, for the window pages; None for a model without any
+    draft_cache: PyTree = None  # a drafter's, whose pages have the numbers of those in `cache`
 
 
-def state_buffers(model: Decoder, capacity: Capacity) -> DeviceState[Buffer]:
+def state_buffers(model: Decoder, capacity: Capacity, drafter: Drafter | None = None) -> DeviceState[Buffer]:
     """The shapes of the state, for all data rows together."""
     rows = model.target.mesh.rows
     int32 = jnp.dtype(jnp.int32)
@@ -34,4 +36,5 @@ def state_buffers(model: Decoder, capacity: Capacity) -> DeviceState[Buffer]:
         history=Buffer((pages, Axis("page_size", capacity.page_size)), int32),
         last_tokens=Buffer((request_slots,), int32),
         window_table=None if model.window is None else page_table,
+        draft_cache=None if drafter is None else drafter_cache(drafter, capacity),
     )

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from moemesh.engine.hosts.host_copies import HostCopy
+
 # The kinds of change to a running model. `LiveWeights` stages and commits them.
 
 
@@ -76,6 +78,7 @@ class RunForward:
     bucket_index: int
     packed_input: np.ndarray  # int32 [rows, words], from `pack_step`
     gathers: bool  # whether process 0 needs the activations of all hosts
+    resolves_runs: bool = False  # if so the input is from `pack_runs`, and `AcceptRuns` must end the step
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,14 @@ class RunSampler:
     stages: int  # the value of a `Stages`
     biases: np.ndarray | None  # from `pack_biases`
     banned: np.ndarray | None  # from `pack_banned`
+
+
+@dataclass(frozen=True)
+class AcceptRuns:
+    """Ends the runs of the latest step after their kept guesses, and has any drafter make the next ones."""
+
+    cuts: np.ndarray | None  # from `pack_cuts`
+    depth: int  # the most guesses that any sequence is to get
 
 
 @dataclass(frozen=True)
@@ -166,6 +177,7 @@ class CallModel:
 type Order = (
     RunForward
     | RunSampler
+    | AcceptRuns
     | CopyRequestSlots
     | ComputeLogits
     | ComputeScores
@@ -176,4 +188,5 @@ type Order = (
     | MoveExperts
     | SetSleep
     | CallModel
+    | HostCopy
 )

@@ -35,6 +35,8 @@ class CompiledPrograms:
         name = f"the {bucket.tokens}-token step"
         if bucket.has_adapters:
             name += " with adapters"
+        if bucket.has_runs:
+            name += " for guesses"
         return self._compiler.get(name, self._programs.lower_forward, bucket)
 
     def sampler(self, sequences: int, stages: Stages) -> Compiled:

@@ -24,7 +24,9 @@ class LaunchedStep:
     placement: Placement  # as it was at the launch
     activations: Activations[jax.Array]
     slot_counts: jax.Array | None  # int32 [moe_layers, slots]: the tokens that each slot got
+    resolves_runs: bool  # whether the devices resolve and accept its runs
     sampled: SamplerOutput | None = None  # set when its sampler is launched, which it never is if nobody samples
+    guesses: jax.Array | None = None  # int32 [rows * request_slots, most_guesses]: set if a drafter guesses after it
 
     def read_tokens(self) -> list[list[int]]:
         """[rows][sequences]: the sampled tokens."""
@@ -32,6 +34,12 @@ class LaunchedStep:
             jax.block_until_ready(self.activations.hidden)
             return [[] for _ in self.step]
         return np.asarray(self.sampled.tokens).tolist()
+
+    def read_guesses(self) -> np.ndarray | None:
+        """int32 [rows, request_slots, most_guesses]: what the drafter guessed after the step, if anything."""
+        if self.guesses is None:
+            return None
+        return np.asarray(self.guesses).reshape(len(self.step), -1, self.guesses.shape[1])
 
     @functools.cached_property
     def sampled_on_host(self) -> SamplerOutput:

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from moemesh.engine.cache.buffers import DeviceState
+from moemesh.engine.hosts.host_copies import FetchFromHost, SaveToHost, WriteFetched
 from moemesh.engine.hosts.messages import StageReply
 from moemesh.engine.hosts.orders import (
+    AcceptRuns,
     CallModel,
     CommitChange,
     ComputeLogits,
@@ -28,7 +30,9 @@ from moemesh.engine.live.model_calls import ModelCalls
 from moemesh.engine.live.offload import WeightOffload
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loop.compiled_programs import CompiledPrograms
+from moemesh.engine.loop.host_store import HostStore
 from moemesh.engine.loop.launched_step import LaunchedStep
+from moemesh.engine.loop.verifier import DeviceDrafter, Verifier
 from moemesh.engine.planning.sizing import Sizes
 from moemesh.engine.requests.prompt_scores import GivenTokens, TokenScores
 from moemesh.engine.requests.request import Request
@@ -48,6 +52,7 @@ from moemesh.engine.step.inputs import (
     pack_step,
 )
 from moemesh.engine.step.programs import HEAD_ROWS
+from moemesh.engine.step.run_inputs import pack_cuts, pack_runs
 from moemesh.engine.step.sampler import SamplerInput, SamplerOutput, Stages, stages_for
 from moemesh.errors import one_line
 from moemesh.sharding.mesh import put
@@ -59,13 +64,28 @@ class ModelRunner:
     """Process 0 turns the scheduler's batches into orders, and every process executes those on its own devices.
 
     It is not thread-safe. In process 0, only the engine's thread calls it.
+
+    Args:
+        speculates: whether requests guess by default, so that a warm-up should compile what only guesses need.
     """
 
-    def __init__(self, weights: LiveWeights, compiler: Compiler, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        weights: LiveWeights,
+        compiler: Compiler,
+        sizes: Sizes,
+        drafter: DeviceDrafter | None = None,
+        *,
+        host_store: HostStore | None = None,
+        speculates: bool = False,
+    ) -> None:
         self.weights = weights
         self.compiler = compiler
         self.cluster = weights.cluster
         self.model_calls = ModelCalls(weights, compiler.programs)
+        self.verifier = Verifier(compiler, drafter)
+        self.host_store = host_store
+        self._speculates = speculates or drafter is not None
         self._offload = WeightOffload(weights)
         self._compiled = CompiledPrograms(compiler)
         self._programs = compiler.programs
@@ -75,11 +95,13 @@ class ModelRunner:
         is_gpu = compiler.programs.kernels.static_loops
         smallest = SMALLEST_GPU_BUCKET if is_gpu else smallest_cpu_bucket(weights.model)
         self._has_window = weights.model.window is not None
+        self._is_recurrent = weights.model.is_recurrent
         self._buckets = make_buckets(
             sizes.step_tokens,
             sizes.sequences,
             has_adapters=sizes.lora_rank > 0,
             has_window=self._has_window,
+            is_recurrent=self._is_recurrent,
             smallest=smallest,
         )
         self._sampler_stages = list(Stages) if is_gpu else [Stages.ALL]
@@ -92,17 +114,23 @@ class ModelRunner:
     # What process 0 calls
 
     def launch(self, step: Step) -> LaunchedStep:
-        """Starts a step's forward pass, and returns without waiting for it. `sample` must follow."""
+        """Starts a step's forward pass, and returns without waiting for it. `sample` and `accept` must follow."""
         step = [in_batch_order(batch) for batch in step]
         index = self._choose_bucket(step)
         bucket = self._buckets[index]
         packed = pack_step(step, bucket, self._capacity.page_size)
         gathers = not self.cluster.is_alone and any(map(_needs_activations, step))
 
-        output = self.execute(RunForward(index, packed, gathers))
+        # Only the host need judge its own guesses, unless they go through recurrent states.
+        is_drafted = self.verifier.drafter is not None and any(batch.runs for batch in step)
+        resolves_runs = is_drafted or bucket.has_runs
+        if resolves_runs:
+            packed = pack_runs(step, self.verifier.programs.layout(bucket), packed)
+
+        output = self.execute(RunForward(index, packed, gathers, resolves_runs))
         if output.slot_counts is not None:
             output.slot_counts.copy_to_host_async()
-        return LaunchedStep(step, bucket, self.weights.placement, output.activations, output.slot_counts)
+        return LaunchedStep(step, bucket, self.weights.placement, output.activations, output.slot_counts, resolves_runs)
 
     def sample(self, launched: LaunchedStep) -> None:
         """Starts the sampler of the step that was launched last, with the requests' masks as they are now."""
@@ -122,6 +150,15 @@ class ModelRunner:
         launched.sampled = self.execute(RunSampler(int(stages), biases, banned))
         for array in jax.tree.leaves(launched.sampled):
             array.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
+
+    def accept(self, launched: LaunchedStep) -> None:
+        """Starts what follows the sampler in a step with runs, which must be settled."""
+        if not launched.resolves_runs:
+            return
+        depth = max(run.depth for batch in launched.step for run in batch.runs)
+        launched.guesses = self.execute(AcceptRuns(pack_cuts(launched.step, launched.bucket), depth))
+        if launched.guesses is not None:
+            launched.guesses.copy_to_host_async()
 
     def copy_request_slots(self, copies: list[list[RequestSlotCopy]]) -> None:
         """Makes each data row's copies, in order. One launch makes the next copy of every row."""
@@ -154,6 +191,9 @@ class ModelRunner:
         A job on many hosts cannot recover, and ends.
         """
         self._state = None
+        self.verifier.forget()
+        if self.host_store is not None:
+            self.host_store.forget()
         self.cluster.fail(error)
 
     # What every process runs
@@ -169,6 +209,8 @@ class ModelRunner:
     @overload
     def execute(self, order: RunSampler) -> SamplerOutput: ...
     @overload
+    def execute(self, order: AcceptRuns) -> jax.Array | None: ...
+    @overload
     def execute(self, order: SetSleep) -> str | None: ...
     @overload
     def execute(self, order: Order) -> object: ...
@@ -183,9 +225,15 @@ class ModelRunner:
                 return self._run_forward(order)
             case RunSampler():
                 return self._run_sampler(order)
+            case AcceptRuns():
+                self._state, guesses = self.verifier.accept(order, self._current_state())
+                return guesses
             case CopyRequestSlots():
                 copy = self._compiled.copy()
                 self._state = copy(self._current_state(), self._put(order.packed_copies))
+            case SaveToHost() | FetchFromHost() | WriteFetched():
+                assert self.host_store is not None
+                self._state = self.host_store.execute(order, self._current_state())
             case ComputeLogits():
                 head = self._compiled.head()
                 return head(self.weights.arrays, self._put(order.hidden))
@@ -194,9 +242,7 @@ class ModelRunner:
                 score = self._compiled.scores()
                 return score(self.weights.arrays, given)
             case WarmUp():
-                self._compiled.warm_up(self._buckets, self._sampler_stages, gathers=not self.cluster.is_alone)
-                self.weights.warm_up()
-                self.cluster.wait_for_followers()  # or a step would wait for their compiling, and seem to hang
+                self._warm_up()
             case CommitChange():
                 self.weights.commit()
             case MoveExperts():
@@ -220,7 +266,18 @@ class ModelRunner:
         self.compiler.compiled.clear()
         self._offload.close()
         self.weights.close()
+        if self.host_store is not None:
+            self.host_store.close()
         self.cluster.close()
+
+    def _warm_up(self) -> None:
+        buckets = [bucket for bucket in self._buckets if self._speculates or not bucket.has_runs]
+        self._compiled.warm_up(buckets, self._sampler_stages, gathers=not self.cluster.is_alone)
+        self.verifier.warm_up(buckets)
+        self.weights.warm_up()
+        if self.host_store is not None:
+            self.host_store.warm_up()
+        self.cluster.wait_for_followers()  # or a step would wait for their compiling, and seem to hang
 
     def _set_sleep(self, order: SetSleep) -> str | None:
         """Returns why it failed, if it did. No collective is involved, so one process's failure stalls no other."""
@@ -246,13 +303,17 @@ class ModelRunner:
         self._state = None
         self._sampler_input = None
         self._blank_extras.clear()
+        self.verifier.forget()
+        if self.host_store is not None:
+            self.host_store.free()
 
     def _choose_bucket(self, step: Step) -> int:
         """The index of the smallest bucket that holds every row's batch."""
         tokens = max(batch.token_count for batch in step)
         has_adapters = bool(self.weights.adapter_pool.factors) and any(map(_uses_adapters, step))
+        has_runs = self._is_recurrent and any(run.count for batch in step for run in batch.runs)
         for index, bucket in enumerate(self._buckets):
-            if bucket.tokens >= tokens and bucket.has_adapters == has_adapters:
+            if bucket.tokens >= tokens and (bucket.has_adapters, bucket.has_runs) == (has_adapters, has_runs):
                 return index
         raise AssertionError(f"no bucket holds {tokens} tokens")
 
@@ -260,7 +321,12 @@ class ModelRunner:
         bucket = self._buckets[order.bucket_index]
         program = self._compiled.forward(bucket)
         factors = self.weights.adapter_pool.factors if bucket.has_adapters else None
-        output = program(self.weights.arrays, factors, self._current_state(), self._put(order.packed_input))
+        state = self._current_state()
+        packed = self._put(order.packed_input)
+        if order.resolves_runs:
+            state, packed = self.verifier.resolve(bucket, state, packed)
+        output = program(self.weights.arrays, factors, state, packed)
+        self.verifier.note_forward(output)
         self._state = output.state
         self._sampler_input = output.sampler_input
 
@@ -288,6 +354,7 @@ class ModelRunner:
         program = self._compiled.sampler(sequences, Stages(order.stages))
         last_tokens, output = program(state.last_tokens, state.page_table, state.history, inputs, biases, banned)
         self._state = state._replace(last_tokens=last_tokens)
+        self.verifier.note_sampled(output.tokens)
         return output
 
     def _current_state(self) -> DeviceState[jax.Array]:

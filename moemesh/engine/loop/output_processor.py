@@ -1,13 +1,17 @@
 """Hands a finished step's output to its requests, and removes those that it has finished."""
 
+import itertools
 from collections.abc import Iterable
+
+import numpy as np
 
 from moemesh.engine.loop.failures import blame_request, fail_request
 from moemesh.engine.loop.grammar_masks import GrammarMasks
 from moemesh.engine.loop.launched_step import LaunchedStep, RowOutput
+from moemesh.engine.requests.generation import GenerationRequest
 from moemesh.engine.requests.request import Request, StepOutput
 from moemesh.engine.scheduling.scheduler import Scheduler
-from moemesh.engine.scheduling.sequences import RowBatch
+from moemesh.engine.scheduling.sequences import RowBatch, Run
 from moemesh.errors import MoemeshError
 from moemesh.kernels.sampling import NO_TOKEN
 
@@ -26,6 +30,21 @@ class OutputProcessor:
         """Takes a step with its sampled tokens, [rows][sequences]."""
         for row, batch in enumerate(launched.step):
             self._process_row(batch, tokens[row], RowOutput(launched, row))
+        guesses = launched.read_guesses()
+        if guesses is not None:
+            for batch, own_guesses in zip(launched.step, guesses, strict=True):
+                _take_guesses(batch.runs, own_guesses)
+
+    def settle(self, launched: LaunchedStep) -> None:
+        """Fixes the positions of a step's runs, and the guesses that they may keep. The step before is processed."""
+        for batch in launched.step:
+            if not batch.runs:
+                continue
+            for run in batch.runs:
+                run.settle(self._keepable(run))
+            for chunk in batch.chunks:
+                if chunk.run is not None:
+                    chunk.settle()
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Ends the requests with what they have so far."""
@@ -37,6 +56,13 @@ class OutputProcessor:
             except BaseException as error:
                 blame_request(self._scheduler, request, error)
             self._scheduler.remove(request)
+
+    def _keepable(self, run: Run[Request]) -> list[int]:
+        """A run's guesses, up to any that would end the reply. Its recurrent state then stops where the reply does."""
+        request = run.sequence
+        if request.is_finished or not isinstance(request, GenerationRequest):
+            return []
+        return list(itertools.takewhile(lambda guess: guess not in request.end_tokens, run.proposed))
 
     def _process_row(self, batch: RowBatch[Request], tokens: list[int], output: StepOutput) -> None:
         """Skips the requests that finished, or were cancelled, after the step was launched."""
@@ -52,11 +78,15 @@ class OutputProcessor:
             if request.is_finished:
                 continue
 
-            if chunk.draft is not None:
-                self.drafted_tokens += 1
-                if not self._scheduler.verify_draft(chunk):
+            run = chunk.run
+            if run is not None and not chunk.offset:
+                self.drafted_tokens += run.count
+                run.judge(tokens[column : column + run.count])
+            elif run is not None:
+                if chunk.offset > (run.kept or 0):
                     continue
                 self.accepted_tokens += 1
+                request.keep_guess()
             if request.needs_activations:
                 self._give_activations(request, chunk.start, output, slice(first_token, next_token))
             if chunk.samples and not request.is_finished:
@@ -88,3 +118,10 @@ class OutputProcessor:
             return
         if is_finished:
             self._scheduler.remove(request)
+
+
+def _take_guesses(runs: list[Run[Request]], guesses: np.ndarray) -> None:
+    """Gives the sequences what the drafter guessed after their runs: int32 [request_slots, most_guesses]."""
+    for run in runs:
+        if run.depth:
+            run.sequence.device_drafts = guesses[run.request_slot, : run.depth].tolist()

@@ -1,6 +1,7 @@
 """One turn of the engine: schedule a step, launch it, and process the output of the step before."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +18,17 @@ from moemesh.engine.requests.request import Request
 from moemesh.engine.scheduling.scheduler import Scheduler
 
 
+class DepthChooser(Protocol):
+    """Decides how far to guess, from what the steps so far have cost and gained."""
+
+    @property
+    def depth(self) -> int:
+        """The most tokens that a drafter on the devices guesses for a sequence in the next step."""
+
+    def observe(self, launched: LaunchedStep, seconds: float) -> None:
+        """Takes a step that has been processed, so its runs are judged. The seconds are without compiling."""
+
+
 class StepLoop:
     """Keeps one step in flight, so that the devices do not wait for the host. Only the engine's thread calls it."""
 
@@ -31,6 +43,7 @@ class StepLoop:
         self.steps = 0  # that have finished
         self.error: str | None = None  # why the latest step failed, if it did
         self.after_step: Callable[[], None] = lambda: None
+        self.depths: DepthChooser | None = None  # without one, a drafter always guesses its most
         self.watchdog = Watchdog(runner.compiler)
         self._scheduler = scheduler
         self._runner = runner
@@ -38,17 +51,20 @@ class StepLoop:
         self._pause_state = pause_state
         self._expert_load = expert_load
         self._in_flight: LaunchedStep | None = None
+        self._step_start = 0.0  # by the watchdog's clock: when the devices could start the oldest step in flight
 
     def step(self) -> bool:
         """Runs one turn. Returns False if there was nothing to do, which only a message can change."""
         previous = self._in_flight
         try:
             with self.watchdog:
+                if previous is None:
+                    self._step_start = self.watchdog.clock()
                 self._in_flight = self._launch_next()
                 if previous is not None:
                     self._process(previous)  # while the new forward pass runs
                 if self._in_flight is not None:
-                    self._runner.sample(self._in_flight)  # last, since a grammar's mask depends on the previous token
+                    self._sample(self._in_flight)  # last, since a grammar's mask depends on the previous token
         except Exception as error:
             self._recover(error)
             return True
@@ -77,11 +93,25 @@ class StepLoop:
         if self._pause_state.stops_steps:
             return None
         self._scheduler.hasten(self._pause_state.awaited_amid_traffic)
+        self._set_depth()
         step = self._scheduler.schedule(self._pause_state.may_start)
         self._runner.copy_request_slots(self._scheduler.copies)
         if not any(batch.token_count for batch in step):
             return None
         return self._runner.launch(step)
+
+    def _set_depth(self) -> None:
+        drafter = self._runner.verifier.drafter
+        if drafter is None:
+            return
+        depth = drafter.most_guesses if self.depths is None else min(self.depths.depth, drafter.most_guesses)
+        for row in self._scheduler.rows:
+            row.set_depth(depth)
+
+    def _sample(self, launched: LaunchedStep) -> None:
+        self._outputs.settle(launched)
+        self._runner.sample(launched)
+        self._runner.accept(launched)
 
     def _process(self, launched: LaunchedStep) -> None:
         tokens = launched.read_tokens()  # waits for the step, and raises if it failed
@@ -92,6 +122,10 @@ class StepLoop:
             self._expert_load.add(np.asarray(launched.slot_counts), launched.placement)
         score_prompts(launched, self._runner)
         self._outputs.process(launched, tokens)
+        now = self.watchdog.clock()
+        if self.depths is not None:
+            self.depths.observe(launched, now - self._step_start)
+        self._step_start = now
         self.after_step()
 
     def _recover(self, error: Exception) -> None:

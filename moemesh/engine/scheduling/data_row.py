@@ -7,6 +7,7 @@ from moemesh.engine.cache.page_pool import Allocation, PagePool
 from moemesh.engine.cache.prefix_cache import RadixNode
 from moemesh.engine.cache.window_pool import WindowPool
 from moemesh.engine.scheduling.decode_batch import DecodeBatch
+from moemesh.engine.scheduling.guessing import RunPlanner
 from moemesh.engine.scheduling.request_slots import RequestSlotCopy, RequestSlots
 from moemesh.engine.scheduling.resuming import PrefixMatch, ResumePoints
 from moemesh.engine.scheduling.sequences import NO_REQUEST_SLOT, Chunk, RowBatch, Sequence
@@ -33,6 +34,7 @@ class DataRow[S: Sequence]:
         self.running: dict[S, Allocation] = {}  # oldest first
         # Those of `running` that only decode.
         self.decode_batch = DecodeBatch[S](self.request_slots.count, page_size, has_window=windows is not None)
+        self.runs = RunPlanner(self.pages, windows, self.running, entries=max_running)
         self._page_size = page_size
         self._max_running = max_running
         self._is_recurrent = saved_states > 0
@@ -46,10 +48,19 @@ class DataRow[S: Sequence]:
     def begin_step(self) -> None:
         """Starts scheduling a step."""
         self.request_slots.begin_step()
-        while self._to_slide:
-            sequence = self._to_slide.pop()
-            if sequence in self.running:
-                self.slide_window(sequence, sequence.computed_tokens)
+        moved = [sequence for sequence in dict.fromkeys(self._to_slide) if sequence in self.running]
+        self._to_slide = [sequence for sequence in moved if sequence.guesses_in_flight]  # these may move on further
+        for sequence in moved:
+            self.slide_window(sequence, sequence.computed_tokens)
+
+    def set_depth(self, depth: int) -> None:
+        """Has a drafter on the devices guess up to so many tokens for each sequence, from the next step on."""
+        was_guessing = bool(self.runs.depth)
+        self.runs.depth = depth
+        if depth and not was_guessing:
+            for sequence in self.decode_batch.members.copy():
+                if sequence.most_guesses:
+                    self.decode_batch.leave(sequence)
 
     def extend_decodes(self) -> None:
         """Gives a new page to each member of the decode batch that has filled its last one.
@@ -57,17 +68,18 @@ class DataRow[S: Sequence]:
         A member leaves the batch instead if it has reached its `max_length`, or if no page is available.
         """
         for sequence, position in self.decode_batch.at_limit():
-            has_page = self.pages.available > 0
+            allocation = self.running[sequence]
+            lacking = self._pages_lacking(sequence, position + 1)
+            has_page = lacking <= self.pages.available
             if self.windows is not None:
                 self.slide_window(sequence, position)
-                has_page = has_page and self.windows.available > 0
+                has_page = has_page and position < self.windows.reach(allocation)
 
             if position + 1 < sequence.max_length and has_page:
-                allocation = self.running[sequence]
-                self.pages.extend(allocation, 1)
+                self.pages.extend(allocation, lacking)
                 if self.windows is not None:
                     self.windows.extend(allocation, position + 1)
-                self.decode_batch.use_last_page(sequence)
+                self.decode_batch.use_page(sequence, position // self._page_size)
             else:
                 self.decode_batch.leave(sequence)
 
@@ -170,16 +182,20 @@ class DataRow[S: Sequence]:
             sequence.tokens_in_flight += 1
         return Chunk(sequence, start, stop, samples)
 
+    def finish_batch(self, batch: RowBatch[S], budget: int) -> None:
+        """Adds guesses to a batch that has all its chunks. Sequences that will only decode join the decode batch."""
+        self.runs.add_runs(batch, budget)
+        for chunk in batch.chunks:
+            sequence = chunk.sequence
+            if chunk.samples and sequence.can_join_decode_batch and self._is_done_guessing(chunk):
+                self.decode_batch.join(sequence)
+
     def add_drafts(self, batch: RowBatch[S], budget: int) -> None:
-        """Adds a chunk for each guessed token of the batch's decodes. Guesses take only the room that is left over."""
-        room = min(budget, self._max_running - len(batch.decodes) - len(batch.chunks))
-        with_drafts = [chunk for chunk in batch.chunks if chunk.sequence.drafts]
-        for chunk in with_drafts:
-            is_decode = chunk.samples and chunk.stop - chunk.start == 1
-            if is_decode:
-                drafts = self._draft_chunks(chunk.sequence, chunk.stop, room)
-                batch.chunks += drafts
-                room -= len(drafts)
+        """As `finish_batch`, for a batch whose chunks have joined the decode batch already."""
+        for chunk in batch.chunks:
+            if chunk.sequence in self.decode_batch.members:
+                self.decode_batch.leave(chunk.sequence)
+        self.finish_batch(batch, budget)
 
     def release(self, sequence: S) -> None:
         """Frees a sequence's request slot and pages. What the next turn of its conversation needs stays cached."""
@@ -202,6 +218,7 @@ class DataRow[S: Sequence]:
         sequence.window_pages = []
         sequence.request_slot = NO_REQUEST_SLOT
         sequence.computed_tokens = 0
+        sequence.guesses_on_device = 0
 
     def check_integrity(self) -> None:
         """Asserts that each page and each request slot is accounted for exactly once."""
@@ -248,6 +265,8 @@ class DataRow[S: Sequence]:
         full_pages, rest = divmod(position, self._page_size)
         if not self._is_recurrent or position > len(sequence.tokens) or not 0 < full_pages <= len(allocation.path):
             return None
+        if sequence.guesses_in_flight:
+            return None  # the state may have taken those in too
 
         last_full = allocation.path[full_pages - 1]
         if last_full.state_slot is not None:
@@ -256,17 +275,7 @@ class DataRow[S: Sequence]:
             return last_full
         return self.pages.publish_partial_page(allocation, sequence.tokens, position)
 
-    def _draft_chunks(self, sequence: S, start: int, room: int) -> list[Chunk[S]]:
-        """Schedules as many of a sequence's guesses as fit, from position `start` on."""
-        allocation = self.running[sequence]
-        reach = (len(sequence.pages) + self.pages.available) * self._page_size
-        if self.windows is not None:
-            reach = min(reach, self.windows.reach(allocation))
-        count = min(room, reach - start, sequence.max_length - start - 1)
-        drafts = sequence.drafts[:count]
-
-        stop = start + len(drafts)
-        self.pages.extend(allocation, self._pages_lacking(sequence, stop))
-        if self.windows is not None:
-            self.windows.extend(allocation, stop)
-        return [Chunk(sequence, at, at + 1, samples=True, draft=draft) for at, draft in enumerate(drafts, start)]
+    def _is_done_guessing(self, chunk: Chunk[S]) -> bool:
+        """Whether the host knows a sequence's next position, and wants no guesses there."""
+        run = chunk.run
+        return not self.runs.depth_of(chunk.sequence) and (run is None or not (run.count or run.slack))

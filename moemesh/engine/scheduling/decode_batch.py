@@ -26,15 +26,14 @@ class DecodeBatch[S: Sequence]:
         self._sequences[request_slot] = sequence
         self._is_taken[request_slot] = True
         self._positions[request_slot] = sequence.computed_tokens
-        self.use_last_page(sequence)
+        self.use_page(sequence, (sequence.computed_tokens - 1) // self._page_size)
 
-    def use_last_page(self, sequence: S) -> None:
-        """Has a member write to the page that it was given last."""
-        room = len(sequence.pages) * self._page_size
-        self._pages[sequence.request_slot] = sequence.pages[-1]
+    def use_page(self, sequence: S, index: int) -> None:
+        """Has a member write to one of its pages. It may have further ones, which it was given for guesses."""
+        self._pages[sequence.request_slot] = sequence.pages[index]
         if self._window_pages is not None:
-            self._window_pages[sequence.request_slot] = sequence.window_pages[-1]
-        self._limits[sequence.request_slot] = min(room, sequence.max_length - 1)
+            self._window_pages[sequence.request_slot] = sequence.window_pages[index]
+        self._limits[sequence.request_slot] = min((index + 1) * self._page_size, sequence.max_length - 1)
 
     def leave(self, sequence: S) -> None:
         """Removes a member, and brings its own counts of tokens up to date."""

@@ -20,7 +20,7 @@ class Sequence:
     priority: int = field(default=0, init=False)  # lower goes first; once it is added, only the scheduler changes it
     runs_ahead: bool = field(default=True, init=False)  # whether it may run a token that is still in flight
     is_held: bool = field(default=False, init=False)  # if so it keeps its place, but does not run
-    drafts: list[int] = field(default_factory=list, init=False)  # guesses of the tokens that follow `tokens`
+    drafts: list[int] = field(default_factory=list, init=False)  # the host's guesses of the tokens that follow `tokens`
 
     # The scheduler sets these.
     is_finished: bool = field(default=False, init=False)  # it has been removed, for whatever reason
@@ -30,7 +30,11 @@ class Sequence:
     request_slot: int = field(default=NO_REQUEST_SLOT, init=False)
     save_points: list[int] = field(default_factory=list, init=False)  # lengths at which to keep its state and window
 
-    # These two are stale while it is in a `DecodeBatch`, which sets them as it leaves.
+    guesses_on_device: int = field(default=0, init=False)  # that the launched steps' drafter will have made for it
+    device_drafts: list[int] = field(default_factory=list, init=False)  # the latest such that have reached the host
+    guesses_in_flight: int = field(default=0, init=False)  # that the devices may have kept, and the host has not taken
+
+    # These two are stale while it is in a `DecodeBatch`, which sets them as it leaves. They count no guess in flight.
     tokens_in_flight: int = field(default=0, init=False)
     computed_tokens: int = field(default=0, init=False)  # whose cache entries the launched steps will have written
 
@@ -38,6 +42,11 @@ class Sequence:
     def can_join_decode_batch(self) -> bool:
         """Whether it will always run ahead, and never be held or have drafts."""
         return False
+
+    @property
+    def most_guesses(self) -> int:
+        """That a drafter on the devices may make for it at once."""
+        return 0
 
     @property
     def has_started(self) -> bool:
@@ -65,6 +74,49 @@ class Sequence:
         self.tokens.append(token)
         self.tokens_in_flight -= 1
 
+    def keep_guess(self) -> None:
+        """Counts its last token as run, since a guess was that token. The one sampled after it is then in flight."""
+        self.guesses_in_flight -= 1
+        self.tokens_in_flight += 1
+        if self.request_slot != NO_REQUEST_SLOT:  # it may have been preempted
+            self.computed_tokens += 1
+
+
+@dataclass(slots=True)
+class Run[S: Sequence]:
+    """A sequence's part in a step, where that has to do with guesses: its chunk, and then an entry for each guess.
+
+    It is scheduled, settled once the step before has been read, and judged when its own step is.
+    """
+
+    sequence: S
+    request_slot: int
+    start: int  # of its chunk, as it was scheduled
+    count: int  # its guesses
+    slack: int  # the guesses of the step before that may be kept. Each one that is moves this run on by a position
+    depth: int  # the guesses that the drafter makes after it
+    guesses: list[int] = field(default_factory=list)  # once it is settled: those that may be kept
+    kept: int | None = None  # once it is judged, which it never is if its sequence has finished before
+
+    @property
+    def proposed(self) -> list[int]:
+        """All its guesses. A drafter's are known only when the step before has been read."""
+        return (self.sequence.drafts or self.sequence.device_drafts)[: self.count]
+
+    def settle(self, guesses: list[int]) -> None:
+        """Lets the devices keep these first ones of the `proposed` guesses, and no more."""
+        self.guesses = guesses
+        self.sequence.guesses_in_flight = len(guesses)
+
+    def judge(self, sampled: list[int]) -> int:
+        """Counts the guesses that were kept, from the token that was sampled after each entry."""
+        kept = 0
+        while kept < len(self.guesses) and self.guesses[kept] == sampled[kept]:
+            kept += 1
+        self.kept = kept
+        self.sequence.guesses_in_flight = kept
+        return kept
+
 
 @dataclass(slots=True)
 class Chunk[S: Sequence]:
@@ -74,7 +126,21 @@ class Chunk[S: Sequence]:
     start: int
     stop: int
     samples: bool  # whether the token that the step samples after it is the sequence's next
-    draft: int | None = None  # its one token, if that is only a guess
+    run: Run[S] | None = None
+    offset: int = 0  # its index in that run. From 1 on, its one token is a guess
+
+    @property
+    def is_decode(self) -> bool:
+        return self.samples and self.stop - self.start == 1
+
+    def settle(self) -> None:
+        """Takes its true position, once its run is settled. It samples only if its token may be kept."""
+        assert self.run is not None
+        if self.run.slack:
+            self.start = len(self.sequence.tokens) - 1 + self.offset
+            self.stop = self.start + 1
+        if self.offset > len(self.run.guesses):
+            self.samples = False
 
 
 @dataclass(slots=True)
@@ -96,7 +162,8 @@ class RowBatch[S: Sequence]:
     """What one data row runs in one step: its `DecodeBatch`, and a chunk of each other sequence that runs."""
 
     decodes: Decodes[S]
-    chunks: list[Chunk[S]]
+    chunks: list[Chunk[S]]  # those of a run are adjacent, and in order
+    runs: list[Run[S]] = field(default_factory=list)
 
     @property
     def sequences(self) -> list[S]:

@@ -13,7 +13,9 @@ from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters, Factors
 from moemesh.model.batch import Batch, WindowPages
 from moemesh.model.decoder import Decoder
+from moemesh.model.runs import begin_runs, end_runs
 from moemesh.sharding.mesh import ALL_DEVICES
+from moemesh.type_aliases import PyTree
 
 
 class Activations[Leaf](NamedTuple):
@@ -28,6 +30,7 @@ class ForwardOutput(NamedTuple):
     sampler_input: SamplerInput  # with a leading axis of rows
     activations: Activations[Array]
     slot_counts: Array | None  # int32 [moe_layers, slots]: the tokens that each slot got; None without experts
+    pending: PyTree = None  # what runs will add to the recurrent states, in a bucket that `has_runs`
 
 
 def forward_pass(
@@ -36,6 +39,8 @@ def forward_pass(
     state: DeviceState[Array],
     inputs: RowInput[Array],
     sampled_vocab: int,
+    *,
+    has_runs: bool = False,
 ) -> ForwardOutput:
     """Runs the model on one row's tokens. `factors` are the adapter pool's, in a step that has adapters."""
     adapters = None
@@ -67,7 +72,11 @@ def forward_pass(
     batch = Batch(
         inputs.token_count, token_ids, inputs.positions, inputs.places, sequences, adapters, window_pages=window_pages
     )
-    hidden, cache, slots = model.forward(batch, state.cache)
+    cache = begin_runs(model, state.cache, sequences) if has_runs else state.cache
+    hidden, cache, slots = model.forward(batch, cache)
+    pending = None
+    if has_runs:
+        cache, pending = end_runs(cache)
 
     with jax.named_scope("head"):
         last_query = inputs.query_starts + inputs.query_lens - 1  # -1 for padding
@@ -80,10 +89,11 @@ def forward_pass(
         slot_counts = _count_slots(slots, model.target.slots(experts))
 
     return ForwardOutput(
-        state=DeviceState(cache, page_table, history, state.last_tokens, window_table),
+        state=state._replace(cache=cache, page_table=page_table, history=history, window_table=window_table),
         sampler_input=add_row_axis(SamplerInput(logits, inputs.settings, inputs.seq_lens, inputs.request_slots)),
         activations=add_row_axis(Activations(hidden, slots)),
         slot_counts=slot_counts,
+        pending=pending,
     )
 
 

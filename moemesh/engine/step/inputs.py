@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from moemesh.kernels.hopper import ALIGNMENT
 
 type Step = list[RowBatch[Request]]  # one batch for each data row
 
-ON_DEVICE = -1  # in place of a token id: the one that the last step sampled, which the host has not seen yet
+ON_DEVICE = -1  # in place of a token id: one that the last step sampled or guessed, which the host has not seen
 SMALLEST_GPU_BUCKET = ALIGNMENT  # matmuls take rows in eights, so a smaller one would only add launches that pad
 _BUCKET_SIZES = (1, 4, 16, *(2**power for power in range(6, 20)))  # padding costs little in a small step
 _NO_SETTINGS = bytes(4 * SETTINGS_WORDS)
@@ -51,6 +50,7 @@ class Bucket:
     sequences: int
     has_adapters: bool = False
     has_window: bool = False
+    has_runs: bool = False  # of guesses, on recurrent states. Other layers need no program of their own for runs
 
     @property
     def packed_length(self) -> int:
@@ -86,17 +86,28 @@ class Bucket:
 
 
 def make_buckets(
-    step_tokens: int, request_slots: int, *, has_adapters: bool = False, has_window: bool = False, smallest: int = 1
+    step_tokens: int,
+    entries: int,
+    *,
+    has_adapters: bool = False,
+    has_window: bool = False,
+    is_recurrent: bool = False,
+    smallest: int = 1,
 ) -> list[Bucket]:
-    """The buckets in order of size, up to `step_tokens`. With adapters, every other size comes again for those."""
+    """The buckets in order of size, up to `step_tokens`. With adapters, every other size comes again for those.
+
+    For a recurrent model, all of these come again for runs.
+    """
     wanted = {max(size, smallest) for size in _BUCKET_SIZES}
     sizes = sorted(size for size in wanted if size < step_tokens)
     sizes.append(step_tokens)
-    buckets = [Bucket(size, min(size, request_slots), has_window=has_window) for size in sizes]
+    buckets = [Bucket(size, min(size, entries), has_window=has_window) for size in sizes]
 
     if has_adapters:
         every_other = buckets[::-2]  # from the largest down
         buckets += [replace(bucket, has_adapters=True) for bucket in reversed(every_other)]
+    if is_recurrent:
+        buckets += [replace(bucket, has_runs=True) for bucket in buckets]
     return buckets
 
 
@@ -104,8 +115,8 @@ def in_batch_order(batch: RowBatch[Request]) -> RowBatch[Request]:
     """Puts the decodes first, as attention needs them, and sorts them by length, which makes it faster."""
     prefills = [chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1]
     decodes = [chunk for chunk in batch.chunks if chunk.stop - chunk.start == 1]
-    decodes.sort(key=attrgetter("stop"))
-    return RowBatch(batch.decodes, decodes + prefills)
+    decodes.sort(key=lambda chunk: chunk.start - chunk.offset)  # which keeps each run together
+    return RowBatch(batch.decodes, decodes + prefills, batch.runs)
 
 
 def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
@@ -239,8 +250,8 @@ def _tokens_and_pages(chunks: list[Chunk[Request]], page_size: int) -> tuple[lis
         known = request.tokens[chunk.start : chunk.stop]
         if known:
             token_ids += known
-        elif chunk.draft is not None:
-            token_ids.append(chunk.draft)
+        elif chunk.offset and request.drafts:
+            token_ids.append(request.drafts[chunk.offset - 1])
         else:
             token_ids.append(ON_DEVICE)
         pages += request.pages[chunk.start // page_size : (chunk.stop - 1) // page_size + 1]

@@ -32,6 +32,8 @@ from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Factors
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
 from moemesh.model.decoder import Decoder
+from moemesh.model.drafter import Drafter
+from moemesh.model.runs import pending_buffers
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import DATA, TENSOR
 from moemesh.type_aliases import PyTree
@@ -45,15 +47,23 @@ class Programs:
     Inputs and results have a leading axis of data rows. Inside a program, each row sees that axis with length 1.
     """
 
-    def __init__(self, model: Decoder, mesh: Mesh, capacity: Capacity, sampled_vocab: int, lora_rank: int = 0) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        mesh: Mesh,
+        capacity: Capacity,
+        sampled_vocab: int,
+        lora_rank: int = 0,
+        drafter: Drafter | None = None,
+    ) -> None:
         self.mesh = mesh
         self.shape = model.target.mesh  # of the mesh: its rows, tp and devices
         self.kernels = model.target.kernels
         self.lora_rank = lora_rank
         self.usage: Usage = {}  # the kernels in the programs lowered so far
 
-        self._sampled_vocab = sampled_vocab
-        self._hidden_size = model.hidden_size
+        self.sampled_vocab = sampled_vocab
+        self.hidden_size = model.hidden_size
         self._moe_layers = model.moe_shape[0]
         self._top_k = model.moe.router.rule.top_k if model.moe else 0
         self._cpu_options = cpu_options(model)
@@ -62,15 +72,15 @@ class Programs:
         self.replicated = NamedSharding(mesh, P())
         self._activation_shardings = Activations(self.by_row, NamedSharding(mesh, P(DATA, None, TENSOR)))
         # Process 0 reads all rows' results, so across hosts each device gets a copy. `lower` knows this by identity.
-        self._for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
+        self.for_host = NamedSharding(mesh, P()) if mesh.is_multi_process else self.by_row
 
         # The shapes of the large arguments.
         self._graph, variables = nnx.split(model)
         self._structure = jax.tree.structure(variables)
         weights = jax.tree.leaves(variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
         self.weights = [self.abstract(weight.buffer) for weight in weights]
-        self._state_buffers = state_buffers(model, capacity)
-        self.state: DeviceState[ShapeDtypeStruct] = jax.tree.map(self.abstract, self._state_buffers)
+        self.state_buffers = state_buffers(model, capacity, drafter)
+        self.state: DeviceState[ShapeDtypeStruct] = jax.tree.map(self.abstract, self.state_buffers)
         self._factors = {}
         for name, buffers in adapter_buffers(model, lora_rank).items():
             self._factors[name] = Factors._make(self.abstract(buffer) for buffer in buffers)
@@ -83,14 +93,21 @@ class Programs:
         ) -> ForwardOutput:
             model = self.model(weights)
             inputs = bucket.unpack(packed[0])
-            return forward_pass(model, factors, state, inputs, self._sampled_vocab)
+            return forward_pass(model, factors, state, inputs, self.sampled_vocab, has_runs=bucket.has_runs)
 
         factors = self._factors if bucket.has_adapters else None
-        packed = self._rows_of((bucket.packed_length,))
+        packed = self.rows_of((bucket.packed_length,))
+        pending = shardings_of(self.pending(bucket))
         results = ForwardOutput._make(
-            [shardings_of(self.state), self.by_row, self._activation_shardings, self.replicated]
+            [shardings_of(self.state), self.by_row, self._activation_shardings, self.replicated, pending]
         )
         return self.lower(forward, (self.weights, factors, self.state, packed), results, donate=(2,))
+
+    def pending(self, bucket: Bucket) -> PyTree:
+        """The shapes of a bucket's `ForwardOutput.pending`."""
+        if not bucket.has_runs:
+            return None
+        return jax.tree.map(self.abstract, pending_buffers(self.model(self.weights), bucket.sequences))
 
     def lower_sampler(self, sequences: int, stages: Stages = Stages.ALL) -> Lowered:
         """The second half of a step. It consumes the state's `last_tokens`, and returns the new ones."""
@@ -103,19 +120,19 @@ class Programs:
             last_tokens = set_unless_padding(last_tokens, inputs.request_slots, output.tokens)
             return last_tokens, add_row_axis(output)
 
-        logits = self._rows_of((sequences, self._sampled_vocab), jnp.float32)
-        settings = self._rows_of((sequences, SETTINGS_WORDS))
-        per_sequence = self._rows_of((sequences,))
+        logits = self.rows_of((sequences, self.sampled_vocab), jnp.float32)
+        settings = self.rows_of((sequences, SETTINGS_WORDS))
+        per_sequence = self.rows_of((sequences,))
         inputs = SamplerInput._make([logits, settings, per_sequence, per_sequence])
         biases, banned = self.sampler_extras(sequences)
         arguments = (self.state.last_tokens, self.state.page_table, self.state.history, inputs, biases, banned)
-        return self.lower(sampler, arguments, (self.by_row, self._for_host), donate=(0,))
+        return self.lower(sampler, arguments, (self.by_row, self.for_host), donate=(0,))
 
     def sampler_extras(self, sequences: int) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
         """The shapes of the sampler's biases and banned tokens."""
-        mask_words = ceil_div(self._sampled_vocab, 32)
-        biases = self._rows_of((sequences, 2, MAX_LOGIT_BIASES))
-        banned = self._rows_of((sequences, mask_words), jnp.uint32)
+        mask_words = ceil_div(self.sampled_vocab, 32)
+        biases = self.rows_of((sequences, 2, MAX_LOGIT_BIASES))
+        banned = self.rows_of((sequences, mask_words), jnp.uint32)
         return biases, banned
 
     def lower_request_slot_copy(self) -> Lowered:
@@ -134,7 +151,7 @@ class Programs:
                 read = jnp.where(source < 0, written, source)  # without a source, it is copied onto itself
                 return lax.dynamic_update_index_in_dim(array, array[:, read], written, 1)
 
-            cache = jax.tree.map(copy_state, self._state_buffers.cache, state.cache)
+            cache = jax.tree.map(copy_state, self.state_buffers.cache, state.cache)
             page_table = set_unless_padding(state.page_table, target, pages)
             window_table = state.window_table
             if window_table is not None:
@@ -142,7 +159,7 @@ class Programs:
             return state._replace(cache=cache, page_table=page_table, window_table=window_table)
 
         tables = 1 if self.state.window_table is None else 2
-        packed = self._rows_of((2 + tables * table_width,))
+        packed = self.rows_of((2 + tables * table_width,))
         return self.lower(copy_request_slot, (self.state, packed), shardings_of(self.state), donate=(0,))
 
     def lower_head(self) -> Lowered:
@@ -152,8 +169,8 @@ class Programs:
             logits = self.model(weights).logits(hidden[0], jnp.int32(HEAD_ROWS))
             return logits[None]
 
-        hidden = self._rows_of((HEAD_ROWS, self._hidden_size), jnp.float32)
-        return self.lower(head, (self.weights, hidden), self._for_host)
+        hidden = self.rows_of((HEAD_ROWS, self.hidden_size), jnp.float32)
+        return self.lower(head, (self.weights, hidden), self.for_host)
 
     def lower_scores(self) -> Lowered:
         """As `lower_head`, but it gives only the scores of the tokens that follow the states."""
@@ -164,16 +181,16 @@ class Programs:
             return add_row_axis(score_tokens(logits, given, self.kernels))
 
         given = GivenTokens(
-            hidden=self._rows_of((HEAD_ROWS, self._hidden_size), jnp.float32),
-            token_ids=self._rows_of((HEAD_ROWS,)),
-            temperatures=self._rows_of((HEAD_ROWS,), jnp.float32),
-            vocab_sizes=self._rows_of((HEAD_ROWS,)),
+            hidden=self.rows_of((HEAD_ROWS, self.hidden_size), jnp.float32),
+            token_ids=self.rows_of((HEAD_ROWS,)),
+            temperatures=self.rows_of((HEAD_ROWS,), jnp.float32),
+            vocab_sizes=self.rows_of((HEAD_ROWS,)),
         )
-        return self.lower(scores, (self.weights, given), self._for_host)
+        return self.lower(scores, (self.weights, given), self.for_host)
 
     def lower_gather(self, bucket: Bucket) -> Lowered:
         """Brings a forward pass's `Activations` from all hosts to process 0."""
-        hidden = self._rows_of((bucket.tokens, self._hidden_size), jnp.float32)
+        hidden = self.rows_of((bucket.tokens, self.hidden_size), jnp.float32)
         slots = None
         if self._moe_layers:
             padded_tokens = round_up(bucket.tokens, self.shape.tp)
@@ -189,7 +206,7 @@ class Programs:
             return zeros(buffer.shard_shape(self.shape), buffer.dtype, version=self.kernels.attention)
 
         def blank_state() -> DeviceState[Array]:
-            return jax.tree.map(blank, self._state_buffers)
+            return jax.tree.map(blank, self.state_buffers)
 
         return self.lower(blank_state, (), shardings_of(self.state))
 
@@ -230,12 +247,17 @@ class Programs:
         """A buffer's shape, with its sharding on this mesh."""
         return buffer.abstract(self.shape).update(sharding=NamedSharding(self.mesh, buffer.spec))
 
+    def rows_of(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> ShapeDtypeStruct:
+        """The shape of an array of which each data row has its own."""
+        return ShapeDtypeStruct((self.shape.rows, *shape), dtype, sharding=self.by_row)
+
+    def own_row(self, array: Array) -> Array:
+        """Inside a program, this data row's part of an argument that has the sharding `for_host`."""
+        return array[0] if self.for_host is self.by_row else array[lax.axis_index(DATA)]
+
     def _computed_spec(self, sharding: NamedSharding) -> P:
         """How a result is split as it is computed. One for the host is computed by row, and may then be gathered."""
-        return P(DATA) if sharding is self._for_host else sharding.spec
-
-    def _rows_of(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((self.shape.rows, *shape), dtype, sharding=self.by_row)
+        return P(DATA) if sharding is self.for_host else sharding.spec
 
 
 def weight_arrays(model: Decoder) -> list[Array]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moemesh.engine.hosts import messages, orders
+from moemesh.engine.hosts import host_copies, messages, orders
 from moemesh.engine.hosts.cluster import Cluster
 
 ROWS = np.arange(12, dtype=np.int32).reshape(2, 6)
@@ -27,7 +27,11 @@ MESSAGES = [
     orders.RunForward(3, ROWS, gathers=True),
     orders.RunSampler(3, ROWS, ROWS.astype(np.uint32) + 2**31),
     orders.RunSampler(0, None, None),
+    orders.AcceptRuns(ROWS, depth=3),
     orders.CopyRequestSlots(ROWS),
+    host_copies.SaveToHost(7, "page", ROWS, ROWS),
+    host_copies.FetchFromHost(8, "window", ROWS),
+    host_copies.WriteFetched(8, "state", ROWS),
     orders.ComputeLogits(np.full((1, 2, 3), 0.1, np.float32)),
     orders.ComputeScores(np.full((2, 6, 3), 0.1, np.float32), ROWS, ROWS.astype(np.float32), ROWS),
     orders.WarmUp(),

@@ -1,5 +1,8 @@
 """The engine's loop around a scheduler, with devices that keep tokens where real ones keep keys and states."""
 
+from collections import Counter
+from typing import NamedTuple
+
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.engine.scheduling.sequences import Chunk, Sequence
 
@@ -8,6 +11,14 @@ PAGE_SIZE = 4
 
 class Batchable(Sequence):
     can_join_decode_batch = True
+
+
+class Guessing(Sequence):
+    most_guesses = 6
+
+
+class BatchableGuessing(Batchable):
+    most_guesses = 3
 
 
 def as_chunks(batch):
@@ -27,12 +38,12 @@ def next_token(namespace, context):
     return hash((namespace, *context)) % 1000
 
 
-def guesses(sequence):
-    """Up to three, of which some are wrong."""
-    tokens = list(sequence.tokens)
-    for _ in range(tokens[-1] % 4):
-        tokens.append(next_token(sequence.cache_namespace, tokens) + (tokens[-1] % 5 == 0))
-    return tokens[len(sequence.tokens) :]
+def guess(namespace, context, count):
+    """Some of them are wrong."""
+    tokens = list(context)
+    for _ in range(count):
+        tokens.append(next_token(namespace, tokens) + (tokens[-1] % 5 == 0))
+    return tokens[len(context) :]
 
 
 class FakePages:
@@ -52,6 +63,15 @@ class FakePages:
         return self.places[self.tables[request_slot][index], offset]
 
 
+class Entry(NamedTuple):
+    """A chunk as the devices have run it."""
+
+    chunk: Chunk
+    request_slot: int
+    context: tuple  # the namespace, and every token up to its last
+    sampled: int
+
+
 class FakeDevice:
     """Like a key, an entry depends on all that came before it: it is the namespace and every token so far."""
 
@@ -62,67 +82,104 @@ class FakeDevice:
         self.windowed = FakePages()
         self.states = {}
         self.last_tokens = {}
+        self.kept = {}
+        self.guesses = {}
 
-    def run(self, copies, chunks):
-        """Returns each chunk with the token sampled after it. All chunks write before any reads, as in a layer."""
+    def forward(self, copies, chunks):
+        """Returns an `Entry` for each chunk. All chunks write before any reads, as in a layer."""
         for source, target, pages, window_pages in copies:
             self.full.tables[target] = dict(enumerate(pages))
             self.windowed.tables[target] = dict(enumerate(window_pages))
             self.states[target] = self.states.get(source)
-        entries = [self._write(chunk) for chunk in chunks]
-        return [(chunk, self._read(chunk, entry)) for chunk, entry in zip(chunks, entries, strict=True)]
+        contexts = [self._write(chunk) for chunk in chunks]
+        return [self._read(chunk, context) for chunk, context in zip(chunks, contexts, strict=True)]
+
+    def accept(self, entries):
+        """Ends each run at its last kept entry, and drafts. Returns the new guesses of each request slot."""
+        last_kept = {}
+        for entry in entries:
+            offset = entry.chunk.offset
+            before = last_kept.get(entry.request_slot)
+            follows = before and before.chunk.offset == offset - 1 and before.sampled == entry.context[-1]
+            if not offset or (follows and offset <= len(entry.chunk.run.guesses)):
+                last_kept[entry.request_slot] = entry
+
+        for request_slot, (chunk, _, context, sampled) in last_kept.items():
+            self.states[request_slot] = context
+            self.last_tokens[request_slot] = sampled
+            self.kept[request_slot] = chunk.offset
+            if chunk.run and chunk.run.depth:
+                self.guesses[request_slot] = guess(context[0], [*context[1:], sampled], chunk.run.depth)
+        return dict(self.guesses)
 
     def _write(self, chunk):
         sequence = chunk.sequence
         request_slot = sequence.request_slot
-        entry = self.full.read(request_slot, chunk.start - 1) if chunk.start else (sequence.cache_namespace,)
-        assert not (self.is_recurrent and chunk.start) or self.states[request_slot] == entry
+        run = chunk.run
+        start = chunk.start + (self.kept[request_slot] if run and run.slack else 0)
+        assert start <= chunk.start + (run.slack if run else 0)
+        context = self.full.read(request_slot, start - 1) if start else (sequence.cache_namespace,)
+        assert not (self.is_recurrent and start) or chunk.offset or self.states[request_slot] == context
 
         tokens = sequence.tokens[chunk.start : chunk.stop]
-        if not tokens:
-            tokens = [self.last_tokens[request_slot] if chunk.draft is None else chunk.draft]
-        for position, token in zip(range(chunk.start, chunk.stop), tokens, strict=True):
-            entry = (*entry, token)
-            self.full.write(request_slot, sequence.pages, position, entry)
+        if chunk.offset:
+            tokens = [(sequence.drafts or self.guesses[request_slot])[chunk.offset - 1]]
+        for position, token in enumerate(tokens or [self.last_tokens[request_slot]], start):
+            context = (*context, token)
+            self.full.write(request_slot, sequence.pages, position, context)
             if self.window:
-                self.windowed.write(request_slot, sequence.window_pages, position, entry)
-        self.states[request_slot] = entry
-        return entry
+                self.windowed.write(request_slot, sequence.window_pages, position, context)
 
-    def _read(self, chunk, entry):
+        written_by_drafter = len(context) - 1 + (run.depth if run else 0)
+        assert written_by_drafter <= min(len(sequence.pages) * PAGE_SIZE, sequence.max_length)
+        return context
+
+    def _read(self, chunk, context):
         """Asserts that every token that one of the chunk's queries sees is where the tables say."""
         request_slot = chunk.sequence.request_slot
-        namespace, *context = entry
+        namespace, *tokens = context
         assert namespace == chunk.sequence.cache_namespace
-        for position in range(chunk.stop):
-            assert self.full.read(request_slot, position) == entry[: position + 2]
-            if self.window and position > chunk.start - self.window:
-                assert self.windowed.read(request_slot, position) == entry[: position + 2]
-        self.last_tokens[request_slot] = next_token(namespace, context)
-        return self.last_tokens[request_slot]
+        start = len(tokens) - (chunk.stop - chunk.start)
+        for position in range(len(tokens)):
+            assert self.full.read(request_slot, position) == context[: position + 2]
+            if self.window and position > start - self.window:
+                assert self.windowed.read(request_slot, position) == context[: position + 2]
+        return Entry(chunk, request_slot, context, next_token(namespace, tokens))
 
 
 class Simulation:
-    """Takes the scheduler's own arguments."""
+    """Takes the scheduler's own arguments. Until `set_depth` is called, the guesses are the host's."""
 
     def __init__(self, *, rows=1, saved_states=0, window=None, **sizes):
         self.scheduler = Scheduler(rows=rows, page_size=PAGE_SIZE, saved_states=saved_states, window=window, **sizes)
+        self.ends_reply = lambda sequence: False  # as a stop string does, which the host cannot foresee
+        self.counts = Counter()
         self._devices = [FakeDevice(saved_states > 0, window) for _ in range(rows)]
-        self._speculates = not saved_states
+        self._has_drafter = False
         self._in_flight = []
 
+    def set_depth(self, depth):
+        self._has_drafter = True
+        for row in self.scheduler.rows:
+            row.set_depth(depth)
+
     def step(self):
-        """Launches a step, and then reads the one before."""
+        """Launches a step, reads the one before, and then ends the new one's runs."""
         scheduler = self.scheduler
         step = [as_chunks(batch) for batch in scheduler.schedule()]
         scheduler.check_integrity()
         launched = []
-        for device, copies, chunks in zip(self._devices, scheduler.copies, step, strict=True):
+        for row, device, copies, chunks in zip(scheduler.rows, self._devices, scheduler.copies, step, strict=True):
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= scheduler.step_tokens
-            launched += device.run(copies, chunks)
-        for chunk, token in self._in_flight:
-            self._read(chunk, token)
-        self._in_flight = launched
+            assert len(chunks) <= row.runs.entries
+            launched.append(device.forward(copies, chunks))
+
+        for entries, guesses in self._in_flight:
+            self._read(entries, guesses)
+        self._in_flight = []
+        for device, entries in zip(self._devices, launched, strict=True):
+            self._settle(entries)
+            self._in_flight.append((entries, device.accept(entries)))
 
     def run(self, *prompts, new=1):
         """Runs prompts together, until each has ended its reply of `new` tokens as with an end token."""
@@ -138,13 +195,33 @@ class Simulation:
                 return sequences
         raise AssertionError("the scheduler is stuck")
 
-    def _read(self, chunk, token):
-        sequence = chunk.sequence
-        if sequence not in self.scheduler or (chunk.draft is not None and not self.scheduler.verify_draft(chunk)):
-            return
-        if chunk.samples:
-            sequence.append_token(token)
-            if self._speculates and not sequence.can_join_decode_batch:
-                sequence.drafts = guesses(sequence)
-        if chunk.stop + chunk.samples == sequence.max_length:
-            self.scheduler.remove(sequence)
+    def _settle(self, entries):
+        for chunk, _, context, _ in entries:
+            run = chunk.run
+            if run is None:
+                continue
+            if not chunk.offset:
+                run.settle([] if chunk.sequence.is_finished else run.proposed)
+            chunk.settle()
+            assert chunk.sequence.is_finished or chunk.stop == len(context) - 1
+
+    def _read(self, entries, guesses):
+        for index, (chunk, request_slot, _, token) in enumerate(entries):
+            sequence = chunk.sequence
+            run = chunk.run
+            if sequence.is_finished or (chunk.offset and chunk.offset > run.kept):
+                continue
+            if chunk.offset:
+                sequence.keep_guess()
+            elif run:
+                run.judge([entry.sampled for entry in entries[index:]])
+                sequence.device_drafts = guesses[request_slot] if run.depth else []
+                self.counts.update(kept=run.kept, rejected=run.count - run.kept, unsure_runs=run.slack > 0)
+
+            if chunk.samples:
+                sequence.append_token(token)
+                if not self._has_drafter and not sequence.can_join_decode_batch:
+                    sequence.drafts = guess(sequence.cache_namespace, sequence.tokens, token % 4)
+            if chunk.stop + chunk.samples == sequence.max_length or (chunk.samples and self.ends_reply(sequence)):
+                self.counts.update(stops_inside_a_run=sequence.guesses_in_flight > 0)
+                self.scheduler.remove(sequence)

@@ -7,7 +7,15 @@ import pytest
 from moemesh.engine.cache.window_pool import pages_behind
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.engine.scheduling.sequences import Sequence
-from tests.engine.scheduling.simulation import PAGE_SIZE, Batchable, Simulation, as_chunks, next_token
+from tests.engine.scheduling.simulation import (
+    PAGE_SIZE,
+    Batchable,
+    BatchableGuessing,
+    Guessing,
+    Simulation,
+    as_chunks,
+    next_token,
+)
 
 
 def random_sizes(rng, is_recurrent, has_window):
@@ -25,7 +33,7 @@ def random_sizes(rng, is_recurrent, has_window):
     return sizes
 
 
-def random_sequence(rng, earlier, longest):
+def random_sequence(rng, earlier, longest, kinds=(Sequence, Batchable, Batchable)):
     """It begins like others, or goes on from all or part of an earlier one and its reply."""
     prompt = [0] * rng.randint(0, 10)
     if earlier and rng.random() < 0.6:
@@ -34,9 +42,9 @@ def random_sequence(rng, earlier, longest):
     prompt += rng.choices([0, 1], k=rng.choice([1, 1, 2, 14]))
     prompt = prompt[:longest]
 
-    kind = rng.choice([Sequence, Batchable, Batchable])
+    kind = rng.choice(kinds)
     sequence = kind(prompt, min(len(prompt) + rng.randint(0, 14), longest))
-    sequence.runs_ahead = kind is Batchable or rng.random() < 0.75
+    sequence.runs_ahead = kind.can_join_decode_batch is True or rng.random() < 0.75
     sequence.cache_namespace = rng.choice([0, 0, 0, 0, 1, None])
     return sequence
 
@@ -63,24 +71,33 @@ def assert_nobody_was_overtaken(waiting, arrivals):
     assert not began or not left or max(began) < min(left)
 
 
-def run_random_traffic(seed, is_recurrent, has_window, priorities=(0,)):
+def run_random_traffic(seed, is_recurrent, has_window, priorities=(0,), has_drafter=False):
     """Returns counts of what happened."""
     rng = random.Random(seed)
     sizes = random_sizes(rng, is_recurrent, has_window)
     simulation = Simulation(**sizes)
     scheduler = simulation.scheduler
+    kinds = (Sequence, Batchable, Batchable)
+    if has_drafter:
+        kinds = (Guessing, Batchable, BatchableGuessing, BatchableGuessing)
+        simulation.set_depth(3)
+        simulation.ends_reply = lambda sequence: sequence.tokens[-1] % 13 == 0
+        for row in scheduler.rows:
+            row.runs.entries = rng.choice([sizes["request_slots"], 6, 24])
     prompt_lengths = {}
     cancelled = set()
     for clock in range(2000):
         if clock < 60:
             while rng.random() < 0.2:
-                sequence = random_sequence(rng, list(prompt_lengths), min(sizes["pages"], 12) * PAGE_SIZE)
+                sequence = random_sequence(rng, list(prompt_lengths), min(sizes["pages"], 12) * PAGE_SIZE, kinds)
                 prompt_lengths[sequence] = len(sequence.tokens)
                 sequence.priority = priorities[hash((seed, len(prompt_lengths))) % len(priorities)]
                 scheduler.add(sequence)
             cancelled.add(disturb(rng, scheduler))
         elif not scheduler.sequences:
             break
+        if has_drafter and rng.random() < 0.2:
+            simulation.set_depth(rng.choice([0, 1, 3, 6]))
         unstarted = [sequence for sequence in scheduler.waiting if not sequence.has_started]
         simulation.step()
         assert_nobody_was_overtaken(unstarted, arrivals=list(prompt_lengths))
@@ -91,13 +108,15 @@ def run_random_traffic(seed, is_recurrent, has_window, priorities=(0,)):
         assert not has_window or row.windows.available == row.windows.count
     for sequence, prompt_length in prompt_lengths.items():
         tokens = sequence.tokens
-        assert sequence in cancelled or len(tokens) == sequence.max_length
+        assert sequence in cancelled or len(tokens) == sequence.max_length or simulation.ends_reply(sequence)
         for position in range(prompt_length, len(tokens)):
             assert tokens[position] == next_token(sequence.cache_namespace, tokens[:position])
 
     hits = [sequence.cached_tokens for sequence in prompt_lengths if sequence.cached_tokens]
     hits_inside_a_page = sum(hit % PAGE_SIZE > 0 for hit in hits)
-    return Counter(preemptions=scheduler.preemptions, hits=len(hits), hits_inside_a_page=hits_inside_a_page)
+    return simulation.counts + Counter(
+        preemptions=scheduler.preemptions, hits=len(hits), hits_inside_a_page=hits_inside_a_page
+    )
 
 
 @pytest.mark.parametrize("has_window", [False, True])
@@ -110,8 +129,22 @@ def test_every_request_gets_the_tokens_that_it_would_get_alone(is_recurrent, has
         except Exception as error:
             error.add_note(f"with the seed {seed}")
             raise
-    assert counts["preemptions"] > 100 and counts["hits"] > 200
+    assert counts["preemptions"] > 100 and counts["hits"] > 200 and counts["kept"] > 100
     assert not is_recurrent or counts["hits_inside_a_page"] > 5
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_so_it_does_with_a_drafter_whose_outcome_the_host_learns_a_step_late(is_recurrent, has_window):
+    counts = Counter()
+    for seed in range(100):
+        try:
+            counts += run_random_traffic(seed, is_recurrent, has_window, has_drafter=True)
+        except Exception as error:
+            error.add_note(f"with the seed {seed}")
+            raise
+    assert min(counts[name] for name in ("kept", "rejected", "unsure_runs")) > 200
+    assert min(counts[name] for name in ("preemptions", "hits", "stops_inside_a_run")) > 20
 
 
 def test_priorities_change_the_order_and_lose_nothing():
