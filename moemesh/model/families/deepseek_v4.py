@@ -12,6 +12,8 @@ from moemesh.model.feed_forwards.experts import NUMBERED
 from moemesh.model.feed_forwards.mlp import MLP, NUMBERED_MLP
 from moemesh.model.feed_forwards.moe import SparseMoE
 from moemesh.model.feed_forwards.router import HashRouter
+from moemesh.model.heads.head import DraftHead, head_layers
+from moemesh.model.heads.joints import StreamSum
 from moemesh.model.mixers.compressed_attention import CompressedAttention
 from moemesh.model.mixers.compressed_history import IndexedHistory, WholeHistory
 from moemesh.model.rope import Rope, with_rope_of
@@ -46,7 +48,7 @@ def deepseek_v4(root: Scope, config: Config) -> Decoder:
     """Of each name's spellings, the first is the published one. The others are those of transformers."""
     config = config.with_defaults(**DEFAULTS)
     body = root / ("", "model")
-    sublayers = [Sublayer("attn_norm", _attention(body, config)), Sublayer("ffn_norm", [_moe(body, config)])]
+    sublayers = _layer(body, config)
     streams = HyperConnections(body, config, final_stem=("hc_head", "hc_head.hc"), published=jnp.float32)
     return Decoder(
         body,
@@ -57,6 +59,22 @@ def deepseek_v4(root: Scope, config: Config) -> Decoder:
         head=("head", "lm_head"),
         skipped=("mtp.*", "model.mtp.*", *VISION),
     )
+
+
+def draft_head(root: Scope, config: Config) -> DraftHead:
+    """Its layer has a window and no history, and the streams have a final read of their own."""
+    config = config.with_defaults(**DEFAULTS)
+    config = config.overriding(num_hidden_layers=1, layer_types=[SLIDING], mlp_layer_types=["moe"])
+    body = replace(root, layer_names=("0",)) / ("mtp", "model.mtp")
+    scope = body / "0"
+    streams = HyperConnections(body, config, final_stem="0.hc_head", published=jnp.float32)
+    layers = head_layers(body, config, _layer(body, config), streams)
+    joint = StreamSum(scope, config, streams.streams)
+    return DraftHead(scope, config, joint, layers, final_norm="norm", skipped=("emb*", "head.*", "*.gate.bias_vl"))
+
+
+def _layer(body: Scope, config: Config) -> list[Sublayer]:
+    return [Sublayer("attn_norm", _attention(body, config)), Sublayer("ffn_norm", [_moe(body, config)])]
 
 
 def _attention(body: Scope, config: Config) -> list[AnyMixer]:
@@ -134,3 +152,4 @@ def _hash_layers(config: Config) -> int:
 
 
 MODEL_TYPES = {"deepseek_v4": deepseek_v4}
+DRAFT_HEADS = {"deepseek_v4": draft_head}

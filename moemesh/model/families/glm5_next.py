@@ -1,8 +1,13 @@
 """GLM-5.3-Flash: KDA layers among sparse latent attention, joined by hyper-connections."""
 
+from dataclasses import replace
+
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.heads.appended import one_sparse_layer
+from moemesh.model.heads.head import DraftHead, head_layers
+from moemesh.model.heads.joints import Concatenation
 from moemesh.model.mixers.delta_attention import DeltaAttention
 from moemesh.model.mixers.indexer import PooledIndexer, with_own_indexer
 from moemesh.model.mixers.sparse_attention import SparseAttention
@@ -21,24 +26,38 @@ DEFAULTS = {
     "moe_router_dtype": "float32",
     "num_mtp_layers": 1,
 }
+BODY = ("model.language_model", "model")
 LAYER_TYPES = ("linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention")
 
 
 def glm5_next(root: Scope, config: Config) -> Decoder:
     config = _with_safe_gate(config.with_defaults(**DEFAULTS))
-    body = root / ("model.language_model", "model")
+    body = root / BODY
     config.require(mhc=True, mla_use_nope=True, qk_rope_head_dim=0)
 
     kinds = config.per_layer("layer_types", among=LAYER_TYPES)
     recurrent = [layer for layer in config.layers if kinds[layer] == "linear_attention"]
     recurrent_layers, sparse_layers = body.split_layers(config.layers, recurrent)
-    attention_scope = sparse_layers / "self_attn"
-    indexer = PooledIndexer(with_own_indexer(attention_scope, config) / "indexer", config)
-    attention = SparseAttention(attention_scope, config, indexer, rotary=False, epsilon=config.positive("rms_norm_eps"))
+    attention = _attention(sparse_layers / "self_attn", config)
     kda = DeltaAttention(recurrent_layers / "self_attn", config)
 
     layer = standard_layer([kda, attention], dense_then_sparse(body, config))
     return Decoder(body, config, layer, residual=HyperConnections(body, config))
+
+
+def draft_head(root: Scope, config: Config) -> DraftHead:
+    """DeepSeek-V3's, with sparse attention and one plain stream."""
+    body = replace(root, layer_names=(f"layers.{len(config.layers)}",)) / BODY
+    config = one_sparse_layer(config.with_defaults(**DEFAULTS))
+    scope = body / body.layer_names
+    layer = standard_layer([_attention(scope / "self_attn", config)], dense_then_sparse(body, config))
+    layers = head_layers(body, config, layer)
+    return DraftHead(scope, config, Concatenation(scope, config), layers, final_norm="shared_head.norm")
+
+
+def _attention(scope: Scope, config: Config) -> SparseAttention:
+    indexer = PooledIndexer(with_own_indexer(scope, config) / "indexer", config)
+    return SparseAttention(scope, config, indexer, rotary=False, epsilon=config.positive("rms_norm_eps"))
 
 
 def _with_safe_gate(config: Config) -> Config:
@@ -52,3 +71,4 @@ def _with_safe_gate(config: Config) -> Config:
 
 
 MODEL_TYPES = {"glm5_next": glm5_next}
+DRAFT_HEADS = {"glm5_next": draft_head}

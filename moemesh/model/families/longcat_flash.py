@@ -11,8 +11,10 @@ from moemesh.model.decoder import Decoder
 from moemesh.model.feed_forwards.mlp import MLP
 from moemesh.model.feed_forwards.moe import SparseMoE
 from moemesh.model.feed_forwards.router import MAX_EXPERTS, SELECTION_BIAS, Router
+from moemesh.model.heads.head import DraftHead, head_layers
+from moemesh.model.heads.joints import Concatenation
 from moemesh.model.mixers.latent_attention import LatentAttention
-from moemesh.model.sublayers import Sublayer
+from moemesh.model.sublayers import Sublayer, standard_layer
 from moemesh.model.weights import Scope
 
 DEFAULTS = {
@@ -58,6 +60,17 @@ def longcat_flash(root: Scope, config: Config) -> Decoder:
     return Decoder(body, config, sublayers, skipped=["model.mtp.*"])
 
 
+def draft_head(root: Scope, config: Config) -> DraftHead:
+    """It has an embedding of its own, and a layer with one attention and one MLP."""
+    config = config.with_defaults(**DEFAULTS).overriding(num_hidden_layers=1)
+    scope = root / "model.mtp"
+    layer = scope.in_layers(config.layers)
+    mlp = MLP(layer / "transformer_layer.mlp", config, config.integer("ffn_hidden_size"))
+    layers = head_layers(scope, config, standard_layer([_attention(layer / "self_attn", config)], [mlp]))
+    joint = Concatenation(layer, config, ("enorm.m", "hnorm.m", "eh_proj"))
+    return DraftHead(scope, config, joint, layers, final_norm="norm", embedding="embed_tokens")
+
+
 def _attention(scope: Scope, config: Config) -> LatentAttention:
     hidden = config.integer("hidden_size")
     query_scale = math.sqrt(hidden / config.integer("q_lora_rank"))
@@ -78,3 +91,4 @@ def _moe(scope: Scope, config: Config) -> SparseMoE:
 
 
 MODEL_TYPES = {"longcat_flash": longcat_flash}
+DRAFT_HEADS = {"longcat_flash": draft_head}

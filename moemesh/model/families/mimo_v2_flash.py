@@ -3,10 +3,13 @@
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families.deepseek_v3 import dense_then_sparse
+from moemesh.model.feed_forwards.mlp import MLP
+from moemesh.model.heads.head import DraftHead, head_layers
+from moemesh.model.heads.joints import Concatenation
 from moemesh.model.mixers.attention import FULL, SLIDING, Attention, sliding_layers
 from moemesh.model.mixers.qkv import ScaledValueQKV
 from moemesh.model.rope import with_rope_of, with_ropes_by_type
-from moemesh.model.sublayers import standard_layer
+from moemesh.model.sublayers import Sublayer, standard_layer
 from moemesh.model.weights import Scope
 
 DEFAULTS = {
@@ -35,6 +38,17 @@ def mimo_v2_flash(root: Scope, config: Config) -> Decoder:
         _attention(sliding, _sliding_config(config), "add_swa_attention_sink_bias", window=_window(config)),
     ]
     return Decoder(body, config, standard_layer(mixers, dense_then_sparse(body, config)), skipped=["model.mtp.*"])
+
+
+def draft_head(root: Scope, config: Config) -> DraftHead:
+    """The first of the checkpoint's draft layers, which then serves every depth. It has a window and a dense MLP."""
+    config = _in_usual_terms(config.with_defaults(**DEFAULTS)).overriding(num_hidden_layers=1)
+    body = root / "model.mtp"
+    scope = body / "layers.0"
+    attention = _attention(scope, _sliding_config(config), "add_swa_attention_sink_bias", window=_window(config))
+    layer = [Sublayer("input_layernorm", [attention]), Sublayer("pre_mlp_layernorm", [MLP(scope / "mlp", config)])]
+    layers = head_layers(body, config, layer)
+    return DraftHead(scope, config, Concatenation(scope, config), layers, final_norm="final_layernorm")
 
 
 def _attention(layers: Scope, config: Config, sink_flag: str, window: int | None) -> Attention:
@@ -86,3 +100,4 @@ def _marked_layers(config: Config, name: str, default: list[int]) -> list[int]:
 
 
 MODEL_TYPES = {"mimo_v2_flash": mimo_v2_flash}
+DRAFT_HEADS = {"mimo_v2_flash": draft_head}

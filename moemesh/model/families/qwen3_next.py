@@ -3,16 +3,23 @@
 Qwen3.6 and Qwen3.8 have Qwen3.5's `model_type`s.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from moemesh.model.blocks import FeedForward
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families.qwen3 import qwen_feed_forwards
 from moemesh.model.feed_forwards.mlp import MLP
+from moemesh.model.heads.head import DraftHead, head_layers
+from moemesh.model.heads.joints import Concatenation
 from moemesh.model.mixers.attention import FULL, Attention
 from moemesh.model.mixers.gated_delta_net import GatedDeltaNet, InterleavedProjections, Projections, SeparateProjections
 from moemesh.model.mixers.qkv import GatedQKV
-from moemesh.model.sublayers import standard_layer
+from moemesh.model.sublayers import Sublayer, standard_layer
 from moemesh.model.weights import Scope
+
+type LayerBuilder = Callable[[Scope, Config], list[Sublayer]]  # takes the body
 
 LINEAR = "linear_attention"
 DEFAULTS = {
@@ -26,23 +33,50 @@ DEFAULTS = {
 
 
 def qwen3_next(root: Scope, config: Config) -> Decoder:
-    config = config.with_defaults(norm_topk_prob=True, **DEFAULTS)
-    body = root / "model"
-    return _decoder(body, config, InterleavedProjections, qwen_feed_forwards(body, config, has_shared_expert=True))
+    return _decoder(root / "model", config, _next_layer)
 
 
 def qwen3_5_moe(root: Scope, config: Config) -> Decoder:
-    config = config.with_defaults(**DEFAULTS)
-    config.require(norm_topk_prob=True, mlp_only_layers=[], decoder_sparse_step=1)  # transformers has no other form
-    body = _qwen3_5_body(root, config)
-    feed_forwards = qwen_feed_forwards(body, config.overriding(norm_topk_prob=True), has_shared_expert=True)
-    return _decoder(body, config, SeparateProjections, feed_forwards)
+    return _decoder(_qwen3_5_body(root, config), config, _sparse_layer)
 
 
 def qwen3_5(root: Scope, config: Config) -> Decoder:
+    return _decoder(_qwen3_5_body(root, config), config, _dense_layer)
+
+
+def _decoder(body: Scope, config: Config, layer: LayerBuilder) -> Decoder:
+    sublayers = layer(body, config)
+    return Decoder(body, config.with_defaults(**DEFAULTS), sublayers, zero_centered=True, skipped=["mtp.*"])
+
+
+def _draft_head(layer: LayerBuilder, root: Scope, config: Config) -> DraftHead:
+    """One layer of full attention."""
+    config.require(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+    config = config.overriding(num_hidden_layers=1, layer_types=[FULL], mlp_only_layers=[], decoder_sparse_step=1)
+    scope = root / "mtp"
+    sublayers = layer(scope, config)
+
+    config = config.with_defaults(**DEFAULTS)
+    joint = Concatenation(scope, config, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"), zero_centered=True)
+    layers = head_layers(scope, config, sublayers, zero_centered=True)
+    return DraftHead(scope, config, joint, layers, final_norm="norm", zero_centered=True)
+
+
+def _next_layer(body: Scope, config: Config) -> list[Sublayer]:
+    config = config.with_defaults(norm_topk_prob=True, **DEFAULTS)
+    return _layer(body, config, InterleavedProjections, qwen_feed_forwards(body, config, has_shared_expert=True))
+
+
+def _sparse_layer(body: Scope, config: Config) -> list[Sublayer]:
+    config = config.with_defaults(**DEFAULTS)
+    config.require(norm_topk_prob=True, mlp_only_layers=[], decoder_sparse_step=1)  # transformers has no other form
+    feed_forwards = qwen_feed_forwards(body, config.overriding(norm_topk_prob=True), has_shared_expert=True)
+    return _layer(body, config, SeparateProjections, feed_forwards)
+
+
+def _dense_layer(body: Scope, config: Config) -> list[Sublayer]:
     config = config.with_defaults(num_key_value_heads=4).with_defaults(**DEFAULTS)
-    body = _qwen3_5_body(root, config)
-    return _decoder(body, config, SeparateProjections, [MLP(body.in_layers(config.layers) / "mlp", config)])
+    return _layer(body, config, SeparateProjections, [MLP(body.in_layers(config.layers) / "mlp", config)])
 
 
 def _qwen3_5_body(root: Scope, config: Config) -> Scope:
@@ -52,13 +86,14 @@ def _qwen3_5_body(root: Scope, config: Config) -> Scope:
     return root / ("model", "model.language_model")
 
 
-def _decoder(body: Scope, config: Config, projections: type[Projections], feed_forwards: list[FeedForward]) -> Decoder:
+def _layer(
+    body: Scope, config: Config, projections: type[Projections], feed_forwards: list[FeedForward]
+) -> list[Sublayer]:
     config.require(attn_output_gate=True, use_sliding_window=False)
     recurrent_layers, full_layers = body.split_layers(config.layers, _recurrent_layers(config))
     delta_net = GatedDeltaNet(recurrent_layers / "linear_attn", config, projections)
     attention = Attention(full_layers / "self_attn", config, GatedQKV, rope="partial")
-    layer = standard_layer([delta_net, attention], feed_forwards)
-    return Decoder(body, config, layer, zero_centered=True, skipped=["mtp.*"])
+    return standard_layer([delta_net, attention], feed_forwards)
 
 
 def _recurrent_layers(config: Config) -> list[int]:
@@ -75,4 +110,9 @@ MODEL_TYPES = {
     "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_5": qwen3_5,
     "qwen3_5_text": qwen3_5,
+}
+DRAFT_HEADS = {
+    "qwen3_next": partial(_draft_head, _next_layer),
+    **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], partial(_draft_head, _sparse_layer)),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text"], partial(_draft_head, _dense_layer)),
 }

@@ -26,7 +26,8 @@ def appended_head(
     """The builder of a family's head, whose layer is that of a one-layer model of the family."""
 
     def build(root: Scope, config: Config) -> DraftHead:
-        name = f"layers.{len(config.layers)}"
+        is_apart = any(name.endswith("NextN") for name in config.strings("architectures"))  # as SGLang exports one
+        name = f"layers.{0 if is_apart else len(config.layers)}"
         layers = family(replace(root, layer_names=(name,)), one_sparse_layer(config)).layers
         config = config.overriding(rms_norm_eps=layers.epsilon)  # which may be a default of the family's
         scope = root / "model" / name

@@ -14,6 +14,8 @@ from moemesh.model.heads.joints import Joint
 from moemesh.model.layer_stack import Cache, LayerStack
 from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.matrix_stack import tensor_names
+from moemesh.model.streams.residual import Residual, ResidualStream
+from moemesh.model.sublayers import Sublayer
 from moemesh.model.weights import Scope
 from moemesh.type_aliases import PyTree
 
@@ -86,18 +88,17 @@ class DraftHead(LayeredModel):
     def forward(self, model: Decoder, batch: Batch, state: Array, cache: Cache) -> HeadOutput:
         """Runs a step. The entry at position t has the state at t, and in `batch.token_ids` the token at t + 1."""
         batch = batch._replace(adapters=None)
-        carry = self.layers(self._start_stream(model, batch, state), batch, cache)
+        table = model.embed_tokens if self.embed_tokens is None else self.embed_tokens
+        carry = self.layers(self._start_stream(batch, table.embed(batch.token_ids), state), batch, cache)
         return self._finish_stream(carry.stream, batch, carry.cache)
 
-    def forward_whole(self, model: Decoder, batch: Batch, state: Array) -> HeadOutput:
-        """The same for whole sequences, with gradients and no cache."""
-        batch = batch._replace(adapters=None)
-        stream, _ = self.layers.run_whole(self._start_stream(model, batch, state), batch, traces=False)
+    def forward_whole(self, batch: Batch, embeddings: Array, state: Array) -> HeadOutput:
+        """The same for whole sequences, with gradients and no cache. It is given the tokens' embeddings."""
+        stream, _ = self.layers.run_whole(self._start_stream(batch, embeddings, state), batch, traces=False)
         return self._finish_stream(stream, batch, cache=[])
 
-    def _start_stream(self, model: Decoder, batch: Batch, state: Array) -> PyTree:
-        table = model.embed_tokens if self.embed_tokens is None else self.embed_tokens
-        joined = self.joint(table.embed(batch.token_ids), state.astype(jnp.float32), LayerContext(batch))
+    def _start_stream(self, batch: Batch, embeddings: Array, state: Array) -> PyTree:
+        joined = self.joint(embeddings, state.astype(jnp.float32), LayerContext(batch))
         if joined.ndim == 3:  # [tokens, streams, hidden]: a joint for hyper-connections gives each stream its own
             return joined
         return self.layers.residual.start(joined, batch.kernel_version(self.target.kernels.residual))
@@ -106,6 +107,19 @@ class DraftHead(LayeredModel):
         version = batch.kernel_version(self.target.kernels.residual)
         hidden = self.layers.residual.finish(stream, self.norm.for_kernels(jnp.float32), LayerContext(batch), version)
         return HeadOutput(hidden, self.state_of(hidden, stream), cache)
+
+
+def head_layers(
+    body: Scope,
+    config: Config,
+    sublayers: Sequence[Sublayer],
+    residual: ResidualStream[PyTree] | None = None,
+    *,
+    zero_centered: bool = False,
+) -> LayerStack:
+    """A head's layers, from the arguments that a `Decoder` takes for its own. `config` counts the head's."""
+    residual = Residual() if residual is None else residual
+    return LayerStack(body.in_layers(config.layers), config, sublayers, residual, zero_centered=zero_centered)
 
 
 def check_fit(head: DraftHead, model: Decoder, config: Config) -> None:

@@ -63,3 +63,25 @@ class Concatenation(Joint):
     def __call__(self, embeddings: Array, state: Array, context: LayerContext) -> Array:
         both = jnp.concatenate([self.enorm(embeddings, context), self.hnorm(state, context)], axis=1)
         return self._project(self.eh_proj, both, context)  # [tokens, hidden]
+
+
+class StreamSum(Joint):
+    """DeepSeek-V4's joint. It takes every stream before the final read, and adds the embedding's projection to each."""
+
+    def __init__(self, scope: Scope, config: Config, streams: int) -> None:
+        super().__init__(scope / "enorm", scope / "hnorm", config)
+        axes = Axis("gathered", self.hidden_size), Axis("whole", self.hidden_size)
+        self.e_proj = Linear(scope / "e_proj", *axes)
+        self.h_proj = Linear(scope / "h_proj", *axes)
+        self.streams = streams
+        self.state_width = streams * self.hidden_size
+
+    def state_of(self, hidden: Array, stream: PyTree) -> Array:
+        return stream.reshape(len(stream), self.state_width)
+
+    def __call__(self, embeddings: Array, state: Array, context: LayerContext) -> Array:
+        embedded = self._project(self.e_proj, self.enorm(embeddings, context), context)  # [tokens, hidden]
+        rows = self.hnorm(state.reshape(-1, self.hidden_size), context)  # [tokens * streams, hidden]
+        of_rows = LayerContext(context.batch._replace(size=context.batch.size * self.streams))
+        projected = self._project(self.h_proj, rows, of_rows)
+        return projected.reshape(-1, self.streams, self.hidden_size) + embedded[:, None]  # [tokens, streams, hidden]

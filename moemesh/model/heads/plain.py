@@ -6,12 +6,10 @@ It lives in a folder of its own, whose config.json gives all its sizes, so the f
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.feed_forwards.mlp import MLP
-from moemesh.model.heads.head import DraftHead
+from moemesh.model.heads.head import DraftHead, head_layers
 from moemesh.model.heads.joints import Concatenation
-from moemesh.model.layer_stack import LayerStack
 from moemesh.model.mixers.attention import Attention
 from moemesh.model.mixers.qkv import Heads
-from moemesh.model.streams.residual import Residual
 from moemesh.model.sublayers import standard_layer
 from moemesh.model.weights import Scope
 
@@ -24,10 +22,11 @@ HEAD_WIDTH = 128  # where the model has no grouped-query attention to follow
 def plain_head(root: Scope, config: Config) -> DraftHead:
     config.integer("format_version")
     config.require(format_version=FORMAT_VERSION)
+    config = config.overriding(num_hidden_layers=1)
     scope = root / "mtp"
-    layer = scope.in_layers([0])
+    layer = scope.in_layers(config.layers)
     sublayers = standard_layer([Attention(layer / "self_attn", config)], [MLP(layer / "mlp", config)])
-    layers = LayerStack(layer, config, sublayers, Residual(), zero_centered=False)
+    layers = head_layers(scope, config, sublayers)
     return DraftHead(scope, config, Concatenation(scope, config), layers, final_norm="norm")
 
 
