@@ -1,16 +1,31 @@
 """Trials of the delta rule, and of the making of its inputs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from moemesh.kernels.convolution import Filters, Part, convolve
-from moemesh.kernels.delta_rule import DeltaInputs, DeltaProjections, DeltaWeights, delta_inputs, delta_rule
+from moemesh.kernels.convolution import Filters, Part, commit_rows, convolve
+from moemesh.kernels.delta_rule import (
+    DeltaInputs,
+    DeltaLog,
+    DeltaProjections,
+    DeltaWeights,
+    commit_states,
+    delta_inputs,
+    delta_rule,
+)
+from moemesh.kernels.runs import Logged, find_runs, join_runs
+from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.trials.trial import LAYER, LAYERS, Lengths, Trial, make_sequences, noise
+from moemesh.type_aliases import PyTree
 
 TAPS = 4
+RUN = 4  # entries
 KEY_WIDTH = 128  # of Gated DeltaNet and Mamba-2
 
 
@@ -26,6 +41,12 @@ def trials(scale: int) -> Iterator[Trial]:
     yield grouped_trial("mamba", sequences=2 * scale, groups=scale, group_size=4, chunk=0)
     yield grouped_trial("mamba", sequences=1, groups=scale, group_size=4, chunk=chunk)
     yield convolution_trial(sequences=2, groups=scale, value_width=256, chunk=11 * scale)
+
+    entries = 2 * RUN * scale + 1  # the last is a lone decode
+    yield with_runs(delta_trial(entries, heads))
+    yield with_runs(inputs_trial(entries, heads, chunk=6))
+    yield with_runs(grouped_trial("mamba", entries, groups=scale, group_size=2, chunk=19))
+    yield with_runs(convolution_trial(entries, groups=scale, value_width=256, chunk=6))
 
 
 def delta_trial(sequences: int, heads: int, width: int = 128, chunk: int = 0) -> Trial:
@@ -87,6 +108,32 @@ def inputs_trial(sequences: int, heads: int, chunk: int, width: int = 128) -> Tr
     histories = noise((LAYERS, len(lengths), TAPS - 1, 3, heads, width), jnp.bfloat16)
     arguments = (projections, weights, histories, LAYER, make_sequences(lengths))
     return Trial("delta_rule", "inputs", partial(delta_inputs, floor=-5.0), arguments, 8 * forget.nbytes, updates=2)
+
+
+def with_runs(trial: Trial) -> Trial:
+    """Joins the decodes of any trial above into runs, and then commits a part of each."""
+    *inputs, first_state, _, sequences = trial.arguments
+    entry = np.arange(len(sequences.seq_lens))
+    first = np.where(entry < sequences.decode_count, entry - entry % RUN, entry)  # of each entry's run
+    sequences = sequences._replace(request_slots=sequences.request_slots[first])
+    kept = (1 + (2 + entry // RUN) % RUN).astype(np.int32)
+
+    if isinstance(inputs[0], DeltaInputs):
+        rows: PyTree = DeltaLog(*inputs[0][1:])
+        commit: PyTree = partial(commit_states, **getattr(trial.function, "keywords", {}))
+    else:
+        rows = first_state[0, :, 0]
+        commit = commit_rows
+
+    def run_and_commit(*arguments: PyTree, version: KernelVersion) -> tuple[PyTree, Array]:
+        *inputs, state, layer, sequences, kept = arguments
+        joined = join_runs(sequences)
+        log = jax.tree.map(lambda array: jnp.zeros((LAYERS, len(kept), *array.shape[1:]), array.dtype), rows)
+        outputs, logged = trial.function(*inputs, Logged(state, log, joined), layer, sequences, version=version)
+        return outputs, commit(logged.array, logged.log, find_runs(joined), kept, version=version)
+
+    arguments = (*inputs, first_state, LAYER, sequences, kept)
+    return replace(trial, case=f"{trial.case}, with runs", function=run_and_commit, arguments=arguments, bytes_moved=0)
 
 
 def _lengths(decodes: int, chunk: int) -> Lengths:

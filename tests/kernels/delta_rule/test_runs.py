@@ -19,8 +19,10 @@ from moemesh.kernels.delta_rule import (
     delta_rule,
 )
 from moemesh.kernels.runs import Logged, find_runs, join_runs
-from moemesh.kernels.selection import MOSAIC_INTERPRETED, XLA
+from moemesh.kernels.selection import MOSAIC, MOSAIC_INTERPRETED, XLA
+from moemesh.kernels.trials.delta_rule import convolution_trial, delta_trial, grouped_trial, inputs_trial, with_runs
 from moemesh.kernels.usage import recording
+from tests.kernels.test_gpu_programs import compile_for_h100
 from tests.runs import sequences_of
 from tests.support import needs_wgmma_interpreter
 
@@ -36,11 +38,11 @@ STARTS = np.cumsum([0, *(tokens for _, _, tokens in DECODES)])
 class Layer:
     """A convolution and the rule, as one of the three recurrent layers has them."""
 
-    def __init__(self, kind, version):
+    def __init__(self, kind, version, width):
         self.version = version
         self.is_kda = kind == "kda"
         self.corrects = kind != "mamba"
-        self.width = 128 if version == MOSAIC_INTERPRETED else 16
+        self.width = width
         self.heads = 1 if self.is_kda else 2
         self.value = self.width // self.heads
         self.row = (3, 1, self.width) if self.is_kda else (3 * self.width,)
@@ -68,7 +70,9 @@ class Layer:
             filters = Filters(jnp.concatenate(list(self.taps), axis=1), jnp.asarray(self.bias))
             parts = (Part(self.width, 0.5), Part(self.width, 1.0), Part(self.width))
             qkv = x[:, :3].reshape(len(x), -1)
-            (q, k, v), histories = convolve(qkv, filters, histories, LAYER, sequences, parts=parts, version=self.version)
+            (q, k, v), histories = convolve(
+                qkv, filters, histories, LAYER, sequences, parts=parts, version=self.version
+            )
             gates = jax.nn.sigmoid(gates[:, :, None])
             inputs = DeltaInputs(q, k, v.reshape(-1, 2, self.value), -gates[:, :2], gates[:, 2:4])
         outputs, states = delta_rule(inputs, states, LAYER, sequences, corrects=self.corrects, version=self.version)
@@ -118,11 +122,10 @@ INTERPRETED = [needs_wgmma_interpreter, pytest.mark.matrix("kernels")]
 @pytest.mark.parametrize(
     ("version", "kind"),
     [
-        (XLA, "kda"),
         (native.AVX2, "kda"),
         (native.AVX2, "mamba"),
-        pytest.param("tiles", "gated deltanet", marks=pytest.mark.slow),
-        *(pytest.param(XLA, kind, marks=pytest.mark.matrix("kernels")) for kind in ("gated deltanet", "mamba")),
+        pytest.param("tiles", "gated deltanet", marks=pytest.mark.matrix("kernels")),
+        *(pytest.param(XLA, kind, marks=pytest.mark.matrix("kernels")) for kind in ("kda", "gated deltanet", "mamba")),
         *(pytest.param(MOSAIC_INTERPRETED, kind, marks=INTERPRETED) for kind in ("kda", "gated deltanet", "mamba")),
     ],
 )
@@ -130,15 +133,18 @@ def test_a_commit_leaves_the_bits_of_plain_decoding_for_every_count(version, kin
     if version == native.AVX2 and version not in native.instruction_sets():
         pytest.skip("this processor, or this build, lacks the kernel")
     assert_same = np.testing.assert_array_equal
-    if version == "tiles":  # XLA's version for a GPU, which adds in an order that depends on the batch
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
+    if version in ("tiles", MOSAIC_INTERPRETED):  # a GPU's versions promise no bits
         assert_same = partial(np.testing.assert_allclose, atol=2e-6)
+    if version == "tiles":
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
         version = XLA
-    layer = Layer(kind, version)
+    is_interpreted = version == MOSAIC_INTERPRETED  # which is slow, so XLA decodes for it
+    width = 128 if is_interpreted else 16
+    layer = Layer(kind, version, width)
     random = np.random.default_rng(0)
     x = random.standard_normal((TOKENS, 4, layer.width), np.float32)
     before = layer.dirty_state(random)
-    want_outputs, plain_states = decode_plainly(layer, x, before)
+    want_outputs, plain_states = decode_plainly(Layer(kind, XLA, width) if is_interpreted else layer, x, before)
 
     used = {}
     with recording(used):
@@ -149,16 +155,18 @@ def test_a_commit_leaves_the_bits_of_plain_decoding_for_every_count(version, kin
     assert np.isfinite(outputs).all()
     assert_same(outputs, want_outputs)
 
-    for turn in range(6):
+    for turn in range(0, 6, 2 if is_interpreted else 1):
         counts = (turn + np.arange(len(DECODES))) % 6  # some exceed their run's length
         kept = np.full(ENTRIES, 3, np.int32)
         kept[STARTS[:-1]] = counts
-        steps = {slot: min(n, tokens) if tokens > 1 else 1 for (slot, _, tokens), n in zip(DECODES, counts, strict=True)}
+        steps = {
+            slot: min(n, tokens) if tokens > 1 else 1 for (slot, _, tokens), n in zip(DECODES, counts, strict=True)
+        }
         steps |= {CHUNK[0]: 1, 3: 0}
         for index, got in enumerate(commit(uncommitted, pending, kept)):
             for slot, count in steps.items():
                 assert_same(np.float32(got[LAYER, slot]), np.float32(plain_states[count][index][LAYER, slot]))
-    if version == MOSAIC_INTERPRETED:
+    if is_interpreted:
         no_races()
 
 
@@ -174,3 +182,22 @@ def test_runs_are_joined_and_listed(decodes, chunks):
     jax.tree.map(np.testing.assert_array_equal, joined, want)
     listed = np.stack([runs.request_slots, runs.earlier_tokens, runs.lengths], axis=1).tolist()
     assert [tuple(run) for run in listed if run[2]] == [decode for decode in decodes if decode[2] > 1]
+
+
+REAL_WIDTHS = {
+    "kimi-k3, rule": partial(delta_trial, 5, 12),
+    "kimi-k3, rule beside a chunk": partial(delta_trial, 5, 12, chunk=40),
+    "kimi-k3, inputs": partial(inputs_trial, 5, 12, chunk=6),
+    "qwen3-next, rule": partial(grouped_trial, "gated deltanet", 5, 1, 2, chunk=0),
+    "nemotron, rule": partial(grouped_trial, "mamba", 5, 1, 2, chunk=19),
+    "nemotron ultra, convolution": partial(convolution_trial, 5, 1, 2048, chunk=6),
+}
+
+
+@pytest.mark.gpu_compile
+@pytest.mark.matrix("kernels")
+@pytest.mark.parametrize("case", REAL_WIDTHS)
+def test_real_widths_compile_without_spills(case, spilled_bytes):
+    trial = with_runs(REAL_WIDTHS[case]())
+    compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
+    assert spilled_bytes() == [0, 0]  # the step's kernel and the commit's
