@@ -1,6 +1,6 @@
 """Fills a model's weights, reading for each device only what it holds."""
 
-import math
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,15 +12,16 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from moemesh.convert.matching import Binding
+from moemesh.convert.shard_memory import aligned_zeros, device_zeros
 from moemesh.convert.shards import Read, Reader, group_reads, plan_reads, run_reads
 from moemesh.model.decoder import Decoder
-from moemesh.model.weights import Buffer, PlacementTable, Weight
+from moemesh.model.weights import Buffer, PlacementTable, Target
 from moemesh.progress import bar_class
-from moemesh.sharding.mesh import MeshShape, put
+from moemesh.sharding.mesh import MeshShape, note_as_owned, put
 from moemesh.sharding.placement import EMPTY, Placement, replica_lookup
 
 WINDOW_BYTES = 2**30  # reading runs ahead of the devices by this much, plus the shards in hand
-ALIGNMENT = 64  # at which a CPU device adopts NumPy's memory without a copy
+LARGE_SHARD_BYTES = 2**22  # a smaller one is copied sooner than a program to allocate it is compiled
 
 type ShardIndex = tuple[int, ...]  # a shard's number along each axis
 type ShardDevices = dict[ShardIndex, list[jax.Device]]  # the devices that hold each shard
@@ -33,6 +34,7 @@ class Shards:
     binding: Binding
     devices: ShardDevices
     arrays: list[np.ndarray]  # one for each shard in `devices`
+    in_place: jax.Array | None  # the device's own array, if the only one of `arrays` is a view of it
     reads: list[Future[int]]  # that fill the arrays; each gives the number of bytes that it read
     shares_reads: bool  # whether the shards before these had the same reads
 
@@ -101,16 +103,16 @@ def read_shards(
         arrays_of_weights = []
         reads: list[Read] = []
         for binding in siblings:
-            arrays = _shard_arrays(binding.weight, devices, shape, keeps_values=not is_replaced_whole)
-            arrays_of_weights.append(arrays)
+            arrays, in_place = _shard_arrays(binding, devices, model.target, keeps_values=not is_replaced_whole)
+            arrays_of_weights.append((arrays, in_place))
             for index, array in zip(devices, arrays, strict=True):
                 reads += plan_reads(binding, index, array, shape, placement)
 
         if only is not None:
             reads = [read for read in reads if read.name in only]
         futures = [pool.submit(run_reads, reader, group) for group in group_reads(reads)]
-        for binding, arrays in zip(siblings, arrays_of_weights, strict=True):
-            yield Shards(binding, devices, arrays, futures, shares_reads=binding is not siblings[0])
+        for binding, (arrays, in_place) in zip(siblings, arrays_of_weights, strict=True):
+            yield Shards(binding, devices, arrays, in_place, futures, shares_reads=binding is not siblings[0])
 
     def wait_for(shards: Shards) -> Shards:
         for read in shards.reads:
@@ -140,12 +142,17 @@ def place_shards(model: Decoder, all_shards: Iterable[Shards], mesh: Mesh) -> No
         weight = shards.binding.weight
         weight.set_value(weight.buffer.abstract(model.target.mesh))
         on_devices = placed[id(weight)]
-        for array, devices in zip(shards.arrays, shards.devices.values(), strict=True):
-            on_devices += jax.block_until_ready([jax.device_put(array, device) for device in devices])
+        if shards.in_place is not None:
+            on_devices.append(shards.in_place)
+        else:
+            for array, devices in zip(shards.arrays, shards.devices.values(), strict=True):
+                on_devices += jax.block_until_ready([jax.device_put(array, device) for device in devices])
 
         if len(on_devices) == len(mesh.local_devices):
             sharding = NamedSharding(mesh, weight.buffer.spec)
             weight.set_value(jax.make_array_from_single_device_arrays(weight.shape, sharding, placed.pop(id(weight))))
+            if shards.in_place is not None:
+                note_as_owned(weight.get_value())
 
 
 def set_placement(model: Decoder, mesh: Mesh, placement: Placement) -> None:
@@ -193,19 +200,26 @@ def _local_bytes(buffer: Buffer, mesh: Mesh, shape: MeshShape) -> int:
     return shards * buffer.shard_bytes(shape)
 
 
-def _shard_arrays(weight: Weight, devices: ShardDevices, shape: MeshShape, *, keeps_values: bool) -> list[np.ndarray]:
-    """An array for each shard: zeros, or its present values, of which an update then replaces only some."""
-    buffer = weight.buffer
-    arrays = [_aligned_zeros(buffer.shard_shape(shape), buffer.dtype) for _ in devices]
+def _shard_arrays(
+    binding: Binding, devices: ShardDevices, target: Target, *, keeps_values: bool
+) -> tuple[list[np.ndarray], jax.Array | None]:
+    """An array for each shard: zeros, or its present values, of which an update then replaces only some.
+
+    A large shard of experts that a rebalance may move is read into its CPU device's own array, which is returned too.
+    """
+    buffer = binding.weight.buffer
+    shard_shape = buffer.shard_shape(target.mesh)
+    first_device, *other_devices = itertools.chain(*devices.values())
+    may_move = binding.experts is not None and target.mesh.devices > 1 and not other_devices
+    if may_move and first_device.platform == "cpu" and buffer.shard_bytes(target.mesh) >= LARGE_SHARD_BYTES:
+        view, in_place = device_zeros(shard_shape, buffer.dtype, first_device, target.kernels.attention)
+        arrays = [view]
+    else:
+        in_place = None
+        arrays = [aligned_zeros(shard_shape, buffer.dtype) for _ in devices]
+
     if keeps_values:
-        on_device = {shard.device: shard.data for shard in weight.get_value().addressable_shards}
+        on_device = {shard.device: shard.data for shard in binding.weight.get_value().addressable_shards}
         for array, holders in zip(arrays, devices.values(), strict=True):
             array[...] = on_device[holders[0]]
-    return arrays
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return arrays, in_place

@@ -1,5 +1,6 @@
 """The (data, tensor) mesh, and how the axes of weights and caches are laid out on it."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ MESH_AXES: dict[str, str | tuple[str, str]] = {
     "pages": DATA,
     "request_slots": DATA,
 }
+
+_known_as_owned = weakref.WeakValueDictionary[int, jax.Array]()  # by id. JAX does not say who owns an array's memory
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,15 @@ def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 
 
 def owned(array: jax.Array) -> jax.Array:
-    """The array in memory that a program may change in place. On a CPU it is copied, since NumPy may share it."""
-    if array.addressable_shards[0].device.platform != "cpu":
+    """The array in memory that a program may change in place. On a CPU it is copied if NumPy may share it."""
+    if array.addressable_shards[0].device.platform != "cpu" or _known_as_owned.get(id(array)) is array:
         return array
     return copied(array)
+
+
+def note_as_owned(array: jax.Array) -> None:
+    """Tells `owned` that the devices allocated this array's memory themselves."""
+    _known_as_owned[id(array)] = array
 
 
 def copied(array: jax.Array) -> jax.Array:

@@ -1,6 +1,10 @@
-"""Moves one layer's experts from device to device, in rounds. In each, a device sends and receives at most one."""
+"""Moves one layer's experts from device to device, in rounds. In each, a device sends and receives at most one.
 
-from collections import defaultdict
+A layer moves in *parts*, each of which leaves every expert in some slot, so that a step can run between any two.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,89 +20,114 @@ SEND = 0  # the slot that the device sends
 SENDER = 1  # the device that it receives from
 TARGET = 2  # the slot that it receives into; -1 if it receives nothing
 
-
-class _Location(NamedTuple):
-    device: int
-    slot: int  # counted from the device's first
+MOST_ROUNDS = 2  # of a part. It has one, unless a device swaps two of its own slots
 
 
-class _Move(NamedTuple):
-    target: _Location
-    sources: list[_Location]  # any of which will do
+class Part(NamedTuple):
+    row: NDArray  # [slots]: the layer's placement afterwards
+    rounds: NDArray[np.int32]  # [at most MOST_ROUNDS, 3, devices]
+
+
+class _Copy(NamedTuple):
+    """Both slots count over all devices."""
+
+    source: int | None  # None empties the target
+    target: int
 
 
 def most_rounds(slots_per_device: int) -> int:
-    """At worst each slot of a sender is wanted in each slot of some receiver, and those never share a round."""
     return slots_per_device**2
 
 
-def plan_rounds(old: NDArray, new: NDArray, devices: int) -> NDArray[np.int32]:
-    """The rounds [most_rounds, 3, devices] that turn one layer's row of a placement into another."""
-    slots_per_device = len(old) // devices
-
-    def locate(slot: int) -> _Location:
-        return _Location(slot // slots_per_device, slot % slots_per_device)
-
-    holders = defaultdict(list)
-    for slot, expert in enumerate(old.tolist()):
-        holders[expert].append(locate(slot))
-    changed_slots = np.flatnonzero((old != new) & (new != EMPTY)).tolist()
-    moves = [_Move(locate(slot), holders[new[slot]]) for slot in changed_slots]
-
-    rounds = np.full((most_rounds(slots_per_device), 3, devices), -1, np.int32)
-    for one_round in rounds:
-        if not moves:
-            break
-        moves = _fill_round(one_round, moves)
-    assert not moves
-    return rounds
+def split_move(old: NDArray, new: NDArray, devices: int) -> Iterator[Part]:
+    """The parts that turn one layer's row of a placement into another. Splitting one of them gives only itself."""
+    row = old.copy()
+    while (row != new).any():
+        copies = _next_copies(row, new, devices)
+        before = row
+        row = row.copy()
+        for source, target in copies:
+            row[target] = EMPTY if source is None else before[source]
+        yield Part(row, _as_rounds(copies, devices, len(row) // devices))
 
 
-def _fill_round(one_round: NDArray[np.int32], moves: list[_Move]) -> list[_Move]:
-    """Writes as many of the moves as fit into a round [3, devices], and returns the others."""
-    sent: dict[int, int] = {}  # the slot that each device sends
+def _next_copies(row: NDArray, new: NDArray, devices: int) -> list[_Copy]:
+    """Changes towards `new` that can be made at once, since no two of them share a device or an expert."""
+    held = row.tolist()
+    wanted = new.tolist()
+    slots_per_device = len(held) // devices
+    replicas = Counter(held)
+    holders = {expert: slot for slot, expert in enumerate(held) if expert != EMPTY}
+    wrong_slots = np.flatnonzero(row != new).tolist()
+    wanted_in = {wanted[slot]: slot for slot in wrong_slots}
 
-    def is_available(source: _Location) -> bool:
-        """Several devices can receive the same expert in one round."""
-        return source.device not in sent or sent[source.device] == source.slot
+    def is_spare(slot: int) -> bool:
+        return held[slot] == EMPTY or replicas[held[slot]] > 1
 
-    postponed = []
-    for move in moves:
-        source = next(filter(is_available, move.sources), None)
-        if source is None or one_round[TARGET, move.target.device] >= 0:
-            postponed.append(move)
+    def change_for(slot: int) -> list[_Copy]:
+        """A spare slot is overwritten. An expert's only copy must reach its new place as it leaves the old one."""
+        if is_spare(slot):
+            return [_Copy(holders.get(wanted[slot]), slot)]
+        other = wanted_in[held[slot]]
+        if not is_spare(other):
+            return [_Copy(slot, other), _Copy(other, slot)]
+        return []  # the other slot's own change copies it there, and so makes this one spare
+
+    copies = []
+    busy_devices: set[int] = set()
+    busy_experts: set[int] = set()
+    for slot in wrong_slots:
+        change = change_for(slot)
+        slots = {end for copy in change for end in copy if end is not None}
+        own_devices = {end // slots_per_device for end in slots}
+        own_experts = {held[end] for end in slots} - {EMPTY}
+        if busy_devices.isdisjoint(own_devices) and busy_experts.isdisjoint(own_experts):
+            copies += change
+            busy_devices |= own_devices
+            busy_experts |= own_experts
+    return copies
+
+
+def _as_rounds(copies: list[_Copy], devices: int, slots_per_device: int) -> NDArray[np.int32]:
+    rounds = np.full((MOST_ROUNDS, 3, devices), -1, np.int32)
+    received = [0] * devices
+    for source, target in copies:
+        if source is None:
             continue
-        sent[source.device] = source.slot
-        one_round[SEND, source.device] = source.slot
-        one_round[SENDER, move.target.device] = source.device
-        one_round[TARGET, move.target.device] = move.target.slot
-    return postponed
+        sender, sent_slot = divmod(source, slots_per_device)
+        receiver, target_slot = divmod(target, slots_per_device)
+        one_round = rounds[received[receiver]]
+        one_round[SEND, sender] = sent_slot
+        one_round[SENDER, receiver] = sender
+        one_round[TARGET, receiver] = target_slot
+        received[receiver] += 1
+    return rounds[: max(received)]
 
 
 def move_experts(stack: Array, scratch: Array, layer: Array, rounds: Array) -> tuple[Array, Array]:
-    """Carries out the rounds inside `shard_map`, and returns the stack and the scratch.
+    """Carries out one part inside `shard_map`, and returns the stack and the scratch.
 
     Args:
         stack: [layers, slots, ...], one array of this device's experts.
-        scratch: [slots + 1, ...], room for what arrives. Its last entry takes what arrives for a `TARGET` of -1.
+        scratch: [MOST_ROUNDS, ...], room for what arrives in each round.
+        rounds: [MOST_ROUNDS, 3, devices], padded with -1.
     """
-    own_rounds = rounds[:, :, lax.axis_index(ALL_DEVICES)]  # [most_rounds, 3]
+    own_rounds = rounds[:, :, lax.axis_index(ALL_DEVICES)]  # [MOST_ROUNDS, 3]
     num_rounds = (rounds[:, TARGET] >= 0).any(1).sum()
 
     def receive(index: Array, arrived: Array) -> Array:
         sent_slot = jnp.maximum(own_rounds[index, SEND], 0)
         expert = _pass_on(stack[layer, sent_slot], rounds[index, SENDER])
-        return lax.dynamic_update_index_in_dim(arrived, expert, own_rounds[index, TARGET], 0)
+        return lax.dynamic_update_index_in_dim(arrived, expert, index, 0)
 
     # Nothing is stored until all have arrived, since a slot may be both a source and a target.
     arrived = lax.fori_loop(0, num_rounds, receive, scratch)
-    targets = jnp.sort(own_rounds[:, TARGET], descending=True)
+    targets = own_rounds[:, TARGET]
 
     def store(index: Array, stack: Array) -> Array:
         corner: list[Array | int] = [layer, targets[index]]
         corner += [0] * (stack.ndim - 2)
-        expert = arrived[targets[index]]
-        return lax.dynamic_update_slice(stack, expert[None, None], corner)
+        return lax.dynamic_update_slice(stack, arrived[index][None, None], corner)
 
     num_targets = (targets >= 0).sum()
     return lax.fori_loop(0, num_targets, store, stack), arrived

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from moemesh import InputError
 from moemesh.sharding import device_loads, plan_placement, utilization
-from moemesh.sharding.moves import plan_rounds
+from moemesh.sharding.moves import split_move
 from moemesh.sharding.placement import checkpoint_order
 from tests.support import published_file
 
@@ -65,15 +65,23 @@ def test_each_group_stays_on_one_host():
 
 
 @given(st.integers(1, 6), st.integers(1, 5), st.integers(0, 999))
-def test_the_rounds_of_a_move_bring_each_slot_its_expert(devices, each, seed):
+def test_each_part_of_a_move_brings_its_slots_their_experts_and_loses_none(devices, each, seed):
     random = np.random.default_rng(seed)
     old = random.integers(-1, seed % 20 + 1, devices * each)
-    new = random.choice(old, len(old))
-    result = old.reshape(devices, each).copy()
-    for sent, senders, targets in plan_rounds(old, new, devices):
-        for device in np.flatnonzero(targets >= 0):
-            result[device, targets[device]] = old[senders[device] * each + sent[senders[device]]]
-    assert (result.ravel() == new)[new >= 0].all()
+    experts = np.unique(old[old >= 0])
+    new = random.permutation([*experts, *random.choice([-1, *experts], len(old) - len(experts))])
+    row = old
+    for part in split_move(old, new, devices):
+        result = row.reshape(devices, each).copy()
+        for sent, senders, targets in part.rounds:
+            for device in np.flatnonzero(targets >= 0):
+                result[device, targets[device]] = row[senders[device] * each + sent[senders[device]]]
+        assert (result.ravel() == part.row)[part.row >= 0].all()
+        assert set(experts) <= set(part.row) and (part.row != row).any()
+        (again,) = split_move(row, part.row, devices)  # as every process does, given the row
+        assert len(again.rounds) == len(part.rounds)
+        row = part.row
+    assert (row == new).all()
 
 
 @pytest.mark.parametrize("load", [[1, 2], [[1], [1, 2]], [[-1]], [[float("nan")]], [[]], "load"])

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from moemesh.convert.matching import Binding
-from moemesh.engine.live.update_programs import lower_move, scratch_for
+from moemesh.engine.live.move_program import lower_move, padded_rounds, scratch_for
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.engine.step.compiler import Compiler
 from moemesh.model.adapters import Factors
@@ -16,7 +16,7 @@ from moemesh.model.decoder import Decoder
 from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import owned, put
-from moemesh.sharding.moves import plan_rounds
+from moemesh.sharding.moves import split_move
 from moemesh.sharding.placement import Placement
 
 
@@ -60,8 +60,8 @@ class ExpertMover:
     def stage(self, *, has_adapters: bool, is_owned: bool) -> StagedMoves:
         """Compiles and allocates what the moves need, so that no step waits for that.
 
-        A CPU device adopts NumPy's memory at loading, and would have to copy all of it at the first move. So the
-        weights are copied here, unless `is_owned` says that the devices own them already.
+        A CPU device that has adopted NumPy's memory would have to copy all of it at the first move. So such weights
+        are copied here, unless `is_owned` says that the devices own them already.
         """
         self._compile_expert_moves()
         if has_adapters:
@@ -85,28 +85,18 @@ class ExpertMover:
         self._adapter_scratch = staged.adapter_scratch
 
     def move_layer(self, layer: int, old: np.ndarray, new: np.ndarray, factors: dict[str, Factors]) -> jax.Array:
-        """Takes one layer from its `old` row of the placement to the `new` one, and updates `factors` in place.
+        """Takes one layer from its `old` row of the placement to another, and updates `factors` in place.
 
         Returns a scalar that is ready once the devices have done so.
         """
-        rounds = plan_rounds(old, new, self._programs.shape.devices)
-        device_rounds = put(rounds, self._programs.replicated)
-
         model_layer = self._moe_layers[layer]
-        for layers, indices in self._groups.items():
-            if model_layer in layers:
-                done = self._move_group(indices, layers.index(model_layer), device_rounds)
-        if not factors:
-            return done
-
-        stacks = []
-        for name in self._routed_names:
-            stacks += [factors[name].a, factors[name].b]
-        move = self._adapter_program()
-        device_layer = put(np.array(layer, np.int32), self._programs.replicated)
-        stacks, self._adapter_scratch, done = move(stacks, self._adapter_scratch, device_layer, device_rounds)
-        for name, (a, b) in zip(self._routed_names, itertools.batched(stacks, 2), strict=True):
-            factors[name] = factors[name]._replace(a=a, b=b)
+        for part in split_move(old, new, self._programs.shape.devices):
+            rounds = put(padded_rounds(part), self._programs.replicated)
+            for layers, indices in self._groups.items():
+                if model_layer in layers:
+                    done = self._move_group(indices, layers.index(model_layer), rounds)
+            if factors:
+                done = self._move_factors(factors, layer, rounds)
         return done
 
     def move_all(self, old: Placement, new: Placement) -> None:
@@ -133,6 +123,17 @@ class ExpertMover:
         for index, stack, room in zip(indices, stacks, scratch, strict=True):
             self.weights[index].set_value(stack)
             self._expert_scratch[index] = room
+        return done
+
+    def _move_factors(self, factors: dict[str, Factors], layer: int, rounds: jax.Array) -> jax.Array:
+        stacks = []
+        for name in self._routed_names:
+            stacks += [factors[name].a, factors[name].b]
+        move = self._adapter_program()
+        device_layer = put(np.array(layer, np.int32), self._programs.replicated)
+        stacks, self._adapter_scratch, done = move(stacks, self._adapter_scratch, device_layer, rounds)
+        for name, (a, b) in zip(self._routed_names, itertools.batched(stacks, 2), strict=True):
+            factors[name] = factors[name]._replace(a=a, b=b)
         return done
 
     def _blank_scratch(self, stack: Buffer) -> jax.Array:

@@ -1,7 +1,9 @@
 """Moves experts between the devices of a running engine (EPLB), on request or every so many steps."""
 
 import logging
+import math
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from moemesh.engine.hosts.orders import BeginRebalance, CommitChange, MoveExperts
 from moemesh.engine.live.changes import PendingChange
+from moemesh.engine.live.move_budget import MoveBudget, automatic_bytes, bytes_of_one_expert
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations.sleep import weights_on_devices
 from moemesh.engine.planning.expert_placement import PlacementPlanner
@@ -17,6 +20,8 @@ from moemesh.engine.results import Rebalance
 from moemesh.errors import InputError, MoemeshError, one_line
 from moemesh.sharding.balance import device_loads, utilization
 from moemesh.sharding.placement import Placement, check_placement
+
+REST_AFTER_PLANNING = 3  # times as long as a layer's planning took, if requests are running
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +32,9 @@ class RebalancePolicy:
 
     is_automatic: bool
     every_steps: int
-    layers_per_step: int  # that move between two steps
+    layers_per_step: int  # the most that move between two steps
     good_enough: float  # the utilisation above which an automatic rebalance is skipped
+    bytes_per_step: int | None = None  # the most that a device takes in between two steps; None is automatic
 
 
 class Rebalancer:
@@ -67,7 +73,7 @@ class Rebalancer:
             with queue.locked(change):
                 current = self._worker.weights.placement
                 if placement is None:
-                    placement = self._planner.replan(load, current, max_moves)
+                    placement = self._plan(load, current, max_moves)
                 check_placement(placement, layers, experts, self._planner.devices)
                 moved = self._move(change, current.physical_to_logical, placement.physical_to_logical)
                 if moved:
@@ -81,23 +87,41 @@ class Rebalancer:
             utilization_after=self._utilization(load, placement),
         )
 
+    def _plan(self, load: np.ndarray, current: Placement, max_moves: int | None) -> Placement:
+        """Plans layer by layer, with rests between: planning holds the GIL, which the engine's thread needs."""
+        rows = []
+        for layer_load, row in zip(load, current.physical_to_logical, strict=True):
+            start = time.thread_time()
+            planned = self._planner.replan(layer_load[None], Placement(row[None]), max_moves)
+            rows.append(planned.physical_to_logical[0])
+            if self._worker.scheduler.running:
+                time.sleep(REST_AFTER_PLANNING * (time.thread_time() - start))
+        return Placement(rows)
+
+    def _budget(self) -> MoveBudget:
+        policy = self._policy
+        weights = self._worker.weights
+        most_bytes: float | None = policy.bytes_per_step
+        if most_bytes is None:  # whoever asks for several layers at once, and names no bytes, means whole ones
+            most_bytes = automatic_bytes(weights.model) if policy.layers_per_step == 1 else math.inf
+        lora_rank = self._worker.runner.compiler.programs.lora_rank if weights.adapter_pool.factors else 0
+        return MoveBudget(policy.layers_per_step, most_bytes, bytes_of_one_expert(weights.model, lora_rank))
+
     def _move(self, change: PendingChange, old: np.ndarray, new: np.ndarray) -> int:
         """Goes from one table of [moe_layers, slots] to another. Returns the number of slots that changed."""
         if new.shape != old.shape:
             raise InputError(f"the placement has {new.shape[1]} slots, but the engine has {old.shape[1]}")
         differs = old != new
-        layers = np.flatnonzero(differs.any(1)).tolist()
-        if not layers:
+        if not differs.any():
             return 0
 
         worker = self._worker
-        at_once = self._policy.layers_per_step
         try:
+            budget = self._budget()
             worker.changes.stage(change)
             worker.commit(partial(worker.runner.execute, CommitChange()))
-            for first in range(0, len(layers), at_once):
-                chunk = layers[first : first + at_once]
-                launch = partial(worker.runner.execute, MoveExperts(chunk, new[chunk]))
+            for chunk in budget.chunks(old, new, self._planner.devices):
+                launch = partial(worker.runner.execute, MoveExperts(chunk.layers, chunk.rows))
                 jax.block_until_ready(worker.commit(launch))
         except Exception as error:
             self.error = f"moving experts failed: {one_line(error)}"

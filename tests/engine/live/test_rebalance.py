@@ -1,16 +1,21 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from moemesh import InputError, MoemeshError
+from moemesh.convert import loader
 from moemesh.engine.live.expert_mover import ExpertMover
+from moemesh.engine.live.move_budget import bytes_of_one_expert
+from moemesh.engine.loop.worker import Worker
 from moemesh.sharding import device_loads, utilization
 from tests.engine.live.conftest import MESH
 from tests.support import (
     ADAPTERS,
     FIXTURES,
+    MODELS,
     assert_close,
     assert_matches_reference,
     expected,
@@ -18,6 +23,7 @@ from tests.support import (
     no_compilations,
     random_adapter,
     random_placement,
+    read_tensors,
     wait_until,
 )
 
@@ -68,7 +74,32 @@ def test_twenty_placements_in_the_middle_of_a_reply_with_scales_and_an_adapter(t
     assert_close([[*step.top.values()] for step in got], [[*step.top.values()] for step in want.logprobs])
 
 
-def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
+def chunks_moved(engine, monkeypatch, seed, *, after=lambda: None, **policy):
+    """Rebalances at random under a policy. Gives each chunk's layers, and the most slots that a device changed."""
+    rebalancer = engine._core._rebalancer
+    commit = Worker.commit
+    chunks = []
+
+    def note(worker, apply):
+        before = engine.placement.physical_to_logical
+        done = commit(worker, apply)
+        table = engine.placement.physical_to_logical
+        if (table != before).any():
+            filled = ((table != before) & (table >= 0)).reshape(len(table), 4, -1)
+            chunks.append((np.flatnonzero((table != before).any(1)).tolist(), filled.sum((0, 2)).max()))
+            after()
+        return done
+
+    placement = random_placement(engine, seed)
+    with monkeypatch.context() as patch:
+        patch.setattr(rebalancer, "_policy", replace(rebalancer._policy, **policy))
+        patch.setattr(Worker, "commit", note)
+        engine.rebalance(placement)
+    assert engine.placement == placement
+    return chunks
+
+
+def test_a_step_runs_between_any_two_chunks(engine, monkeypatch):
     move = ExpertMover.move_layer
     steps = []
     monkeypatch.setattr(
@@ -77,7 +108,44 @@ def test_a_step_runs_between_any_two_layers(engine, monkeypatch):
     next(stream := engine.stream([5], n=50, **LONG))
     engine.rebalance(random_placement(engine, 2))
     stream.close()
-    assert len(set(steps)) == len(steps) == 2
+    assert len(set(steps)) == len(steps) > 2
+
+
+def test_the_model_is_whole_after_each_part_of_a_layer_with_its_adapter(engine, monkeypatch, tmp_path):
+    engine.load_adapter("x", random_adapter(engine, tmp_path, 0))
+    want = engine.logits([5, 6, 7, 8] * 3, adapter="x")
+
+    def check():
+        assert_close(engine.logits([5, 6, 7, 8] * 3, adapter="x"), want)
+
+    chunks = chunks_moved(engine, monkeypatch, 3, after=check, bytes_per_step=1)
+    assert len(chunks) > 4 and all(len(layers) == 1 and slots <= 2 for layers, slots in chunks)
+
+
+def test_the_budgets_in_bytes_and_in_layers_both_bound_a_chunk(engine, monkeypatch):
+    tensors = read_tensors(MODELS / "granitemoe")
+    experts = [tensor for name, tensor in tensors.items() if "layers.0." in name and "put_linear" in name]
+    expert_bytes = 4 * sum(tensor[0].size for tensor in experts)  # in float32
+    assert bytes_of_one_expert(engine.model, lora_rank=0) == [expert_bytes] * 2
+
+    chunks = chunks_moved(engine, monkeypatch, 4, bytes_per_step=3 * expert_bytes, layers_per_step=2)
+    assert len(chunks) > 2 and max(slots for _, slots in chunks) in (2, 3)
+    assert [layers for layers, _ in chunks_moved(engine, monkeypatch, 5, bytes_per_step=2**40)] == [[0], [1]]
+    assert [layers for layers, _ in chunks_moved(engine, monkeypatch, 6, layers_per_step=2)] == [[0, 1]]
+    assert_matches_reference(engine, "granitemoe")
+
+
+def test_large_experts_are_loaded_into_memory_where_they_move_with_no_copy(engine, monkeypatch):
+    def addresses():
+        stacks = [weight.get_value() for weight in engine._core._worker.weights._mover.weights]
+        return [shard.data.unsafe_buffer_pointer() for stack in stacks for shard in stack.addressable_shards]
+
+    placement = random_placement(engine, 7)
+    monkeypatch.setattr(loader, "LARGE_SHARD_BYTES", 0)
+    engine.update_weights(MODELS / "granitemoe")
+    loaded = addresses()
+    assert engine.rebalance(placement).moved_slots and addresses() == loaded
+    assert_matches_reference(engine, "granitemoe")
 
 
 def test_automatic_rebalancing_reports_a_failure_and_tries_again(monkeypatch):
