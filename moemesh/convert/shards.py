@@ -1,8 +1,9 @@
 """Which ranges of which tensors make up one device's shard of a weight."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -45,7 +46,7 @@ class Read:
     into: np.ndarray  # the part of the shard
     selection: tuple[slice, slice] | tuple[np.ndarray, ...]  # the part of the rows that `into` takes
     is_transposed: bool = False  # whether the selection must be transposed
-    derive: RowFunction | None = None  # computes `into` from the selection
+    derive: Callable[[np.ndarray], np.ndarray] | None = None  # computes `into` from the selection
     below: int | None = None  # as `Origin.below`
 
     @property
@@ -137,8 +138,11 @@ def _matrix_reads(binding: Binding, name: str, matrix: int, spans: list[range], 
         yield Read(name, start, (stored_height, stored_width), into, np.ix_(stored_rows, stored_columns))
         return
 
-    derive = None if origin.derive is None else origin.derive.function
-    own_columns = slice(columns.start, columns.stop) if derive is None else slice(None)
+    own_columns = slice(columns.start, columns.stop)
+    derive = None
+    if origin.derive is not None:  # which takes whole rows
+        derive = partial(_derived_columns, origin.derive.function, own_columns)
+        own_columns = slice(None)
     if binding.source.transposed:  # each of the weight's rows runs through all of the matrix
         selection = (own_columns, slice(rows.start, rows.stop, rows.step))
         yield Read(name, start, (stored_width, stored_height), into, selection, is_transposed=True, derive=derive)
@@ -153,3 +157,7 @@ def _matrix_reads(binding: Binding, name: str, matrix: int, spans: list[range], 
         part_start = start + (rows[first] - own_turn) * stored_width
         shape = (len(part) * rows.step, stored_width)
         yield Read(name, part_start, shape, part, selection, derive=derive, below=origin.below)
+
+
+def _derived_columns(function: RowFunction, columns: slice, rows: np.ndarray) -> np.ndarray:
+    return function(rows)[:, columns]
