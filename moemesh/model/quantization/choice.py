@@ -15,7 +15,7 @@ from moemesh.kernels.rounding import ceil_div
 from moemesh.model.quantization.formats import Format, Stored
 from moemesh.model.quantization.modules import ModuleTable
 
-# Shapes, and the scales for activations and caches, which stay unquantised.
+# Shapes, the scales for activations, which stay unquantised, and any for a cache that `CacheScale` does not take.
 _UNNEEDED = (
     "weight_shape",
     *("input_scale", "input_global_scale", "activation_scale", "output_scale"),
@@ -52,6 +52,7 @@ class Quantization:
     named: ModuleTable[Format] | None = None  # the modules for which it names a format
     dense: Format | None = None  # for the other dense matrices
     routed: Format | None = None  # for the other routed experts
+    has_fp8_cache_scales: bool = True  # False if the config says that any scales of its cache are for another type
     # The checkpoint's tensors, once they are listed, with None for those in files that are not open.
     # They overrule the config, whose lists are often incomplete.
     tensors: Mapping[str, StoredTensor | None] | None = field(default=None, compare=False, repr=False)
