@@ -30,7 +30,13 @@ class PagePool:
         self.count = count
         self.page_size = page_size
         self.prefix_cache = PrefixCache(page_size, on_removal)
+        self.on_eviction: Callable[[RadixNode], None] | None = None  # hears of a node before it makes room
+        self.reserved: set[Allocation] = set()  # of sequences that wait for the host cache
         self._free = list(reversed(range(count)))
+
+    @property
+    def free(self) -> Collection[int]:
+        return self._free
 
     @property
     def available(self) -> int:
@@ -47,7 +53,7 @@ class PagePool:
     def extend(self, allocation: Allocation, count: int) -> None:
         """Adds pages to an allocation. That many must be `available`."""
         for _ in range(count):
-            page = self._free.pop() if self._free else self.prefix_cache.evict()
+            page = self._free.pop() if self._free else self._evict()
             allocation.pages.append(page)
 
     def publish(self, allocation: Allocation, tokens: list[int], written: int, *, is_ending: bool = False) -> None:
@@ -86,6 +92,16 @@ class PagePool:
         path.append(node)
         return node
 
+    def replace_partial_page(self, allocation: Allocation, tokens: list[int], written: int) -> None:
+        """As `publish_partial_page`, but any node that has the same tokens makes way."""
+        key = page_key(allocation.namespace, tokens[len(allocation.path) * self.page_size : written])
+        old = allocation.path[-1].children.get(key)
+        if old is not None:
+            del self.prefix_cache.idle[old]
+            self.prefix_cache.remove(old)
+            self._free.append(old.page)
+        self.publish_partial_page(allocation, tokens, written)
+
     def own_partial_page(self, allocation: Allocation) -> None:
         """Takes the partial page that ends an allocation's path out of the prefix cache, to go on writing in it."""
         self.prefix_cache.remove(allocation.path.pop())
@@ -105,9 +121,14 @@ class PagePool:
         """Asserts that each page is accounted for exactly once."""
         used_nodes = []
         own_pages = []
-        for allocation in allocations:
+        for allocation in (*allocations, *self.reserved):
             used_nodes += allocation.path
             own_pages += allocation.own_pages
         cached_pages = [node.page for node in (*set(used_nodes), *self.prefix_cache.idle)]
         assert sorted(self._free + own_pages + cached_pages) == list(range(self.count))
         self.prefix_cache.check_integrity(used_nodes)
+
+    def _evict(self) -> int:
+        if self.on_eviction is not None:
+            self.on_eviction(next(iter(self.prefix_cache.idle)))
+        return self.prefix_cache.evict()

@@ -1,7 +1,7 @@
 """One data row's pages for the windowed layers. A sequence holds only those that its next queries can see."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 from moemesh.engine.cache.page_pool import Allocation
 from moemesh.engine.cache.prefix_cache import RadixNode
@@ -24,6 +24,8 @@ class WindowPool:
 
     def __init__(self, count: int, page_size: int, window: int) -> None:
         self.count = count
+        self.on_eviction: Callable[[RadixNode], None] | None = None  # hears of a node before its page makes room
+        self._reserved: set[Allocation] = set()  # of sequences that wait for the host cache
         self._page_size = page_size
         self._behind = pages_behind(window, page_size)
         self._free = list(reversed(range(count)))
@@ -37,6 +39,16 @@ class WindowPool:
     def available(self) -> int:
         """The number of pages that no sequence holds, whether or not they are still published."""
         return len(self._free) + len(self._idle) + len(self._idle_and_kept)
+
+    @property
+    def free(self) -> Collection[int]:
+        return self._free
+
+    def lacking(self, path: list[RadixNode], position: int) -> Iterator[int]:
+        """Yields the index of each page that a query at `position` sees, and that a path, perhaps shorter, lacks."""
+        for index in reversed(self._seen_from(position)):
+            if index >= len(path) or path[index].window_page is None:
+                yield index
 
     def can_resume(self, path: list[RadixNode], position: int) -> bool:
         """Whether a cached prefix still has the window pages that a query at `position` sees."""
@@ -59,6 +71,18 @@ class WindowPool:
             self._users[page] += 1
             allocation.window_pages.append(page)
 
+    def reserve(self, allocation: Allocation, position: int) -> None:
+        """As `resume`, with a blank page in the place of each that is `lacking`."""
+        lacking = sorted(self.lacking(allocation.path, position))
+        self.resume(allocation, position)
+        for index in lacking:
+            allocation.window_pages.insert(index, self._take())
+        self._reserved.add(allocation)
+
+    def end_reservation(self, allocation: Allocation) -> None:
+        self._reserved.remove(allocation)
+        self.release(allocation)
+
     def reach(self, allocation: Allocation) -> int:
         """The length up to which an allocation could be extended now."""
         return (len(allocation.window_pages) + self.available) * self._page_size
@@ -66,12 +90,7 @@ class WindowPool:
     def extend(self, allocation: Allocation, length: int) -> None:
         """Gives an allocation the pages that it lacks for `length` tokens, which must be within its `reach`."""
         for _ in range(len(allocation.window_pages), self._pages_for(length)):
-            if not self._free:
-                oldest = next(iter(self._idle or self._idle_and_kept))
-                self.forget(self._node_of[oldest])
-            page = self._free.pop()
-            self._users[page] = 1
-            allocation.window_pages.append(page)
+            allocation.window_pages.append(self._take())
 
     def publish(self, allocation: Allocation, written_pages: int) -> None:
         """Publishes those of an allocation's first pages that it still holds, in the nodes that have none."""
@@ -112,7 +131,7 @@ class WindowPool:
     def check_integrity(self, allocations: Collection[Allocation]) -> None:
         """Asserts that each page is accounted for exactly once, and that only published ones are shared or idle."""
         users: Counter[int] = Counter()
-        for allocation in allocations:
+        for allocation in (*allocations, *self._reserved):
             users.update(allocation.window_pages[allocation.window_start :])
         idle = [*self._idle, *self._idle_and_kept]
         assert sorted([*self._free, *idle, *users]) == list(range(self.count))
@@ -129,6 +148,17 @@ class WindowPool:
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_size)  # rounded up
+
+    def _take(self) -> int:
+        """Hands out a page. If none is free, an idle one is evicted."""
+        if not self._free:
+            oldest = self._node_of[next(iter(self._idle or self._idle_and_kept))]
+            if self.on_eviction is not None:
+                self.on_eviction(oldest)
+            self.forget(oldest)
+        page = self._free.pop()
+        self._users[page] = 1
+        return page
 
     def _take_back(self, allocation: Allocation, stop: int) -> None:
         """Takes back the pages that an allocation holds among its first `stop`."""

@@ -95,6 +95,8 @@ class StepLoop:
         self._scheduler.hasten(self._pause_state.awaited_amid_traffic)
         self._set_depth()
         step = self._scheduler.schedule(self._pause_state.may_start)
+        for order in self._scheduler.host_copies:
+            self._runner.execute(order)
         self._runner.copy_request_slots(self._scheduler.copies)
         if not any(batch.token_count for batch in step):
             return None

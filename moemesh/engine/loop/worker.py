@@ -24,6 +24,7 @@ from moemesh.engine.loop.pause import Hold, PauseMode, PauseState, Resource
 from moemesh.engine.loop.sleep_gate import SleepGate
 from moemesh.engine.loop.step_loop import StepLoop
 from moemesh.engine.requests.request import Emit, Request
+from moemesh.engine.scheduling.host_cache import HostCache
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.errors import AsleepError, InputError, MoemeshError, brief, one_line
 
@@ -57,6 +58,10 @@ class Worker:
         self.outputs = OutputProcessor(scheduler, self._masks)
         self.loop = StepLoop(scheduler, runner, self.outputs, self.pause_state, expert_load)
         self.busy_seconds = 0.0  # spent in steps, without compiling
+        store = runner.host_store
+        if store is not None:
+            scheduler.host_cache = HostCache(store.sizes, scheduler.rows, store.groups, store.is_done)
+            runner.cluster.on_copied = partial(self._mailbox.post_unchecked, lambda: None)  # which wakes the thread
 
         self._thread = threading.Thread(target=self._run, name="moemesh-engine", daemon=True)
         self._thread.start()

@@ -58,7 +58,8 @@ def plan_host_cache(
         points = max(points, ceil_div(pages, window_pages) if window_pages else 0)
     entries = {"page": pages, "window": min(points * window_pages, pages), "state": min(points, pages)}
 
-    pools = {kind: _pool_size(entries[kind], arrays[kind], mesh, is_state=kind == "state") for kind in arrays}
+    largest = {"page": BATCH_PAGES, "window": min(window_pages, BATCH_PAGES), "state": 1}
+    pools = {kind: _pool_size(entries[kind], largest[kind], arrays[kind], mesh) for kind in arrays}
     step_pages = ceil_div(step_tokens, PAGE_SIZE)
     largest_batch = max(pool.batch_bytes for pool in pools.values())
     backlog_bytes = max(COPY_BYTES, 2 * _saved_bytes(pools, step_pages))  # two steps are launched at any time
@@ -68,10 +69,9 @@ def plan_host_cache(
     return HostCachePlan(tokens, sizes, {kind: entries[kind] * entry_bytes[kind] for kind in arrays})
 
 
-def _pool_size(entries: int, arrays: list[MovedArray], mesh: MeshShape, *, is_state: bool) -> HostPoolSize:
+def _pool_size(entries: int, largest_batch: int, arrays: list[MovedArray], mesh: MeshShape) -> HostPoolSize:
     entry_bytes = sum(array.entry_bytes(mesh) for array in arrays)
-    batch = min(BATCH_BYTES // entry_bytes, BATCH_PAGES, entries // FEWEST_BATCHES)
-    batch = 1 if is_state else max(batch, 1)
+    batch = max(min(BATCH_BYTES // entry_bytes, largest_batch, entries // FEWEST_BATCHES), 1)
     return HostPoolSize(entries, batch, batch * entry_bytes)
 
 

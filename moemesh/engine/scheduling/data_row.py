@@ -190,13 +190,6 @@ class DataRow[S: Sequence]:
             if chunk.samples and sequence.can_join_decode_batch and self._is_done_guessing(chunk):
                 self.decode_batch.join(sequence)
 
-    def add_drafts(self, batch: RowBatch[S], budget: int) -> None:
-        """As `finish_batch`, for a batch whose chunks have joined the decode batch already."""
-        for chunk in batch.chunks:
-            if chunk.sequence in self.decode_batch.members:
-                self.decode_batch.leave(chunk.sequence)
-        self.finish_batch(batch, budget)
-
     def release(self, sequence: S) -> None:
         """Frees a sequence's request slot and pages. What the next turn of its conversation needs stays cached."""
         if sequence in self.decode_batch.members:

@@ -1,6 +1,7 @@
 """One data row's request slots. Each is free, or a running sequence's, or holds the state of a cached prefix."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from moemesh.engine.cache.prefix_cache import RadixNode
@@ -21,9 +22,15 @@ class RequestSlots:
     def __init__(self, count: int) -> None:
         self.count = count
         self.copies: list[RequestSlotCopy] = []  # to be made before the step that was scheduled last
+        self.on_eviction: Callable[[RadixNode], None] | None = None  # hears of a node before its state makes room
+        self._reserved: set[int] = set()  # for states that come back from the host cache
         self._saves: list[RequestSlotCopy] = []  # to be made after it
         self._free = list(reversed(range(count)))
         self._with_state: OrderedDict[RadixNode, None] = OrderedDict()  # least recently used first
+
+    @property
+    def free(self) -> Collection[int]:
+        return self._free
 
     def begin_step(self) -> None:
         """Starts a step's copies with those that save the recurrent states that the step before it reached."""
@@ -33,8 +40,21 @@ class RequestSlots:
     def take(self) -> int:
         """Hands out a slot. If none is free, the least recently used state gives up its own."""
         if not self._free:
-            self.forget(next(iter(self._with_state)))
+            oldest = next(iter(self._with_state))
+            if self.on_eviction is not None:
+                self.on_eviction(oldest)
+            self.forget(oldest)
         return self._free.pop()
+
+    def reserve(self) -> int:
+        """As `take`, for a sequence that does not run yet."""
+        request_slot = self.take()
+        self._reserved.add(request_slot)
+        return request_slot
+
+    def end_reservation(self, request_slot: int, end: RadixNode | None) -> None:
+        self._reserved.remove(request_slot)
+        self.release(request_slot, end)
 
     def release(self, request_slot: int, end: RadixNode | None) -> None:
         """Takes a slot back. Its state stays in it for `end`, if that is given: the node of the last tokens run."""
@@ -58,6 +78,16 @@ class RequestSlots:
         is_pending = any(save.target == node.state_slot for save in self._saves)
         return None if is_pending else node.state_slot
 
+    def holder_before_step(self, node: RadixNode) -> int | None:
+        """The slot that has a node's state before this step's copies. None if the step has yet to compute it."""
+        request_slot = node.state_slot
+        if any(save.target == request_slot for save in self._saves):
+            return None
+        for copy in reversed(self.copies):
+            if copy.target == request_slot:
+                request_slot = copy.source
+        return request_slot
+
     def forget(self, node: RadixNode) -> None:
         """Frees the slot of a node's state, if it has one."""
         if node.state_slot is None:
@@ -70,4 +100,4 @@ class RequestSlots:
     def check_integrity(self, running: list[int]) -> None:
         """Asserts that each slot is accounted for exactly once."""
         saved = [node.state_slot for node in self._with_state if node.state_slot is not None]
-        assert sorted(self._free + running + saved) == list(range(self.count))
+        assert sorted([*self._free, *running, *saved, *self._reserved]) == list(range(self.count))

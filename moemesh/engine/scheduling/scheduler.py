@@ -2,28 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from operator import attrgetter
 
 from moemesh.engine.cache.window_pool import WindowPool
+from moemesh.engine.hosts.host_copies import HostCopy
 from moemesh.engine.scheduling.data_row import DataRow
+from moemesh.engine.scheduling.host_cache import HostCache
+from moemesh.engine.scheduling.placing import RowPlan, best_row
 from moemesh.engine.scheduling.request_slots import RequestSlotCopy
 from moemesh.engine.scheduling.resuming import PrefixMatch
-from moemesh.engine.scheduling.sequences import Chunk, RowBatch, Sequence
+from moemesh.engine.scheduling.sequences import RowBatch, Sequence
 from moemesh.engine.scheduling.waiting_queue import WaitingQueue
 
-TOKENS_PER_NEIGHBOUR = 64  # a row that has this many more tokens cached is worth one more running sequence
 DISPLACING_GAP = 10  # a waiting sequence displaces one whose priority is higher by more than this, as in SGLang
 _PRIORITY = attrgetter("priority")
-
-
-@dataclass(slots=True)
-class _RowPlan[S: Sequence]:
-    """One row's batch, while a step is being scheduled."""
-
-    row: DataRow[S]
-    batch: RowBatch[S]
-    budget: int  # the tokens that still fit
 
 
 class Scheduler[S: Sequence]:
@@ -34,6 +26,9 @@ class Scheduler[S: Sequence]:
 
     `schedule` may run one step ahead of `Sequence.append_token`. Every sequence must fit an empty row: all its full
     pages, and the window pages that one query sees. All the sizes but `rows` are those of one `DataRow`.
+
+    Args:
+        entries: the most sequences and guesses in a step; None for `request_slots`.
     """
 
     def __init__(
@@ -47,6 +42,7 @@ class Scheduler[S: Sequence]:
         saved_states: int = 0,
         window: int | None = None,
         window_pages: int = 0,
+        entries: int | None = None,
     ) -> None:
         self.page_size = page_size
         self.request_slots = request_slots
@@ -54,14 +50,19 @@ class Scheduler[S: Sequence]:
         self.rows: list[DataRow[S]] = []
         for _ in range(rows):
             windows = None if window is None else WindowPool(window_pages, page_size, window)
-            self.rows.append(DataRow(pages, page_size, request_slots, saved_states, windows))
+            row = DataRow[S](pages, page_size, request_slots, saved_states, windows)
+            row.runs.entries = entries or request_slots
+            self.rows.append(row)
         self.waiting = WaitingQueue[S]()
+        self.host_cache: HostCache[S] | None = None  # its owner may set it, before the first step
+        self.host_copies: list[HostCopy] = []  # which must precede the step that was scheduled last, and its `copies`
         self._row_of: dict[S, DataRow[S]] = {}  # for each running sequence
         self._priorities: Counter[int] = Counter()  # of the running and the waiting ones
 
         self.preemptions = 0
         self.prompt_tokens = 0  # of the sequences that have started
         self.cached_tokens = 0  # of those, the ones that the prefix cache had
+        self.host_cached_tokens = 0  # and of those, the ones that came back from the host
 
     def __contains__(self, sequence: S) -> bool:
         return sequence in self._row_of or sequence in self.waiting
@@ -80,6 +81,14 @@ class Scheduler[S: Sequence]:
         """Each row's copies, which must precede the step that was scheduled last."""
         return [row.request_slots.copies for row in self.rows]
 
+    @property
+    def total_host_pages(self) -> int:
+        return sum(pools["page"].count for pools in self.host_cache.groups) if self.host_cache else 0
+
+    @property
+    def cached_host_pages(self) -> int:
+        return sum(len(pools["page"].entries) for pools in self.host_cache.groups) if self.host_cache else 0
+
     def add(self, sequence: S) -> None:
         self.waiting.add(sequence)
         self._priorities[sequence.priority] += 1
@@ -91,6 +100,8 @@ class Scheduler[S: Sequence]:
             return
         self._uncount(sequence)
         self.waiting.discard(sequence)
+        if self.host_cache is not None:
+            self.host_cache.remove(sequence)
         row = self._row_of.pop(sequence, None)
         if row is not None:
             row.release(sequence)
@@ -121,38 +132,32 @@ class Scheduler[S: Sequence]:
                 self.waiting.add(sequence, goes_first=sequence.has_started)
 
     def flush_prefixes(self) -> None:
+        if self.host_cache is not None:
+            self.host_cache.flush()
         for row in self.rows:
             row.pages.flush()
 
     def schedule(self, may_start: Callable[[S], bool] = lambda sequence: True) -> list[RowBatch[S]]:
         """Returns each row's batch for the next step, and counts it as launched. The `copies` must precede it."""
+        if self.host_cache is not None:
+            self.host_cache.begin_step()
         if len(self._priorities) > 1:
             self._displace(may_start)
-        plans = [self._schedule_running(row) for row in self.rows]
+        plans = [self._schedule_running(row, may_start) for row in self.rows]
         self._schedule_waiting(plans, may_start)
 
         for plan in plans:
-            for chunk in plan.batch.chunks:
-                if chunk.samples and chunk.sequence.can_join_decode_batch:
-                    plan.row.decode_batch.join(chunk.sequence)
-            plan.row.add_drafts(plan.batch, plan.budget)
+            plan.row.finish_batch(plan.batch, plan.budget)
+        if self.host_cache is not None:
+            self.host_copies = self.host_cache.end_step()
         return [plan.batch for plan in plans]
-
-    def verify_draft(self, chunk: Chunk[S]) -> bool:
-        """Says whether a guess was right. If so, the token sampled after it is the sequence's next."""
-        sequence = chunk.sequence
-        is_right = len(sequence.tokens) == chunk.stop and sequence.tokens[-1] == chunk.draft
-        if is_right:
-            sequence.tokens_in_flight = 1
-        if is_right and sequence in self._row_of:  # it may have been preempted
-            sequence.computed_tokens = chunk.stop
-            self._row_of[sequence].slide_window(sequence, chunk.stop)
-        return is_right
 
     def check_integrity(self) -> None:
         """Asserts that each page and each request slot is accounted for exactly once."""
         for row in self.rows:
             row.check_integrity()
+        if self.host_cache is not None:
+            self.host_cache.check_integrity()
         assert not any(sequence.pages or sequence.computed_tokens for sequence in self.waiting)
         assert dict(self._priorities) == Counter(map(_PRIORITY, self.sequences))
 
@@ -161,12 +166,18 @@ class Scheduler[S: Sequence]:
         if not self._priorities[sequence.priority]:
             del self._priorities[sequence.priority]
 
+    def _is_ready(self, sequence: S, may_start: Callable[[S], bool]) -> bool:
+        """Whether a waiting sequence needs only room. If not it keeps its place, and those behind it go ahead."""
+        if sequence.is_held or not may_start(sequence):
+            return False
+        return self.host_cache is None or not self.host_cache.keeps_waiting(sequence)
+
     def _displace(self, may_start: Callable[[S], bool]) -> None:
         """If no row has room for the head of the queue, preempts far less urgent sequences in one, until it has.
 
         They then wait behind it, so none can take that room back.
         """
-        urgent = next((sequence for sequence in self.waiting if not sequence.is_held and may_start(sequence)), None)
+        urgent = next((sequence for sequence in self.waiting if self._is_ready(sequence, may_start)), None)
         if urgent is None or urgent.tokens_in_flight:
             return
 
@@ -182,9 +193,11 @@ class Scheduler[S: Sequence]:
         while victims and not row.has_room_for(urgent):
             self.preempt(victims.pop())
 
-    def _schedule_running(self, row: DataRow[S]) -> _RowPlan[S]:
+    def _schedule_running(self, row: DataRow[S], may_start: Callable[[S], bool]) -> RowPlan[S]:
         """Schedules a row's running sequences. Of equals the oldest go first, so decodes come before prefills."""
         row.begin_step()
+        if self.host_cache is not None:
+            self._admit_restored(self.host_cache, row, may_start)
         row.extend_decodes()
         batched = row.decode_batch.members
         budget = self.step_tokens - len(batched)
@@ -197,68 +210,66 @@ class Scheduler[S: Sequence]:
             if not budget or sequence not in row.running or not sequence.tokens_to_run:
                 continue
             while sequence in row.running and row.lacks_pages(sequence):
-                self.preempt(_least_urgent(row))  # in the end, this sequence itself
+                self._free_pages(row)  # in the end, this sequence's own
             if sequence in row.running:
                 chunk = row.take_chunk(sequence, budget)
                 chunks.append(chunk)
                 budget -= chunk.stop - chunk.start
 
         batch = RowBatch(row.decode_batch.advance(), chunks)
-        return _RowPlan(row, batch, budget)
+        return RowPlan(row, batch, budget)
 
-    def _schedule_waiting(self, plans: list[_RowPlan[S]], may_start: Callable[[S], bool]) -> None:
-        """Starts sequences from the head of the queue, until one does not fit."""
+    def _free_pages(self, row: DataRow[S]) -> None:
+        """Preempts a row's least urgent sequence, the newest among equals. A restore counts as newer than any."""
+        victim = max(reversed(row.running), key=_PRIORITY)
+        if self.host_cache is None or not self.host_cache.give_way(row, victim.priority):
+            self.preempt(victim)
+
+    def _admit_restored(self, host_cache: HostCache[S], row: DataRow[S], may_start: Callable[[S], bool]) -> None:
+        """Starts the sequences whose prefixes are back, in the room that was kept for them."""
+        for restore in host_cache.finish_restores(row):
+            sequence = restore.sequence
+            match = row.match(sequence) if self._is_ready(sequence, may_start) else None
+            if match is not None and self._admit(sequence, row, match):
+                self.waiting.discard(sequence)
+                restore.take_back_its_turn()
+
+    def _schedule_waiting(self, plans: list[RowPlan[S]], may_start: Callable[[S], bool]) -> None:
+        """Starts sequences from the head of the queue, or their restores, until one does not fit."""
         started = []
         for sequence in self.waiting:
-            if sequence.is_held or not may_start(sequence):
-                continue  # it keeps its place, and those behind it go ahead
+            if not self._is_ready(sequence, may_start):
+                continue
             if sequence.tokens_in_flight:
                 break  # it was preempted, and its last token, which its old request slot held, must reach the host
-            if not self._try_to_start(sequence, plans):
+            best = best_row(sequence, plans, self.request_slots, self.host_cache)
+            if best is None:
                 break
+
+            plan, match, on_host = best
+            if self.host_cache is not None and on_host is not None:
+                self.host_cache.restore(sequence, plan.row, on_host)
+                continue
+            if not self._admit(sequence, plan.row, match):
+                break
+            chunk = plan.row.take_chunk(sequence, plan.budget)
+            plan.batch.chunks.append(chunk)
+            plan.budget -= chunk.stop - chunk.start
             started.append(sequence)
 
         for sequence in started:
             self.waiting.discard(sequence)
 
-    def _try_to_start(self, sequence: S, plans: list[_RowPlan[S]]) -> bool:
-        """Adds a waiting sequence's first chunk to the best row's batch. Returns False if it has to wait."""
-        best = _best_row(sequence, plans)
-        if best is None:
+    def _admit(self, sequence: S, row: DataRow[S], match: PrefixMatch) -> bool:
+        """Makes a waiting sequence one of a row's. Returns False if it has to wait."""
+        if not row.admit(sequence, match):
             return False
-        plan, match = best
-        if not plan.row.admit(sequence, match):
-            return False
-        self._row_of[sequence] = plan.row
+        self._row_of[sequence] = row
 
+        from_host = self.host_cache.take_restored_tokens(sequence, row, match.cached_tokens) if self.host_cache else 0
         if not sequence.has_started:
             sequence.cached_tokens = match.cached_tokens
             self.cached_tokens += match.cached_tokens
+            self.host_cached_tokens += from_host
             self.prompt_tokens += len(sequence.tokens)
-
-        chunk = plan.row.take_chunk(sequence, plan.budget)
-        plan.batch.chunks.append(chunk)
-        plan.budget -= chunk.stop - chunk.start
         return True
-
-
-def _least_urgent[S: Sequence](row: DataRow[S]) -> S:
-    """The newest of the running sequences that have the highest priority."""
-    return max(reversed(row.running), key=_PRIORITY)
-
-
-def _best_row[S: Sequence](sequence: S, plans: list[_RowPlan[S]]) -> tuple[_RowPlan[S], PrefixMatch] | None:
-    """Of the rows that have room, the one that has most of the sequence cached, unless it is crowded."""
-    best = None
-    lowest_cost = 0
-    for plan in plans:
-        if not plan.budget or plan.row.is_full:
-            continue
-        match = plan.row.match(sequence)
-        if match is None:
-            continue
-        cost = len(plan.row.running) * TOKENS_PER_NEIGHBOUR - match.cached_tokens
-        if best is None or cost < lowest_cost:
-            best = plan, match
-            lowest_cost = cost
-    return best
