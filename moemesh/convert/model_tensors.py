@@ -30,7 +30,7 @@ class _Part(NamedTuple):
 class ModelTensors(Mapping[str, np.ndarray]):
     """A model's weights as a checkpoint has them. Each look-up copies one tensor to the host, and nothing is kept.
 
-    A tensor has the type of the model's array, except that codes have their published type, and that experts which
+    A tensor has the type of the model's array, except that codes have their published type, and that matrices which
     were quantised at loading are decoded. Padding is left out. A look-up raises if the copies of an expert or of a
     KV head differ.
 
@@ -40,7 +40,7 @@ class ModelTensors(Mapping[str, np.ndarray]):
     """
 
     def __init__(self, model: LayeredModel, like: Mapping[str, Tensor | None] | None = None) -> None:
-        dtype = model.embed_tokens.weight.get_value().dtype if isinstance(model, Decoder) else model.target.dtype
+        dtype = model.embed_tokens.dtype if isinstance(model, Decoder) else model.target.dtype
         self.dtype = np.dtype(dtype)  # of most of its floats
         self._mesh = model.target.mesh
         self._table = placement_of(model).physical_to_logical

@@ -17,7 +17,7 @@ from moemesh.model.config import Config
 from moemesh.model.decoder import VISION_PREFIXES, Decoder
 from moemesh.model.layers import Vocabulary
 from moemesh.model.matrix import Matrix, matrices_of
-from moemesh.model.weights import Source
+from moemesh.model.weights import Source, Weight
 
 LAYOUT_CHANGED_IN = (0, 19)  # earlier releases of PEFT took fused experts to be [experts, in, out]
 _UNSUPPORTED_FIELDS = (
@@ -255,19 +255,26 @@ def _stack_pieces(pieces: list[_Piece], matrix: Matrix, model: Decoder) -> Pair:
 
 def _is_copy_of(copy: np.ndarray, vocabulary: Vocabulary, model: Decoder) -> bool:
     """Whether a matrix [vocab, hidden] equals the embedding or the head, in the rows that this process holds."""
-    if copy.shape != (model.vocab_size, model.hidden_size) or vocabulary.encoding is not None:
+    if copy.shape != (model.vocab_size, model.hidden_size) or vocabulary.format is not None:
         return False
+    weights = [vocabulary.weight] if vocabulary.row_scales is None else [vocabulary.weight, vocabulary.row_scales]
+    return all(_holds_rows_of(weight, copy, model) for weight in weights)
 
+
+def _holds_rows_of(weight: Weight, copy: np.ndarray, model: Decoder) -> bool:
+    """Whether this process's shards of a weight are what loading would make of the matrix."""
+    derive = weight.origin.derive
     shards = {}  # by their first row, so that a shard on several devices is compared once
-    for shard in vocabulary.weight.get_value().addressable_shards:
+    for shard in weight.get_value().addressable_shards:
         first_row = shard.index[1].start
         shards[0 if first_row is None else first_row] = shard
 
-    axis = vocabulary.weight.buffer.axes[1]
+    axis = weight.buffer.axes[1]
     mesh = model.target.mesh
     for first_row, shard in shards.items():
         rows = axis.span(mesh, first_row // axis.shard_size(mesh))
         held = np.asarray(shard.data)[0, : len(rows)]  # without the padding
-        if not are_copies(held, copy[rows.start : rows.stop]):
+        given = copy[rows.start : rows.stop]
+        if not are_copies(held, given if derive is None else derive.function(given)):
             return False
     return True

@@ -109,7 +109,7 @@ def write_model(
     array = model.embed_tokens.weight.get_value()
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         with new_folder(folder) as draft:
-            _write_folder(draft, folder, tensors, np.dtype(array.dtype), template)
+            _write_folder(draft, folder, tensors, model.embed_tokens.dtype, template)
             if head is not None and head.config is not None:
                 _write_head(draft / HEAD_FOLDER, head, progress)
         return Path(folder).expanduser()
@@ -118,7 +118,7 @@ def write_model(
     try:
         if jax.process_index() == 0:
             with new_folder(folder) as draft:
-                _write_folder(draft, folder, tensors, np.dtype(array.dtype), template)
+                _write_folder(draft, folder, tensors, model.embed_tokens.dtype, template)
         has_failed = False
     finally:
         _finish_together(tensors, has_failed)

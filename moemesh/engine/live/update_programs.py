@@ -11,43 +11,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from moemesh.convert.matching import Binding
-from moemesh.engine.step.programs import Programs, shardings_of
-from moemesh.model.weights import Buffer
+from moemesh.engine.step.programs import Programs
 from moemesh.sharding.mesh import ALL_DEVICES, MESH_AXES, Axis, MeshShape
-from moemesh.sharding.moves import most_rounds, move_experts
-
-
-def scratch_for(buffer: Buffer, mesh: MeshShape) -> Buffer:
-    """Room for one layer of a stack of experts to arrive. It is kept through a rebalance, as making it is slow."""
-    _, slots, *matrix = buffer.axes
-    return Buffer((Axis("slots", slots.size + mesh.devices), *matrix), buffer.dtype)
-
-
-def lower_move(programs: Programs, buffers: list[Buffer]) -> jax.stages.Lowered:
-    """Moves the experts of one layer, in each of these stacks, by the rounds of `plan_rounds`.
-
-    The program consumes the stacks and their scratch. It returns both again, and a scalar to wait for.
-    """
-
-    def move(
-        stacks: list[Array], scratch: list[Array], layer: Array, rounds: Array
-    ) -> tuple[list[Array], list[Array], Array]:
-        new_stacks = []
-        new_scratch = []
-        for stack, room in zip(stacks, scratch, strict=True):
-            new_stack, new_room = move_experts(stack, room, layer, rounds)
-            new_stacks.append(new_stack)
-            new_scratch.append(new_room)
-        return new_stacks, new_scratch, layer + 1
-
-    mesh = programs.shape
-    stacks = [programs.abstract(buffer) for buffer in buffers]
-    scratch = [programs.abstract(scratch_for(buffer, mesh)) for buffer in buffers]
-    layer = _replicated(programs, ())
-    slots_per_device = buffers[0].shard_shape(mesh)[1]
-    rounds = _replicated(programs, (most_rounds(slots_per_device), 3, mesh.devices))
-    results = (shardings_of(stacks), shardings_of(scratch), programs.replicated)
-    return programs.lower(move, (stacks, scratch, layer, rounds), results, donate=(0, 1))
 
 
 def lower_write(programs: Programs, binding: Binding, dtype: np.dtype) -> jax.stages.Lowered:

@@ -95,6 +95,7 @@ def _make_rebalancer(config: EngineConfig, worker: Worker) -> Rebalancer:
         every_steps=args.eplb_rebalance_num_iterations,
         layers_per_step=args.eplb_rebalance_layers_per_chunk,
         good_enough=args.eplb_min_rebalancing_utilization_threshold,
+        bytes_per_step=args.eplb_rebalance_bytes_per_step,
     )
     planner = PlacementPlanner.of(config.decoder, config.devices.mesh)
     return Rebalancer(worker, policy, planner)

@@ -87,7 +87,7 @@ def plan(
         context = min(Traffic.context, unsharded.max_context)
         if context < Traffic.context:
             notes.append(f"The context is the model's longest, {context:,} tokens, not the usual {Traffic.context:,}.")
-    if args.quantize and not unsharded.moe:
+    if args.quantize == "int8" and not unsharded.moe:
         notes.append(f"quantize={args.quantize} changes nothing, because this model has no experts.")
     traffic = Traffic(sequences, checks.integer("context", context, 1))
 
