@@ -8,6 +8,7 @@ from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.weights import LoadedWeights
 from moemesh.engine.loop.expert_load import ExpertLoad
+from moemesh.engine.loop.host_store import HostStore
 from moemesh.engine.loop.model_runner import ModelRunner
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.operations.modules import Saver
@@ -31,7 +32,8 @@ def make_runner(config: EngineConfig, loaded: LoadedWeights, cluster: Cluster) -
     weights = LiveWeights(
         decoder, loaded.bindings, config.placement, compiler, cluster, config.source.access, loaded.drafter
     )
-    return ModelRunner(weights, compiler, sizes)
+    host_store = None if sizes.host_cache is None else HostStore(sizes.host_cache.sizes, compiler, cluster)
+    return ModelRunner(weights, compiler, sizes, host_store=host_store, speculates=config.args.most_draft_tokens > 0)
 
 
 def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunner, cluster: Cluster) -> Engine:
@@ -60,7 +62,7 @@ def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunne
 
 def _make_scheduler(config: EngineConfig) -> Scheduler[Request]:
     sizes = config.sizes
-    return Scheduler(
+    scheduler = Scheduler[Request](
         rows=config.devices.shape.rows,
         pages=sizes.capacity.pages,
         page_size=sizes.capacity.page_size,
@@ -70,6 +72,9 @@ def _make_scheduler(config: EngineConfig) -> Scheduler[Request]:
         window=config.decoder.window,
         window_pages=sizes.capacity.window_pages or 0,
     )
+    for row in scheduler.rows:
+        row.runs.entries = sizes.entries
+    return scheduler
 
 
 def _make_admission(config: EngineConfig, weights: LiveWeights) -> Admission:

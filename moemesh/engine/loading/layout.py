@@ -94,6 +94,7 @@ class FreeMemory:
             least_lora_rank=adapters_rank,
             memory_bytes=self.allowed_bytes,
             host_cache_tokens=args.host_cache_tokens,
+            draft_tokens=args.most_draft_tokens,
         )
         sizes = choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
         if sizes.host_cache is not None:

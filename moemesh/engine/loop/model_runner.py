@@ -98,7 +98,7 @@ class ModelRunner:
         self._is_recurrent = weights.model.is_recurrent
         self._buckets = make_buckets(
             sizes.step_tokens,
-            sizes.sequences,
+            sizes.entries,
             has_adapters=sizes.lora_rank > 0,
             has_window=self._has_window,
             is_recurrent=self._is_recurrent,

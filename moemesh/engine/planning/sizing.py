@@ -13,7 +13,7 @@ from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.errors import CapacityError, InputError
 from moemesh.model.cache import PAGE_SIZE, CacheKind, Capacity
 from moemesh.model.decoder import Decoder, LayeredModel
-from moemesh.model.drafter import Drafter, drafter_cache
+from moemesh.model.drafter import Drafter
 from moemesh.model.weights import weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from moemesh.type_aliases import PyTree
@@ -43,6 +43,7 @@ class Limits:
     least_lora_rank: int = 0  # for the adapters that are loaded at the start
     memory_bytes: int | None = None  # the most that the weights and the cache may take
     host_cache_tokens: int = 0
+    draft_tokens: int = 0  # the most that a sequence guesses at once
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Sizes:
     step_tokens: int  # in each data row
     sequences: int  # that run at once there; any further request slots hold the recurrent states of cached prefixes
     lora_rank: int  # of all loaded adapters together
+    entries: int  # in a step of one data row: one for each sequence, and one for each guess
     host_cache: HostCachePlan | None = None
 
 
@@ -99,7 +101,8 @@ def choose_sizes(
         usual_rank = LORA_RANKS[0] if on_cpu else gpu_lora_rank(model, free_bytes)
         lora_rank = max(usual_rank, limits.least_lora_rank)
 
-    most_sequences = min(limits.max_sequences or (CPU_SEQUENCES if on_cpu else GPU_SEQUENCES), step_tokens)
+    usual_sequences = CPU_SEQUENCES if on_cpu else GPU_SEQUENCES
+    most_sequences = min(limits.max_sequences or usual_sequences, step_tokens)
     host_cache = host_cache_for(model, drafter, limits.host_cache_tokens, step_tokens, most_sequences)
 
     usable = free_bytes
@@ -125,7 +128,8 @@ def choose_sizes(
             f"{rows} data rows; it must be at least {limits.max_context * rows}"
         )
     capacity = Capacity(pages, PAGE_SIZE, request_slots, min(context, cache_tokens), window_pages)
-    return Sizes(capacity, step_tokens, sequences, lora_rank, host_cache)
+    entries = max(sequences, min(sequences * (1 + limits.draft_tokens), usual_sequences, step_tokens))
+    return Sizes(capacity, step_tokens, sequences, lora_rank, entries, host_cache)
 
 
 def _choose_sequences(memory: _Memory, limits: Limits) -> int:
@@ -204,7 +208,7 @@ def host_cache_for(
     """The plan for `host_cache_tokens`, or None if that is 0."""
     if not tokens:
         return None
-    buffers = _all_buffers(model, Capacity(1, PAGE_SIZE, 1, PAGE_SIZE), drafter)
+    buffers = state_buffers(model, Capacity(1, PAGE_SIZE, 1, PAGE_SIZE), drafter)
     mesh = model.target.mesh
     return plan_host_cache(tokens, buffers, mesh, window=model.window, step_tokens=step_tokens, sequences=sequences)
 
@@ -256,18 +260,13 @@ def adapter_pool_bytes(model: Decoder, rank: int) -> int:
 
 def cache_bytes(model: Decoder, capacity: Capacity, drafter: Drafter | None = None) -> int:
     """The bytes on one device of the pages and the request slots."""
-    return _shard_bytes(_all_buffers(model, capacity, drafter), model.target.mesh)
+    return _shard_bytes(state_buffers(model, capacity, drafter), model.target.mesh)
 
 
 def cache_bytes_of_kind(model: Decoder, capacity: Capacity, kind: CacheKind) -> int:
     """The part of `cache_bytes` that the layers' arrays of one kind take."""
     buffers = jax.tree.leaves(model.cache_buffers(capacity))
     return _shard_bytes([buffer for buffer in buffers if buffer.kind is kind], model.target.mesh)
-
-
-def _all_buffers(model: Decoder, capacity: Capacity, drafter: Drafter | None) -> PyTree:
-    buffers = state_buffers(model, capacity)
-    return buffers if drafter is None else buffers._replace(cache=[*buffers.cache, *drafter_cache(drafter, capacity)])
 
 
 def _shard_bytes(buffers: PyTree, mesh: MeshShape) -> int:
