@@ -63,15 +63,19 @@ PLAIN = ("moemesh/plain",)
 EDIT = f"Rename tax_rate to vat. Give only the code.\n\n{EDITED}"
 ESSAY = "Write an essay on the history of bridges."
 WORK = {
-    "batch 1": Work(1, 32, 64, (Target("decode", LLAMA, 1.2), Target("decode", ("bandwidth",), 0.8))),
-    "batch 16": Work(16, 32, 32, (Target("decode", LLAMA, 1.7),)),
-    "512 tokens": Work(1, 512, 1, (Target("prefill", EITHER, 1.5),)),
+    "batch 1": Work(1, 32, 64, (Target("decode", LLAMA, 1.1), Target("decode", ("bandwidth",), 0.9))),
+    "batch 16": Work(16, 32, 32, (Target("decode", LLAMA, 2.2),)),
+    "512 tokens": Work(1, 512, 1, (Target("prefill", EITHER, 2.0),)),
     "4096 tokens": Work(1, 4096, 32, (Target("prefill", EITHER, 1.2), Target("decode", EITHER, 1.2))),
-    "int8": Work(1, 32, 64, (Target("decode", PLAIN, 1.3), Target("decode", ("Q8_0",), 1.0)), "moemesh/int8"),
+    "fp8 cache": Work(1, 4096, 32, (Target("decode", LLAMA, 1.5),), "moemesh/fp8 cache"),
+    "int8": Work(1, 32, 64, (Target("decode", PLAIN, 1.3),), "moemesh/int8"),
+    "int8_all": Work(1, 32, 64, (Target("decode", ("Q8_0",), 1.15),), "moemesh/int8_all"),
     "speculation, editing": Work(1, 0, 110, (Target("decode", PLAIN, 1.8),), "moemesh/speculate", EDIT),
     "speculation, prose": Work(1, 0, 160, (Target("decode", PLAIN, 0.97),), "moemesh/speculate", ESSAY),
+    "draft head": Work(1, 0, 160, (Target("decode", PLAIN, 1.3),), "moemesh/mtp", ESSAY),
+    "draft head, batch 16": Work(16, 32, 32, (Target("decode", PLAIN, 0.97),), "moemesh/mtp"),
     "2 devices": Work(16, 32, 32, (Target("decode", PLAIN, 0.8),), "moemesh/2 devices"),
-    "start": Work(1, 8, 0, (Target("start", ("transformers",), 1.0),)),
+    "start": Work(1, 8, 0, (Target("start", ("transformers",), 1.2),)),
 }
 
 
@@ -176,11 +180,14 @@ def main() -> None:
     parser.add_argument("--peer-python", help="a Python with the reference group; without it there are no peers")
     parser.add_argument("--gguf", help="the model as a BF16 GGUF; without it llama.cpp is left out")
     parser.add_argument("--q8-gguf", help="the same as Q8_0")
+    parser.add_argument("--head", default="", help="a draft head's folder, for a model that ships none")
+    parser.add_argument("--kernels", default="auto", help="as for moemesh.load")
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=list(WORK))
     parser.add_argument("--without", nargs="+", default=[], help="leave out the engines whose names start so")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
+    os.environ.update(HEAD=arguments.head, KERNELS=arguments.kernels)  # which engines.py reads
     peers = {"transformers": arguments.model, "llama.cpp": arguments.gguf, "Q8_0": arguments.q8_gguf}
     for title in arguments.work:
         work = WORK[title]

@@ -17,6 +17,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]  # greedy: prompts,
 THREADS = len(os.sched_getaffinity(0))
 SEQUENCES = int(os.environ.get("SEQUENCES", 16))
 CONTEXT = int(os.environ.get("CONTEXT", 1024))
+KERNELS = os.environ.get("KERNELS", "auto")
 
 
 _marks: list[float] = []
@@ -32,7 +33,7 @@ def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
     from moemesh.engine.engine import core_of
 
-    engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, **settings})
+    engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, "kernels": KERNELS, **settings})
     _moemesh_engines.append(engine)
     core = core_of(engine)
 
@@ -160,6 +161,9 @@ ENGINES: dict[str, Callable[[str], Generate]] = {
     "moemesh/plain": moemesh_engine,
     "bandwidth": bandwidth_limit,
     "moemesh/int8": partial(moemesh_engine, quantize="int8"),
+    "moemesh/int8_all": partial(moemesh_engine, quantize="int8_all"),
+    "moemesh/fp8 cache": partial(moemesh_engine, cache_dtype="fp8"),
+    "moemesh/mtp": partial(moemesh_engine, speculate="mtp", draft_model=os.environ.get("HEAD") or None),
     "moemesh/2 devices": partial(moemesh_engine, devices=2),
     "moemesh/speculate": partial(moemesh_engine, speculate=True),
     "moemesh/random": random_moemesh_engine,
