@@ -32,6 +32,7 @@ class Kernels:
     quantized_matmul: KernelVersion = XLA
     delta_rule: KernelVersion = XLA
     sparse_attention: KernelVersion = XLA
+    fp8_attention: KernelVersion = XLA  # paged or sparse, over a cache of E4M3
     residual: KernelVersion = XLA
     sampler: KernelVersion = XLA
     static_loops: bool = False  # a GPU would wait for its host to test each condition that depends on data
@@ -71,6 +72,7 @@ def select_kernels(device: jax.Device, dtype: DTypeLike, wanted: str = "auto") -
                 quantized_matmul=version,
                 attention=version,
                 sparse_attention=version,
+                fp8_attention=version,
                 delta_rule=version,
             )
     if wanted != "auto":
@@ -88,4 +90,6 @@ def _mosaic_kernels(version: KernelVersion, is_bfloat16: bool) -> Kernels:
     kernels = Kernels.mosaic(version)
     if is_bfloat16:
         return kernels
-    return replace(kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA, sparse_attention=XLA)
+    return replace(
+        kernels, grouped_matmul=XLA, quantized_matmul=XLA, attention=XLA, sparse_attention=XLA, fp8_attention=XLA
+    )
