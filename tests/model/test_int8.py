@@ -38,6 +38,41 @@ def test_it_equals_floats_that_are_rounded_alike_after_a_load_and_after_an_updat
             assert_close(engine.logits(tokens), want)
 
 
+def is_rounded_by_int8_all(name, tensor):
+    return tensor.ndim > 1 and "router" not in name and not name.endswith(".gate.weight")
+
+
+@pytest.mark.parametrize("model", ["granitemoe", pytest.param("mixtral", marks=pytest.mark.matrix)])
+@pytest.mark.slow
+def test_int8_all_equals_floats_that_are_rounded_alike_on_a_mesh(tmp_path, model):
+    """With `tp`, a device holds part of each row of `o_proj`, but the row's scale is that of the whole."""
+    tensors = read_tensors(copy_model(tmp_path / "rounded", model))
+    tokens = expected(model)["token_ids"]
+    alike = {name: rounded(x) if is_rounded_by_int8_all(name, x) else x for name, x in tensors.items()}
+    write_tensors(tmp_path / "rounded", alike)
+    with load_tiny(tmp_path / "rounded") as plain, load_tiny(model, devices=2, tp=2, quantize="int8_all") as engine:
+        want = plain.logits(tokens)
+        assert_close(engine.logits(tokens), want)
+        engine.update_weights(other_weights(tensors, 0))
+        engine.update_weights(jax.device_put(tensors))
+        assert_close(engine.logits(tokens), want)
+
+        saved = read_tensors(engine.save_model(tmp_path / "saved"))
+    for name, tensor in alike.items():
+        assert_close(saved[name], tensor)
+
+
+@pytest.mark.parametrize("model", sorted(folder.name for folder in MODELS.iterdir()))
+@pytest.mark.matrix("pool")
+def test_int8_all_runs_every_family_as_the_floats_that_it_saves(tmp_path, model):
+    tokens = expected(model)["token_ids"]
+    with load_tiny(model, quantize="int8_all", one_bucket=True) as engine:
+        logits = engine.logits(tokens)
+        engine.save_model(tmp_path / "saved")
+    with load_tiny(tmp_path / "saved", one_bucket=True) as plain:
+        assert_close(logits, plain.logits(tokens))
+
+
 def test_experts_that_are_quantised_already_are_refused():
     with pytest.raises(InputError, match="quantised already"):
         load_tiny("deepseek_v3_fp8", quantize="int8")
