@@ -42,6 +42,8 @@ def _can_use(model: LayeredModel, operation: str) -> bool:
     match operation:
         case "quantized_matmul":
             return bool(model.target.quantization or model.target.quantize)
+        case "fp8_attention":
+            return model.target.cache_dtype == "fp8"
         case "delta_rule":
             return any(isinstance(mixer, RecurrentMixer) for mixer in model.mixers)
         case "sparse_attention":
