@@ -107,7 +107,7 @@ class OutputProcessor:
             return
         if is_finished:
             self._scheduler.remove(request)
-        elif request.constraint is not None:
+        elif request.constraint is not None and not request.guesses_in_flight:  # no token of its run follows
             self._masks.update(request)
 
     def _give_activations(self, request: Request, start: int, output: StepOutput, own_tokens: slice) -> None:

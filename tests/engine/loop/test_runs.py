@@ -1,0 +1,196 @@
+"""Whatever a drafter on the devices guesses, and however much of it is kept, replies are those of plain decoding."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from moemesh import MoemeshError
+from moemesh.engine.loop.launched_step import LaunchedStep
+from moemesh.engine.loop.model_runner import ModelRunner
+from tests.engine.loop.scripted_drafter import MOST_GUESSES, scripted
+from tests.support import ADAPTERS, assert_close, load_tiny, random_prompts
+
+EVERY_LENGTH = set(range(MOST_GUESSES + 1))
+PROMPTS = random_prompts([5, 14])
+SAMPLED = {"temperature": 1, "seed": 0, "ignore_eos": True}
+LETTERS = "".join(map(chr, range(33, 127)))
+CHANGING_DEPTHS = (3, 3, 3, 0, 3, 3, 0, 0, 0, 1, 2)
+
+
+def assert_same(completions, plain):
+    for got, want in zip(completions, plain, strict=True):
+        rounded = {"logprobs": None, "experts": None, "cached_tokens": 0}
+        assert replace(got, **rounded) == replace(want, **rounded)
+        assert np.array_equal(got.experts, want.experts)
+        for ours, theirs in zip(got.logprobs or [], want.logprobs or [], strict=True):
+            assert (ours.token_id, list(ours.top)) == (theirs.token_id, list(theirs.top))
+            assert_close([ours.logprob, *ours.top.values()], [theirs.logprob, *theirs.top.values()])
+
+
+def guess_and_compare(engine, prompts, options, **script):
+    """Returns the drafter."""
+    plain = engine.generate(prompts, **options)
+    engine.flush_cache()
+    with scripted(engine, prompts, plain, **script) as drafter:
+        assert_same(engine.generate(prompts, **options), plain)
+    return drafter
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"logprobs": 3, "top_p": 0.9},
+        {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "logprobs": 1, "logprobs_mode": "processed_logprobs"},
+        {"logit_bias": {7: 3.0}},
+        {"return_experts": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_hold_for_each_entry_of_a_run(engine, options):
+    drafter = guess_and_compare(engine, PROMPTS, SAMPLED | {"max_tokens": 60} | options, depths=CHANGING_DEPTHS)
+    assert set(drafter.kept) == EVERY_LENGTH
+
+
+@pytest.mark.parametrize("place", range(MOST_GUESSES + 1))
+def test_a_reply_ends_at_any_place_in_a_run(engine, place):
+    prompt = PROMPTS[0]
+    options = SAMPLED | {"max_tokens": 30, "logprobs": 1, "allowed_token_ids": engine.tokenizer.encode(LETTERS)}
+    whole = engine.generate(prompt, **options)
+    length = 8 + place
+    last = whole.token_ids[length - 1]
+    endings = [
+        {"max_tokens": length},
+        {"stop": whole.text[length - 3 : length]},
+        {"stop_token_ids": [last]},
+        {"stop_token_ids": [last], "min_tokens": length},
+        {"stop_token_ids": [last], "min_tokens": length - 1},
+    ]
+    for ending in endings:
+        plain = engine.generate(prompt, **options | ending)
+        with scripted(engine, [prompt], [plain if "min_tokens" in ending else whole], right=MOST_GUESSES) as drafter:
+            assert_same([engine.generate(prompt, **options | ending)], [plain])
+        assert MOST_GUESSES in drafter.kept
+
+
+def test_a_reply_fills_the_context(engine):
+    prompts = random_prompts([engine.max_context - 20 - place for place in range(2)])
+    assert guess_and_compare(engine, prompts, SAMPLED | {"max_tokens": 99}, right=MOST_GUESSES).kept
+
+
+def test_a_step_is_launched_before_the_one_before_it_is_read(engine, monkeypatch):
+    events = []
+
+    def recording(function, name):
+        return lambda *arguments: events.append(name) or function(*arguments)
+
+    options = SAMPLED | {"max_tokens": 30}
+    plain = engine.generate(PROMPTS[0], **options)
+    with scripted(engine, PROMPTS[:1], [plain]) as drafter:
+        monkeypatch.setattr(ModelRunner, "launch", recording(ModelRunner.launch, "launch"))
+        monkeypatch.setattr(LaunchedStep, "read_tokens", recording(LaunchedStep.read_tokens, "read"))
+        assert_same([engine.generate(PROMPTS[0], **options)], [plain])
+    steps = len(drafter.runs)
+    assert events == ["launch", *["launch", "read"] * (steps - 1), "read"]
+    assert steps < 20 and set(drafter.kept) == EVERY_LENGTH
+
+
+def test_at_depth_0_sequences_are_in_the_decode_batch_and_the_drafter_rests(engine):
+    drafter = guess_and_compare(engine, PROMPTS, SAMPLED | {"max_tokens": 30}, depths=[3] * 3 + [0] * 99)
+    assert drafter.kept and len(drafter.runs) > 20 and not any(drafter.runs[5:])
+
+
+def test_the_host_counts_what_the_devices_kept(engine):
+    before = engine.stats()
+    drafter = guess_and_compare(engine, PROMPTS, SAMPLED | {"max_tokens": 30})
+    after = engine.stats()
+    assert after.accepted_tokens - before.accepted_tokens == sum(drafter.kept) > 0
+    assert after.drafted_tokens - before.drafted_tokens > sum(drafter.kept)
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_pause_may_come_after_any_step(engine, mode):
+    options = SAMPLED | {"max_tokens": 30, "logprobs": 0}
+    plain = engine.generate(PROMPTS, **options)
+    worker = engine._core._worker
+    steps = itertools.count()
+
+    def pause_and_resume():
+        if next(steps) % 3 == 2:
+            worker._mailbox.post(lambda: (worker._pause(mode), worker._pause(None)))
+
+    with scripted(engine, PROMPTS, plain) as drafter, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(worker.loop, "after_step", pause_and_resume)
+        assert_same(engine.generate(PROMPTS, **options), plain)
+    assert sum(drafter.kept)
+
+
+def test_after_a_drafter_fails_the_next_requests_guess_again(engine):
+    options = SAMPLED | {"max_tokens": 20}
+    plain = engine.generate(PROMPTS, **options)
+    with scripted(engine, PROMPTS, plain) as drafter:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(MoemeshError, match="step failed"):
+            patch.setattr(drafter, "_guess", lambda *arguments: 1 / 0)
+            engine.generate(PROMPTS, **options)
+        assert_same(engine.generate(PROMPTS, **options), plain)
+    assert sum(drafter.kept)
+
+
+matrix = pytest.mark.matrix("runs")
+CACHES = [
+    pytest.param(("kimi_linear", {}), marks=pytest.mark.slow, id="states"),
+    pytest.param(("gpt_oss_bf16", {}), marks=matrix, id="windows"),
+    pytest.param(("deepseek_v4", {}), marks=matrix, id="pooled rows"),
+    pytest.param(("deepseek_v32", {}), marks=matrix, id="indexer"),
+    pytest.param(("nemotron_h", {}), marks=matrix, id="mamba"),
+    pytest.param(("qwen3_next", {"devices": 4, "tp": 2, "cache_tokens": 256}), marks=matrix, id="mesh"),
+]
+
+
+@pytest.fixture(scope="module", params=CACHES)
+def cramped(request):
+    """Each data row has room for one sequence of 90 tokens, but not for two."""
+    model, arguments = request.param
+    with load_tiny(model, **{"max_batch_tokens": 8, "cache_tokens": 128} | arguments, one_bucket=True) as engine:
+        yield engine
+
+
+def test_every_kind_of_cache_forgets_rejected_guesses(cramped):
+    """After each kept length there is a step with guesses, and one without."""
+    options = SAMPLED | {"max_tokens": 70, "logprobs": 2}
+    before = cramped.stats().preemptions
+    drafter = guess_and_compare(cramped, random_prompts([9, 18, 21, 13]), options, depths=CHANGING_DEPTHS)
+    cases = set()
+    for step, following in itertools.pairwise(drafter.runs):
+        for request, run in step.items():
+            if run.count and run.kept is not None and request in following:
+                cases.add((run.kept, following[request].count > 0))
+    assert cases == set(itertools.product(EVERY_LENGTH, [False, True]))
+    assert cramped.stats().preemptions > before
+
+
+@pytest.mark.parametrize("right", [0, 2, MOST_GUESSES])
+def test_the_next_turn_finds_no_guess_in_the_prefix_cache(cramped, right):
+    (prompt,) = random_prompts([20])
+    options = SAMPLED | {"max_tokens": 40, "logprobs": 2}
+    whole = cramped.generate(prompt, **options)
+    new_tokens = [token for token in whole.token_ids[15:] if token not in whole.token_ids[:15]]
+    for last in new_tokens[:4]:
+        cramped.flush_cache()
+        with scripted(cramped, [prompt], [whole], right=right):
+            reply = cramped.generate(prompt, **options, stop_token_ids=[last])
+        next_turn = [*prompt, *reply.token_ids, 1, 2]
+        resumed = cramped.generate(next_turn, **options | {"max_tokens": 2})
+        assert resumed.cached_tokens >= 32
+        cramped.flush_cache()
+        assert_same([resumed], [cramped.generate(next_turn, **options | {"max_tokens": 2})])
+
+
+@matrix
+def test_runs_with_and_without_an_adapter_share_a_step():
+    with load_tiny("qwen3_moe", max_batch_tokens=8, lora_rank=16, one_bucket=True) as engine:
+        engine.load_adapter("tuned", ADAPTERS / "per_expert")
+        options = SAMPLED | {"max_tokens": 30, "logprobs": 1, "options": [{"adapter": "tuned"}, {}]}
+        assert set(guess_and_compare(engine, PROMPTS, options).kept) == EVERY_LENGTH
