@@ -96,6 +96,16 @@ class AcceptRuns:
 
     cuts: np.ndarray | None  # from `pack_cuts`
     depth: int  # the most guesses that any sequence is to get
+    guessing: int = 0  # the most sequences of one data row that are to get any
+    is_greedy: bool = False  # whether all of those are
+
+
+@dataclass(frozen=True)
+class FeedDrafter:
+    """Adds tokens to the drafter's cache: chunks for a draft model, or for a head the latest step, without runs."""
+
+    bucket_index: int = 0  # among the draft model's own
+    packed_input: np.ndarray | None = None  # from `pack_step`
 
 
 @dataclass(frozen=True)
@@ -178,6 +188,7 @@ type Order = (
     RunForward
     | RunSampler
     | AcceptRuns
+    | FeedDrafter
     | CopyRequestSlots
     | ComputeLogits
     | ComputeScores

@@ -18,6 +18,7 @@ from moemesh.engine.hosts.orders import (
     ComputeScores,
     CopyRequestSlots,
     DiscardChange,
+    FeedDrafter,
     MoveExperts,
     Order,
     RunForward,
@@ -152,11 +153,19 @@ class ModelRunner:
             array.copy_to_host_async()  # so the copy follows the sampler at once, and not the host's asking
 
     def accept(self, launched: LaunchedStep) -> None:
-        """Starts what follows the sampler in a step with runs, which must be settled."""
+        """Starts what follows the sampler in a step with runs, which must be settled, or with a drafter."""
+        if self.verifier.drafter is not None:
+            for order in self.verifier.drafter.feeds(launched.step, resolves_runs=launched.resolves_runs):
+                self.execute(order)
         if not launched.resolves_runs:
             return
-        depth = max(run.depth for batch in launched.step for run in batch.runs)
-        launched.guesses = self.execute(AcceptRuns(pack_cuts(launched.step, launched.bucket), depth))
+
+        drafted = [[run for run in batch.runs if run.depth] for batch in launched.step]
+        runs = list(itertools.chain(*drafted))
+        depth = max((run.depth for run in runs), default=0)
+        is_greedy = all(run.sequence.options.temperature == 0 for run in runs)
+        cuts = pack_cuts(launched.step, launched.bucket)
+        launched.guesses = self.execute(AcceptRuns(cuts, depth, max(map(len, drafted)), is_greedy))
         if launched.guesses is not None:
             launched.guesses.copy_to_host_async()
 
@@ -228,6 +237,8 @@ class ModelRunner:
             case AcceptRuns():
                 self._state, guesses = self.verifier.accept(order, self._current_state())
                 return guesses
+            case FeedDrafter():
+                self._state = self.verifier.feed(order, self._current_state())
             case CopyRequestSlots():
                 copy = self._compiled.copy()
                 self._state = copy(self._current_state(), self._put(order.packed_copies))
@@ -326,7 +337,7 @@ class ModelRunner:
         if order.resolves_runs:
             state, packed = self.verifier.resolve(bucket, state, packed)
         output = program(self.weights.arrays, factors, state, packed)
-        self.verifier.note_forward(output)
+        self.verifier.note_forward(bucket, packed, output)
         self._state = output.state
         self._sampler_input = output.sampler_input
 

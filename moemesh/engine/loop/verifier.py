@@ -1,16 +1,16 @@
 """Launches what a step with runs adds on the devices, and keeps what one such step leaves for the next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from moemesh.engine.cache.buffers import DeviceState
-from moemesh.engine.hosts.orders import AcceptRuns
+from moemesh.engine.hosts.orders import AcceptRuns, FeedDrafter
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.forward import ForwardOutput
-from moemesh.engine.step.inputs import Bucket
+from moemesh.engine.step.inputs import Bucket, Step
 from moemesh.engine.step.run_programs import DraftInput, RunPrograms
 from moemesh.engine.step.runs import SlotState, Tables
 from moemesh.sharding.mesh import owned, put
@@ -23,6 +23,14 @@ class Drafted(NamedTuple):
     for_host: jax.Array | None  # a copy of it, with the sharding `Programs.for_host`; None if nothing was guessed
 
 
+class PlainStep(NamedTuple):
+    """A step without runs, after its forward pass."""
+
+    bucket: Bucket
+    packed: jax.Array
+    hidden: jax.Array  # as in `DraftInput`
+
+
 class DeviceDrafter(Protocol):
     """Guesses on the devices. Every process calls it alike."""
 
@@ -33,13 +41,24 @@ class DeviceDrafter(Protocol):
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compiles its programs for these buckets."""
 
+    def feeds(self, step: Step, *, resolves_runs: bool) -> Iterator[FeedDrafter]:
+        """Only process 0 asks, after each step's sampler: the orders that bring the drafter's cache up to date."""
+
+    def feed(self, order: FeedDrafter, state: DeviceState[jax.Array], step: PlainStep | None) -> DeviceState[jax.Array]:
+        """Carries out one of those orders. It may consume `state`."""
+
     def draft(
-        self, bucket: Bucket, depth: int, state: DeviceState[jax.Array], guesses: jax.Array, step: DraftInput[jax.Array]
+        self,
+        bucket: Bucket,
+        order: AcceptRuns,
+        state: DeviceState[jax.Array],
+        guesses: jax.Array,
+        step: DraftInput[jax.Array],
     ) -> Drafted:
         """Launches its programs, and waits for none. It may consume `state` and `guesses`.
 
         Args:
-            depth: the largest of all rows' `depths`. With 0, it has only to add the step's tokens to its cache.
+            order: with a depth of 0, it has only to add the step's tokens to its cache.
             guesses: as in `SlotState`. Those of the sequences that it does not guess for must stay as they are.
         """
 
@@ -64,6 +83,7 @@ class Verifier:
         self._compiler = compiler
         self._slots: SlotState[jax.Array] | None = None  # its `last_tokens` are stale: the state has those
         self._open: _OpenStep | None = None
+        self._plain: PlainStep | None = None  # the latest step, if it had no runs and there is a drafter
         self._zeros: dict[tuple[int, bool], jax.Array] = {}
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
@@ -78,6 +98,7 @@ class Verifier:
         """Lets go of everything on the devices, as when the cache is freed or lost."""
         self._slots = None
         self._open = None
+        self._plain = None
         self._zeros.clear()
 
     def resolve(
@@ -89,9 +110,17 @@ class Verifier:
         self._open = _OpenStep(bucket, packed, resolved)
         return state._replace(page_table=tables.page_table, window_table=tables.window_table), resolved
 
-    def note_forward(self, output: ForwardOutput) -> None:
+    def note_forward(self, bucket: Bucket, packed: jax.Array, output: ForwardOutput) -> None:
+        hidden = output.activations.hidden if output.head_states is None else output.head_states
+        self._plain = None
         if self._open is not None:
-            self._open = self._open._replace(hidden=output.activations.hidden, pending=output.pending)
+            self._open = self._open._replace(hidden=hidden, pending=output.pending)
+        elif self.drafter is not None:
+            self._plain = PlainStep(bucket, packed, hidden)
+
+    def feed(self, order: FeedDrafter, state: DeviceState[jax.Array]) -> DeviceState[jax.Array]:
+        assert self.drafter is not None
+        return self.drafter.feed(order, state, self._plain)
 
     def note_sampled(self, tokens: jax.Array) -> None:
         if self._open is not None:
@@ -118,7 +147,7 @@ class Verifier:
             return state, None
 
         draft_input = DraftInput(step.resolved, step.hidden, accepted)
-        drafted = self.drafter.draft(bucket, order.depth, state, slots.guesses, draft_input)
+        drafted = self.drafter.draft(bucket, order, state, slots.guesses, draft_input)
         self._slots = slots._replace(guesses=drafted.guesses)
         return drafted.state, drafted.for_host
 

@@ -13,6 +13,7 @@ from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters, Factors
 from moemesh.model.batch import Batch, WindowPages
 from moemesh.model.decoder import Decoder
+from moemesh.model.heads.head import DraftHead
 from moemesh.model.runs import begin_runs, end_runs
 from moemesh.sharding.mesh import ALL_DEVICES
 from moemesh.type_aliases import PyTree
@@ -31,6 +32,7 @@ class ForwardOutput(NamedTuple):
     activations: Activations[Array]
     slot_counts: Array | None  # int32 [moe_layers, slots]: the tokens that each slot got; None without experts
     pending: PyTree = None  # what runs will add to the recurrent states, in a bucket that `has_runs`
+    head_states: Array | None = None  # float32 [rows, tokens, width], for a draft head that needs more than `hidden`
 
 
 def forward_pass(
@@ -41,6 +43,7 @@ def forward_pass(
     sampled_vocab: int,
     *,
     has_runs: bool = False,
+    head: DraftHead | None = None,
 ) -> ForwardOutput:
     """Runs the model on one row's tokens. `factors` are the adapter pool's, in a step that has adapters."""
     adapters = None
@@ -73,7 +76,7 @@ def forward_pass(
         inputs.token_count, token_ids, inputs.positions, inputs.places, sequences, adapters, window_pages=window_pages
     )
     cache = begin_runs(model, state.cache, sequences) if has_runs else state.cache
-    hidden, cache, slots = model.forward(batch, cache)
+    (hidden, cache, slots), stream = model.forward_with_stream(batch, cache)
     pending = None
     if has_runs:
         cache, pending = end_runs(cache)
@@ -94,6 +97,7 @@ def forward_pass(
         activations=add_row_axis(Activations(hidden, slots)),
         slot_counts=slot_counts,
         pending=pending,
+        head_states=None if head is None else add_row_axis(head.state_of(hidden, stream)),
     )
 
 

@@ -33,6 +33,7 @@ from moemesh.model.adapters import Factors
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.drafter import Drafter
+from moemesh.model.heads.head import DraftHead
 from moemesh.model.runs import pending_buffers
 from moemesh.model.weights import Buffer
 from moemesh.sharding.mesh import DATA, TENSOR
@@ -64,6 +65,11 @@ class Programs:
 
         self.sampled_vocab = sampled_vocab
         self.hidden_size = model.hidden_size
+        self.head_width = model.hidden_size  # of the states that a drafter gets
+        self._wide_head = None  # abstract; one that takes more than the final hidden states
+        if isinstance(drafter, DraftHead) and drafter.state_width != model.hidden_size:
+            self.head_width = drafter.state_width
+            self._wide_head = jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, array.dtype), drafter)
         self._moe_layers = model.moe_shape[0]
         self._top_k = model.moe.router.rule.top_k if model.moe else 0
         self._cpu_options = cpu_options(model)
@@ -93,13 +99,15 @@ class Programs:
         ) -> ForwardOutput:
             model = self.model(weights)
             inputs = bucket.unpack(packed[0])
-            return forward_pass(model, factors, state, inputs, self.sampled_vocab, has_runs=bucket.has_runs)
+            return forward_pass(
+                model, factors, state, inputs, self.sampled_vocab, has_runs=bucket.has_runs, head=self._wide_head
+            )
 
         factors = self._factors if bucket.has_adapters else None
         packed = self.rows_of((bucket.packed_length,))
         pending = shardings_of(self.pending(bucket))
         results = ForwardOutput._make(
-            [shardings_of(self.state), self.by_row, self._activation_shardings, self.replicated, pending]
+            [shardings_of(self.state), self.by_row, self._activation_shardings, self.replicated, pending, self.by_row]
         )
         return self.lower(forward, (self.weights, factors, self.state, packed), results, donate=(2,))
 

@@ -21,7 +21,7 @@ class DraftInput[Leaf](NamedTuple):
     """A step that has been accepted. Each array has a leading axis of data rows."""
 
     packed: Leaf  # int32 [rows, packed_length]: for `Bucket.unpack`, with every token, position and place resolved
-    hidden: Leaf  # float32 [rows, tokens, hidden]: as in `Activations`
+    hidden: Leaf  # float32 [rows, tokens, hidden]: as in `Activations`, or else `ForwardOutput.head_states`
     accepted: Accepted[Leaf]
 
 
@@ -48,7 +48,7 @@ class RunPrograms:
         per_sequence = rows_of((bucket.sequences,))
         is_kept = rows_of((bucket.sequences,), jnp.bool)
         accepted = Accepted(rows_of((bucket.tokens,)), is_kept, per_sequence, per_sequence)
-        hidden = rows_of((bucket.tokens, self.programs.hidden_size), jnp.float32)
+        hidden = rows_of((bucket.tokens, self.programs.head_width), jnp.float32)
         return DraftInput(rows_of((bucket.packed_length,)), hidden, accepted)
 
     def lower_resolve(self, bucket: Bucket) -> Lowered:

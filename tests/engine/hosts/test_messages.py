@@ -28,6 +28,7 @@ MESSAGES = [
     orders.RunSampler(3, ROWS, ROWS.astype(np.uint32) + 2**31),
     orders.RunSampler(0, None, None),
     orders.AcceptRuns(ROWS, depth=3),
+    orders.FeedDrafter(1, ROWS),
     orders.CopyRequestSlots(ROWS),
     host_copies.SaveToHost(7, "page", ROWS, ROWS),
     host_copies.FetchFromHost(8, "window", ROWS),

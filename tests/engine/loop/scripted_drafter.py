@@ -46,13 +46,16 @@ class ScriptedDrafter:
     def warm_up(self, buckets):
         pass
 
-    def draft(self, bucket, depth, state, guesses, step):
+    def feeds(self, step, *, resolves_runs):
+        return []
+
+    def draft(self, bucket, order, state, guesses, step):
         rows = self._programs.shape.rows
         table = np.array(guesses).reshape(rows, -1, MOST_GUESSES)
         for row in range(rows):
             inputs = bucket.unpack(np.asarray(step.packed)[row])
             next_tokens, is_kept, entries, depths = (np.asarray(array)[row] for array in step.accepted)
-            assert depths.max() <= depth
+            assert depths.max() <= order.depth
             for entry, own_depth in zip(entries[depths > 0], depths, strict=False):
                 assert is_kept[entry]
                 first = inputs.query_starts[entry]
