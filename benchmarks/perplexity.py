@@ -1,5 +1,9 @@
-"""How much `quantize="int8"` changes the perplexity, on prose that the model knows, prose that it cannot, and code."""
+"""How much int8 weights and an FP8 cache change the perplexity: on prose that the model knows, other prose, and code.
 
+`engine.logits` runs the serving step, so each token reads the earlier ones from the cache.
+"""
+
+import argparse
 import inspect
 import json.decoder
 
@@ -8,20 +12,36 @@ from compare import TEXT
 
 import moemesh
 
-TOKENS = 1024
-prose = {"a licence": TEXT, "our own docs": TEXT.parent / "docs/architecture.md"}
-texts = {kind: " ".join(file.read_text().split()) for kind, file in prose.items()}
-texts["code"] = inspect.getsource(json.decoder)
-perplexities = {}
-for quantize in (None, "int8"):
-    with moemesh.load(devices=1, quantize=quantize) as engine:
+SETTINGS = {"int8": {"quantize": "int8"}, "fp8-cache": {"cache_dtype": "fp8"}}
+
+
+def perplexities(texts: dict[str, str], length: int, **settings: str) -> dict[str, float]:
+    results = {}
+    with moemesh.load(devices=1, **settings) as engine:
         for kind, text in texts.items():
-            tokens = engine.tokenizer.encode(text)[:TOKENS]
+            tokens = engine.tokenizer.encode(text)[:length]
             logits = engine.logits(tokens[:-1])
             logits -= logits.max(1, keepdims=True)
             losses = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
-            perplexities[kind, quantize] = np.exp(losses.mean())
-for kind in texts:
-    plain = perplexities[kind, None]
-    quantized = perplexities[kind, "int8"]
-    print(f"{kind}: {plain:.3f} plain, {quantized:.3f} in int8, {quantized / plain - 1:+.2%}; the target is within 1%")
+            results[kind] = np.exp(losses.mean())
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=SETTINGS, help="compare just this with the plain model")
+    parser.add_argument("--tokens", type=int, default=1024, help="of each text, at most")
+    args = parser.parse_args()
+
+    prose = {"a licence": TEXT, "our own docs": TEXT.parent / "docs/architecture.md"}
+    texts = {kind: " ".join(file.read_text().split()) for kind, file in prose.items()}
+    texts["code"] = inspect.getsource(json.decoder)
+    plain = perplexities(texts, args.tokens)
+    for name in [args.only] if args.only else SETTINGS:
+        for kind, changed in perplexities(texts, args.tokens, **SETTINGS[name]).items():
+            change = f"{changed / plain[kind] - 1:+.2%}; the target is within 1%"
+            print(f"{kind}: {plain[kind]:.3f} plain, {changed:.3f} with {name}, {change}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,7 +18,6 @@ COMMON_FLAGS = ["-O3", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contr
 INSTRUCTION_FLAGS = {
     "attention_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
     "attention_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
-    "attention_pairs.cc": ["-mavx2", "-mfma"],
     "convolution_avx2.cc": ["-mavx2", "-mfma"],
     "delta_rule_avx2.cc": ["-mavx2", "-mfma"],
     "gemm_avx2.cc": ["-mavx2", "-mfma"],

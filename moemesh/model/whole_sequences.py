@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moemesh.kernels.attention import FP8
 from moemesh.kernels.sequences import Sequences
 from moemesh.model.adapters import Adapters
 from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import AnyMixer
-from moemesh.model.cache import PAGE_SIZE, Capacity
+from moemesh.model.cache import PAGE_SIZE, CacheBuffer, Capacity
 from moemesh.model.steering import Steering
 from moemesh.type_aliases import PyTree
 
@@ -49,11 +50,15 @@ def mix_each_sequence(mixer: AnyMixer, x: Array, plan: PyTree, context: LayerCon
     length = len(batch.token_ids)
     capacity = Capacity(pages=length // PAGE_SIZE, page_size=PAGE_SIZE, request_slots=1, context=length)
     buffers = mixer.cache_buffers(capacity)
-    mesh = mixer.scope.target.mesh
+    target = mixer.scope.target
+
+    def empty(buffer: CacheBuffer) -> Array:
+        dtype = target.dtype if buffer.dtype == FP8 else buffer.dtype  # no gradient would pass through E4M3's bits
+        return jnp.zeros(buffer.shard_shape(target.mesh), dtype)
 
     def mix(inputs: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         sequence, handover = inputs  # [length, hidden]
-        cache = jax.tree.map(lambda buffer: jnp.zeros(buffer.shard_shape(mesh), buffer.dtype), buffers)
+        cache = jax.tree.map(empty, buffers)
         output = mixer(sequence, cache, plan, context._replace(batch=batch, handover=handover))
         return output.hidden, output.handover
 

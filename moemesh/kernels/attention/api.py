@@ -5,7 +5,7 @@ from jax import Array
 
 from moemesh.kernels import usage
 from moemesh.kernels.attention import differentiable, x86, xla
-from moemesh.kernels.attention.base import EntryLayout
+from moemesh.kernels.attention.base import EntryLayout, as_stored, operation_for
 from moemesh.kernels.attention.spans import SpanPlan, plan_spans
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA, KernelVersion
 from moemesh.kernels.sequences import Sequences
@@ -16,7 +16,7 @@ def write_entries(cache: Array, layer: Array | int, places: Array, entries: Arra
     _, num_pages, page_size = cache.shape[:3]
     page, offset = jnp.divmod(places, page_size)
     page = jnp.where(places < 0, num_pages, page)  # out of range, and so dropped
-    return cache.at[layer, page, offset].set(entries.astype(cache.dtype), mode="drop")
+    return cache.at[layer, page, offset].set(as_stored(entries, cache.dtype), mode="drop")
 
 
 def plan_attention(
@@ -45,7 +45,7 @@ def paged_attention(
 
     Args:
         queries: float32 [tokens, kv_heads, heads per kv head, key width], already scaled.
-        cache: [layers, pages, page_size, kv_heads, entry width], holding this batch's entries too.
+        cache: [layers, pages, page_size, kv_heads, entry width], holding this batch's entries too. Floats, or `FP8`.
         plan: from `plan_attention`; without it, one is made here.
         window: how many entries a query sees, its own included. Pages wholly behind the window may hold anything.
         sinks: float32 [layers, kv_heads * heads per kv head]: a score that joins each head's softmax, with no value.
@@ -56,11 +56,12 @@ def paged_attention(
     if version == DIFFERENTIABLE:
         return differentiable.attend_whole_sequence(queries, cache, layer, layout, window, sinks)
 
+    operation = operation_for(cache, "attention")
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels.attention import gpu
 
         if gpu.supports(queries, cache, layout):
-            usage.record("attention", version)
+            usage.record(operation, version)
             if plan is None:
                 _, kv_heads, heads, _ = queries.shape
                 plan = plan_spans(sequences, kv_heads, heads, window)
@@ -69,7 +70,7 @@ def paged_attention(
             )
         version = XLA
 
-    usage.record("attention", version)
+    usage.record(operation, version)
     if version == XLA:
         return xla.paged_attention(queries, cache, layer, sequences, layout, window, sinks)
     attended, _ = x86.attend_with_log_sums(queries, cache, layer, sequences, layout, version, window, sinks)

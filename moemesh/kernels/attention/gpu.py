@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic, softmax_gpu
-from moemesh.kernels.attention.base import EntryLayout
+from moemesh.kernels.attention.base import FP8, EntryLayout
 from moemesh.kernels.attention.merge_gpu import Sinks, merge_spans
 from moemesh.kernels.attention.spans import KEYS, ROWS, SHORTEST_SPAN, SpanPlan, Spans, heads_in_tile, padded_rows
 from moemesh.kernels.attention.step_gpu import KeyRange, Mask, ValuePart, clear_unseen_values, empty_state, score_keys
+from moemesh.kernels.attention.widening_gpu import Widening, landing_scratch
 from moemesh.kernels.hopper import ALIGNMENT, LANES
 from moemesh.kernels.mosaic import SWIZZLE_COLUMNS, Ref
 from moemesh.kernels.rounding import ceil_div, round_up
@@ -26,6 +27,7 @@ from moemesh.kernels.softmax import SoftmaxState
 
 WIDEST_VALUE = 256  # by registers
 SHARED_COLUMNS = 1728  # of 64 rows of bfloat16, that fit a block's shared memory
+FP8_SHARED_COLUMNS = 1792  # the very most, which heads of 512 need
 PAGE_SIZES = (8, 16, 32, 64)  # a page is one aligned copy, and a step has whole pages
 MOST_STAGES = 2
 
@@ -35,12 +37,17 @@ def supports(queries: Array, cache: Array, layout: EntryLayout) -> bool:
     widths = (queries.shape[-1], entry_width, layout.value_start, layout.value_width)
     is_tiled = all(width % SWIZZLE_COLUMNS == 0 for width in widths) and page_size in PAGE_SIZES
     has_whole_parts = layout.value_width <= WIDEST_VALUE or layout.value_width % WIDEST_VALUE == 0
-    return cache.dtype == jnp.bfloat16 and is_tiled and has_whole_parts and _stages(queries.shape[-1], entry_width) > 0
+    has_type = cache.dtype in (jnp.bfloat16, FP8)
+    return has_type and is_tiled and has_whole_parts and _stages(queries.shape[-1], cache, layout) > 0
 
 
-def _stages(key_width: int, entry_width: int) -> int:
+def _stages(key_width: int, cache: Array, layout: EntryLayout) -> int:
     """How many steps' entries fit beside the queries. With one, as for heads of 512, copies and matmuls take turns."""
-    return min((SHARED_COLUMNS - key_width) // entry_width, MOST_STAGES)
+    entry_width = cache.shape[-1]
+    if cache.dtype != FP8:
+        return min((SHARED_COLUMNS - key_width) // entry_width, MOST_STAGES)
+    widened = Widening(layout, key_width, min(layout.value_width, WIDEST_VALUE)).columns
+    return min((FP8_SHARED_COLUMNS - key_width - widened) // (entry_width // 2), MOST_STAGES)
 
 
 def paged_attention(
@@ -90,10 +97,11 @@ def _attend_spans(
     groups, _, key_width = queries.shape
     _, pages_in_layer, page_size, kv_heads, entry_width = cache.shape
     num_spans = len(spans.start)
-    stages = _stages(key_width, entry_width)
+    stages = _stages(key_width, cache, layout)
     pages_per_step = KEYS // page_size
     part_width = min(layout.value_width, WIDEST_VALUE)  # the columns of the value that one block computes
     grid = (num_spans, groups, layout.value_width // part_width)
+    widening = Widening(layout, key_width, part_width)
 
     def paged_attention(
         block: Array,
@@ -108,6 +116,7 @@ def _attend_spans(
         entries_smem: Ref,  # [stages, KEYS, entry width]
         queries_barrier: Ref,
         entries_barriers: Ref,  # [stages]
+        wide_smem: Ref = None,  # for a cache of E4M3: [KEYS, the columns that are widened]
     ) -> None:
         span_index, group, part = mosaic.unravel(block, grid)
         span = Spans._make(ref[span_index] for ref in span_refs)
@@ -136,9 +145,13 @@ def _attend_spans(
                 plgpu.barrier_wait(queries_barrier)
 
             plgpu.barrier_wait(entries_barriers.at[stage])
-            clear_unseen_values(entries, values, first_key, keys)
+            own_values = values
+            if wide_smem is not None:
+                own_values = widening.widen(entries, wide_smem, values)
+                entries = wide_smem
+            clear_unseen_values(entries, own_values, first_key, keys)
             scores = mask.apply(score_keys(queries_smem, entries), first_key, span.row_zero)
-            return softmax_gpu.add_keys(state, scores, lambda: values.view(entries, 0, part_width))
+            return softmax_gpu.add_keys(state, scores, lambda: own_values.view(entries, 0, part_width))
 
         @pl.when(span.start < span.stop)
         def run() -> None:
@@ -162,12 +175,15 @@ def _attend_spans(
         jax.ShapeDtypeStruct((num_spans, groups, ROWS, round_up(layout.value_width, LANES)), jnp.float32),
         jax.ShapeDtypeStruct((num_spans, groups, ROWS), jnp.float32),
     ]
+    is_fp8 = cache.dtype == FP8
     scratch = [
         mosaic.swizzled((ROWS, key_width), jnp.bfloat16),
-        mosaic.swizzled((stages, KEYS, entry_width), jnp.bfloat16),
+        landing_scratch(stages, entry_width) if is_fp8 else mosaic.swizzled((stages, KEYS, entry_width), jnp.bfloat16),
         plgpu.Barrier(),
         plgpu.Barrier(num_arrivals=pages_per_step, num_barriers=stages),
     ]
+    if is_fp8:
+        scratch.append(mosaic.swizzled((KEYS, widening.columns), jnp.bfloat16))
     blocks = math.prod(grid)
     kernel = mosaic.launch(paged_attention, results, blocks=blocks, scratch=scratch, version=version, approximate=True)
     return kernel(mosaic.scalar(layer), spans, page_table, queries, cache.reshape(-1, kv_heads * entry_width))

@@ -70,7 +70,7 @@ class ValuePart:
     """The columns of the values that one block sums."""
 
     layout: EntryLayout
-    index: Array
+    index: Array | int
     width: int
 
     def view(self, entries_smem: Ref, offset: int, columns: int) -> Ref:

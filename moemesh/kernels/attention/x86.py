@@ -41,6 +41,6 @@ def attend_with_log_sums(
         np.zeros((0, 0), np.float32) if sinks is None else sinks,
         value_start=np.int64(layout.value_start),
         window=np.int64(NO_WINDOW if window is None else window),
-        avx512=version == native.AVX512_BF16,
+        avx512=version != native.AVX2,
     )
     return attended, log_sum_exps

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moemesh.kernels.attention.base import EntryLayout
+from moemesh.kernels.attention.base import EntryLayout, as_float32
 from moemesh.kernels.rounding import ceil_div
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.softmax import LOWEST, SoftmaxState
@@ -121,7 +121,7 @@ def online_softmax(
         precision = lax.Precision.HIGHEST if entries.dtype == jnp.float32 else None
         # A page's unused end holds another request's entries. They may be NaN, which no zero weight hides.
         is_used = is_seen.any(1)[:, :, None, None]
-        entries = jnp.where(is_used, entries.astype(jnp.float32), 0)
+        entries = jnp.where(is_used, as_float32(entries), 0)
         keys = entries[..., : queries.shape[-1]]
         values = entries[..., layout.value_columns]
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "parallel.h"
+#include "attention_work.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -14,13 +14,32 @@ namespace moemesh {
 namespace {
 
 using Integers = ffi::BufferR1<ffi::S32>;
-using Pages = ffi::Buffer<ffi::BF16, 5>;
 
-ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries, Pages cache,
+// The consecutive queries of one sequence, which end at its `length`.
+struct Queries {
+  int64_t first, count, length;
+  const int32_t* pages;
+
+  // The columns of the page table that they read.
+  int64_t FirstPage(const QueryTile& tile) const { return FirstSeen(tile, length - count) / tile.page_size; }
+  int64_t StopPage(const QueryTile& tile) const { return (length + tile.page_size - 1) / tile.page_size; }
+
+  // Guessed tokens come as decodes of their own. Taken together, they read their context once.
+  bool IsContinuedBy(const Queries& next, const QueryTile& tile) const {
+    return next.first == first + count && next.length - next.count == length &&
+           std::equal(pages + FirstPage(tile), pages + StopPage(tile), next.pages + FirstPage(tile));
+  }
+};
+
+ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries, ffi::AnyBuffer cache,
                           ffi::BufferR0<ffi::S32> layer_index, Integers first_query, Integers query_counts,
                           Integers lengths, ffi::BufferR2<ffi::S32> page_table, ffi::BufferR2<ffi::F32> sinks,
                           ffi::ResultBufferR4<ffi::F32> results, ffi::ResultBufferR3<ffi::F32> log_sums,
                           int64_t value_start, int64_t window, bool avx512) {
+  const bool is_fp8 = cache.element_type() == ffi::U8;
+  if (cache.dimensions().size() != 5 || !(is_fp8 || cache.element_type() == ffi::BF16)) {
+    return ffi::Error::InvalidArgument("the cache must have five axes, of bfloat16 or of E4M3's bits");
+  }
   const int64_t tokens = queries.dimensions()[0], layer = *layer_index.typed_data();
   const int64_t pages = cache.dimensions()[1], table_width = page_table.dimensions()[1];
   QueryTile tile{};
@@ -28,6 +47,7 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
   tile.key_width = queries.dimensions()[3], tile.value_width = results->dimensions()[3];
   tile.page_size = cache.dimensions()[2], tile.entry_width = cache.dimensions()[4], tile.value_start = value_start;
   tile.window = window;
+  tile.item_bytes = is_fp8 ? 1 : 2;
   const int64_t all_heads = tile.kv_heads * tile.heads;
   const bool has_sinks = sinks.element_count() > 0;
   if (has_sinks && (layer >= sinks.dimensions()[0] || sinks.dimensions()[1] != all_heads)) {
@@ -38,44 +58,42 @@ ffi::Error PagedAttention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> queries,
     return ffi::Error::InvalidArgument("wrong shape, or layer out of range");
   }
 
-  // Each thread reads as long a run of a position's entries as it can, and yet one sequence occupies them all.
-  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
-  const int64_t paired_span = std::clamp<int64_t>(tile.kv_heads / threads, 1, kMaxTileRows / kMaxPairedRows);
-  std::vector<QueryTile> tiles;
+  tile.entries = static_cast<const uint8_t*>(cache.untyped_data()) +
+                 layer * pages * tile.page_size * tile.kv_heads * tile.entry_width * tile.item_bytes;
+  tile.sinks = has_sinks ? sinks.typed_data() + layer * all_heads : nullptr;
+
+  std::vector<Queries> runs;
   for (size_t sequence = 0; sequence < lengths.element_count(); sequence++) {
-    const int64_t first = first_query.typed_data()[sequence], count = query_counts.typed_data()[sequence];
-    const int64_t length = lengths.typed_data()[sequence], used = (length + tile.page_size - 1) / tile.page_size;
-    if (length == 0) continue;
-    tile.pages = page_table.typed_data() + sequence * table_width;
-    tile.first_position = length - count;
-    const int32_t* first_page = tile.pages + FirstSeen(tile, tile.first_position) / tile.page_size;
-    if (first < 0 || count < 0 || first + count > tokens || count > length || used > table_width ||
-        std::any_of(first_page, tile.pages + used, [&](int32_t page) { return page < 0 || page >= pages; })) {
+    const Queries own{first_query.typed_data()[sequence], query_counts.typed_data()[sequence],
+                      lengths.typed_data()[sequence], page_table.typed_data() + sequence * table_width};
+    if (own.length == 0 || own.count == 0) continue;
+    if (own.first < 0 || own.count < 0 || own.first + own.count > tokens || own.count > own.length ||
+        own.StopPage(tile) > table_width ||
+        std::any_of(own.pages + own.FirstPage(tile), own.pages + own.StopPage(tile),
+                    [&](int32_t page) { return page < 0 || page >= pages; })) {
       return ffi::Error::InvalidArgument("a sequence's queries or pages are out of range");
     }
-    const int64_t span = SuitsPairs(tile, count * tile.heads) ? paired_span : 1;
-    for (int64_t kv_head = 0; kv_head < tile.kv_heads; kv_head += span) {
-      tile.span = std::min(span, tile.kv_heads - kv_head);
-      const int64_t first_head = (first * tile.kv_heads + kv_head) * tile.heads;
-      tile.queries = queries.typed_data() + first_head * tile.key_width;
-      tile.results = results->typed_data() + first_head * tile.value_width;
-      tile.log_sums = log_sums->typed_data() + first_head;
-      tile.sinks = has_sinks ? sinks.typed_data() + layer * all_heads + kv_head * tile.heads : nullptr;
-      tile.entries = cache.typed_data() + (layer * pages * tile.page_size * tile.kv_heads + kv_head) * tile.entry_width;
-      for (tile.first_row = 0; tile.first_row < count * tile.heads; tile.first_row += kMaxTileRows) {
-        tile.rows = std::min(kMaxTileRows, count * tile.heads - tile.first_row);
-        tiles.push_back(tile);
-      }
+    if (!runs.empty() && runs.back().IsContinuedBy(own, tile)) {
+      runs.back() = {runs.back().first, runs.back().count + own.count, own.length, own.pages};
+    } else {
+      runs.push_back(own);
     }
+  }
+
+  AttentionWork work(avx512 ? kAvx512Attender : kAvx2Attender, std::max<int64_t>(pool.num_threads(), 1));
+  for (const Queries& run : runs) {
+    tile.queries = queries.typed_data() + run.first * all_heads * tile.key_width;
+    tile.results = results->typed_data() + run.first * all_heads * tile.value_width;
+    tile.log_sums = log_sums->typed_data() + run.first * all_heads;
+    tile.pages = run.pages;
+    tile.first_position = run.length - run.count;
+    tile.rows = run.count * tile.heads;
+    work.Add(tile);
   }
 
   std::fill_n(results->typed_data(), results->element_count(), 0.0f);
   std::fill_n(log_sums->typed_data(), log_sums->element_count(), -INFINITY);
-  ParallelFor(pool, tiles.size(), [&](int64_t index) {
-    const QueryTile& own = tiles[index];
-    const auto attend = SuitsPairs(own, own.rows) ? AttendInPairs : avx512 ? AttendAvx512 : AttendAvx2;
-    attend(own, ThreadScratch<float>(ScratchSize(own)));
-  });
+  work.Run(pool);
   return ffi::Error::Success();
 }
 
@@ -88,7 +106,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moemesh_paged_attention, moemesh::PagedAttention,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::BufferR4<ffi::F32>>()
-                                  .Arg<moemesh::Pages>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Arg<moemesh::Integers>()
                                   .Arg<moemesh::Integers>()

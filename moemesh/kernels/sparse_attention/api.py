@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moemesh.kernels import native, usage
+from moemesh.kernels.attention.base import operation_for
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_VERSIONS, XLA, KernelVersion
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.sparse_attention import x86, xla
@@ -86,15 +87,16 @@ def attend_to_chosen(
     Returns:
         float32 [tokens, heads, value_width], with zeros for a token that sees nothing.
     """
+    operation = operation_for(sources[0].cache, "sparse_attention")
     if version in MOSAIC_VERSIONS:
         from moemesh.kernels.sparse_attention import attend_gpu
 
         if attend_gpu.supports(sources, value_width):
-            usage.record("sparse_attention", version)
+            usage.record(operation, version)
             return attend_gpu.attend_to_chosen(queries, sources, value_width, sinks, version)
         version = XLA
 
-    usage.record("sparse_attention", version)
+    usage.record(operation, version)
     if version in native.VERSIONS:
         return x86.attend_to_chosen(queries, sources, value_width, sinks, version)
     is_differentiable = version == DIFFERENTIABLE

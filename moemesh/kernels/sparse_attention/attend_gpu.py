@@ -3,7 +3,8 @@
 A block attends some of one token's heads to one span of its pools. Two things differ from FlashAttention:
 
 - A copy into swizzled memory takes eight rows, and a pool may be one. So the pools land in plain shared memory, and
-  the lanes move them on to where `wgmma` reads them. The next step's pools then land during this step's products.
+  the lanes move them on to where `wgmma` reads them, widening any E4M3. The next step's pools then land during this
+  step's products.
 - Both products are transposed, with a column for each head. `wgmma` takes rows by the 64 but columns by the 8, so a
   device's few heads waste nothing, and the sums of a whole value fit one block's registers.
 """
@@ -20,6 +21,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic
+from moemesh.kernels.attention.base import FP8
+from moemesh.kernels.attention.widening_gpu import move_entries
 from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
 from moemesh.kernels.mosaic import SWIZZLE_COLUMNS, Ref
 from moemesh.kernels.rounding import ceil_div, round_up
@@ -47,7 +50,7 @@ def supports(sources: Sequence[Source], value_width: int) -> bool:
     def is_readable(source: Source) -> bool:
         width = source.cache.shape[-1]
         is_tiled = width % SWIZZLE_COLUMNS == 0 and KEYS % source.pool_size == 0
-        return source.cache.dtype == jnp.bfloat16 and is_tiled and width <= WIDEST_ENTRY
+        return source.cache.dtype in (jnp.bfloat16, FP8) and is_tiled and width <= WIDEST_ENTRY
 
     return value_width % WGMMA_ROWS == 0 and value_width <= WIDEST_VALUE and all(map(is_readable, sources))
 
@@ -143,7 +146,7 @@ def _attend_spans(
         def add_step(step: Array, state: SoftmaxState) -> SoftmaxState:
             keys_left = num_entries - step * KEYS
             plgpu.barrier_wait(landing_barrier)
-            _move_entries(landing_smem, entries_smem)
+            move_entries(landing_smem, entries_smem)
             if pool_size > 1:
                 _clear_unseen_entries(entries_smem, keys_left)
             plgpu.commit_smem()
@@ -168,7 +171,7 @@ def _attend_spans(
     ]
     scratch = [
         mosaic.swizzled((heads, width), jnp.bfloat16),
-        plgpu.SMEM((KEYS, width), jnp.bfloat16),
+        plgpu.SMEM((KEYS, width), source.cache.dtype),
         mosaic.swizzled((KEYS, width), jnp.bfloat16),
         mosaic.swizzled((heads, KEYS), jnp.bfloat16),
         plgpu.Barrier(),
@@ -182,16 +185,6 @@ def _attend_spans(
 def _copy_rows(rows_ref: Ref, rows_smem: Ref, barrier: Ref) -> None:
     """The promise makes it a copy of plain bytes. One that checks bounds takes no more than 256 columns."""
     plgpu.copy_gmem_to_smem(rows_ref, rows_smem, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-
-
-def _move_entries(landing_smem: Ref, entries_smem: Ref) -> None:
-    """In this layout eight lanes share 128 bytes of a row, so no two of them meet in a bank."""
-    layout = plgpu.Layout.SMEM_GMEM_COPY((KEYS, SWIZZLE_COLUMNS), jnp.bfloat16, swizzle=2 * SWIZZLE_COLUMNS)
-
-    @pl.loop(0, entries_smem.shape[1], step=SWIZZLE_COLUMNS)
-    def move_columns(offset: Array) -> None:
-        columns = mosaic.window(offset, SWIZZLE_COLUMNS)
-        entries_smem[:, columns] = plgpu.load(landing_smem.at[:, columns], layout=layout, optimized=False)
 
 
 def _clear_unseen_entries(entries_smem: Ref, keys_left: Array) -> None:

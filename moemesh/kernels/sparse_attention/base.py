@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 class Source(NamedTuple):
     """One layer of a cache, and what each token sees of it."""
 
-    cache: Array  # [layers, pages, entries in a page, 1, width]
+    cache: Array  # [layers, pages, entries in a page, 1, width]: floats, or `FP8`
     layer: Array | int
     choice: Choice
     pool_size: int = 1  # entries in a pool

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moemesh.kernels.attention.base import as_float32
 from moemesh.kernels.precision import einsum
 from moemesh.kernels.rounding import ceil_div, round_up
 from moemesh.kernels.sequences import Sequences
@@ -187,7 +188,7 @@ def _add_entries(state: SoftmaxState, queries: Array, entries: Array, is_seen: A
     """One step of the online softmax, in which each query has entries [queries, keys, width] of its own."""
     precision = lax.Precision.HIGHEST if entries.dtype == jnp.float32 else None
     # An unseen entry may be another request's NaN, which no zero weight hides.
-    entries = jnp.where(is_seen[:, :, None], entries.astype(jnp.float32), 0)
+    entries = jnp.where(is_seen[:, :, None], as_float32(entries), 0)
     values = entries[..., : state.value_sum.shape[-1]]
 
     scores = jnp.einsum("qhd,qkd->qhk", queries, entries, precision=precision)

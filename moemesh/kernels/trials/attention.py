@@ -1,6 +1,7 @@
 """Trials of paged attention."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,25 +17,32 @@ from moemesh.kernels.trials.trial import (
     ROUNDING_TOLERANCE,
     Lengths,
     Trial,
+    cache_noise,
     make_sequences,
     noise,
 )
 
 
 def trials(scale: int) -> Iterator[Trial]:
+    yield from _trials(scale, is_fp8=False)
+    yield from _trials(scale, is_fp8=True)
+
+
+def _trials(scale: int, *, is_fp8: bool) -> Iterator[Trial]:
+    trial = partial(attention_trial, is_fp8=is_fp8)
     decodes = [(1, 530 + 100 * scale), (1, 7)] + [(1, 256 * scale)] * (4 * scale - 4)
     chunks = [(19 * scale, 80 * scale)] * scale
     phases = {"decode": decodes, "prefill": chunks} if scale > 1 else {"mixed": decodes + chunks}
     kv_heads = min(scale, 4)
     for phase, lengths in phases.items():
-        yield attention_trial(f"GQA {phase}", lengths, kv_heads, heads=8, key_width=128, layout=EntryLayout(128, 128))
+        yield trial(f"GQA {phase}", lengths, kv_heads, heads=8, key_width=128, layout=EntryLayout(128, 128))
     for phase, lengths in phases.items():
-        yield attention_trial(f"MLA {phase}", lengths, kv_heads=1, heads=12, key_width=576, layout=EntryLayout(0, 512))
+        yield trial(f"MLA {phase}", lengths, kv_heads=1, heads=12, key_width=576, layout=EntryLayout(0, 512))
     for phase, lengths in phases.items():  # MiMo's heads
         layout = EntryLayout(192, 128)
-        yield attention_trial(f"window and sinks {phase}", lengths, kv_heads, 8, 192, layout, 129, has_sinks=True)
+        yield trial(f"window and sinks {phase}", lengths, kv_heads, 8, 192, layout, 129, has_sinks=True)
     for phase, lengths in phases.items():  # Gemma's, of which shared memory holds only one step
-        yield attention_trial(f"wide {phase}", lengths, 1, heads=8, key_width=512, layout=EntryLayout(512, 512))
+        yield trial(f"wide {phase}", lengths, 1, heads=8, key_width=512, layout=EntryLayout(512, 512))
 
 
 def attention_trial(
@@ -46,13 +54,14 @@ def attention_trial(
     layout: EntryLayout,
     window: int | None = None,
     has_sinks: bool = False,
+    is_fp8: bool = False,
 ) -> Trial:
     """`heads` query heads share each KV head."""
     sequences = make_sequences(lengths)
     tokens = len(sequences.sequence_ids)
     entry_width = max(key_width, layout.value_start + layout.value_width)
     queries = noise((tokens, kv_heads, heads, key_width), jnp.bfloat16).astype(np.float32) / 16
-    cache = noise((LAYERS, sequences.page_table.size, PAGE_SIZE, kv_heads, entry_width), jnp.bfloat16)
+    cache = cache_noise((LAYERS, sequences.page_table.size, PAGE_SIZE, kv_heads, entry_width), is_fp8=is_fp8)
     sinks = 4 + noise((LAYERS, kv_heads * heads), np.float32) if has_sinks else None  # as heavy as many keys
 
     def attend(
@@ -66,7 +75,7 @@ def attention_trial(
     for query_len, seq_len in lengths:
         query_key_pairs += sum(min(seq_len - later, reach) for later in range(query_len))
     return Trial(
-        "attention",
+        "fp8_attention" if is_fp8 else "attention",
         case,
         function=attend,
         arguments=(queries, cache, LAYER, sequences, sinks),

@@ -1,6 +1,7 @@
 """Trials of sparse attention, in the shapes that one device has of published models."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from moemesh.kernels.trials.trial import (
     ROUNDING_TOLERANCE,
     Lengths,
     Trial,
+    cache_noise,
     make_sequences,
     noise,
 )
@@ -38,25 +40,31 @@ TOKENS = Shape(heads=32, width=576, index_heads=64, pool_size=1, has_sinks=True)
 
 
 def trials(scale: int) -> Iterator[Trial]:
+    yield from _trials(scale, is_fp8=False)
+    yield from _trials(scale, is_fp8=True)
+
+
+def _trials(scale: int, *, is_fp8: bool) -> Iterator[Trial]:
+    trial = partial(sparse_trial, is_fp8=is_fp8)
     if scale == 1:
-        yield sparse_trial("pools", [(1, 1102), (1, 7), (3, 150)], POOLS, budget=36)
-        yield sparse_trial("tokens", [(1, 300), (1, 7), (2, 140)], TOKENS, budget=130)
+        yield trial("pools", [(1, 1102), (1, 7), (3, 150)], POOLS, budget=36)
+        yield trial("tokens", [(1, 300), (1, 7), (2, 140)], TOKENS, budget=130)
         return
 
     decodes = [(1, 4096 * scale + 1)] + [(1, 512 * scale + 2)] * 7
     for name, shape in (("pools", POOLS), ("tokens", TOKENS)):
         budget = 2048 // shape.pool_size
-        yield sparse_trial(f"{name}, decode", decodes, shape, budget)
-        yield sparse_trial(f"{name}, prefill", [(32 * scale, 512 * scale)], shape, budget)
+        yield trial(f"{name}, decode", decodes, shape, budget)
+        yield trial(f"{name}, prefill", [(32 * scale, 512 * scale)], shape, budget)
 
 
-def sparse_trial(case: str, lengths: Lengths, shape: Shape, budget: int) -> Trial:
+def sparse_trial(case: str, lengths: Lengths, shape: Shape, budget: int, is_fp8: bool = False) -> Trial:
     """`budget` counts pools."""
     sequences = make_sequences(lengths)
     tokens = len(sequences.sequence_ids)
     pages = sequences.page_table.size
     queries = noise((tokens, shape.heads, shape.width), jnp.bfloat16).astype(np.float32) / 16
-    cache = noise((LAYERS, pages, PAGE_SIZE, 1, shape.width), jnp.bfloat16)
+    cache = cache_noise((LAYERS, pages, PAGE_SIZE, 1, shape.width), is_fp8=is_fp8)
     sinks = 4 + noise((shape.heads,), np.float32)  # as heavy as a hundred keys
 
     # Whole numbers make the scores exact, so that both versions choose the same pools.
@@ -70,7 +78,8 @@ def sparse_trial(case: str, lengths: Lengths, shape: Shape, budget: int) -> Tria
     context_lens = np.concatenate(positions) + 1  # of each query
     attended = int(np.minimum(context_lens, budget * shape.pool_size).sum())
     all_entries = int(sequences.seq_lens.sum())
-    bytes_moved = 2 * (all_entries // shape.pool_size * INDEX_WIDTH + min(attended, all_entries) * shape.width)
+    index_bytes = all_entries // shape.pool_size * INDEX_WIDTH * keys.itemsize
+    bytes_moved = index_bytes + min(attended, all_entries) * shape.width * cache.itemsize
     index_flops = 2 * int(context_lens.sum()) // shape.pool_size * shape.index_heads * INDEX_WIDTH
     flops = index_flops + 2 * attended * shape.heads * (shape.width + VALUE_WIDTH)
 
@@ -88,4 +97,5 @@ def sparse_trial(case: str, lengths: Lengths, shape: Shape, budget: int) -> Tria
         return attend_to_chosen(queries, [source], VALUE_WIDTH, sinks if shape.has_sinks else None, version=version)
 
     arguments = (queries, cache, LAYER, sequences, index, sinks)
-    return Trial("sparse_attention", case, attend, arguments, bytes_moved, flops, ROUNDING_TOLERANCE)
+    operation = "fp8_attention" if is_fp8 else "sparse_attention"
+    return Trial(operation, case, attend, arguments, bytes_moved, flops, ROUNDING_TOLERANCE)

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
+from moemesh.kernels.attention import FP8
 from moemesh.kernels.rounding import ceil_div
 from moemesh.kernels.selection import XLA, KernelVersion
 from moemesh.kernels.sequences import Sequences
@@ -90,3 +92,8 @@ def noise(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """A long cycle of normal numbers, which is much quicker to make than as many fresh ones."""
     cycle = np.random.default_rng(len(shape)).standard_normal(NOISE_PERIOD)
     return np.resize(cycle.astype(dtype), shape)
+
+
+def cache_noise(shape: tuple[int, ...], *, is_fp8: bool) -> np.ndarray:
+    """A cache of attention's entries."""
+    return noise(shape, jnp.float8_e4m3fn).view(FP8) if is_fp8 else noise(shape, jnp.bfloat16)

@@ -14,6 +14,16 @@ from moemesh.model.blocks import Mixer, MixerOutput
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, paged_buffer, window_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear
+from moemesh.model.mixers.cache_format import (
+    KEY_SCALES,
+    SHARED_SCALES,
+    VALUE_SCALES,
+    CacheScale,
+    attention_version,
+    divided,
+    in_cache_dtype,
+    multiplied,
+)
 from moemesh.model.mixers.qkv import QKV, PlainQKV
 from moemesh.model.rope import Rope, Rotation
 from moemesh.model.weights import Scope, Source
@@ -63,6 +73,8 @@ class Attention(Mixer[Array, AttentionPlan]):
         self.o_proj = Linear(scope / "o_proj", hidden, heads.axis(heads.value_width), bias=bias)
         sink_sources = [Source(path) for path in (scope / sinks).paths]
         self.sinks = nnx.data(scope.weight(sink_sources, heads.axis(1), dtype=jnp.float32) if sinks else None)
+        self.k_scale = CacheScale(scope, (*KEY_SCALES, *SHARED_SCALES), heads.kv_axis(1))
+        self.v_scale = CacheScale(scope, VALUE_SCALES, heads.kv_axis(1))
 
         self.rope = None if rope == "none" else Rope.read(config, heads.key_width, is_partial=rope == "partial")
         self.scale = heads.key_width**-0.5 if scale is None else scale
@@ -79,14 +91,15 @@ class Attention(Mixer[Array, AttentionPlan]):
     def cache_buffers(self, capacity: Capacity) -> CacheBuffer:
         heads = self.qkv.heads
         declare = paged_buffer if self.window is None else window_buffer
-        return declare(self.scope, capacity, heads.kv_axis(1), heads.key_width + heads.value_width)
+        buffer = declare(self.scope, capacity, heads.kv_axis(1), heads.key_width + heads.value_width)
+        return in_cache_dtype(buffer, self.scope.target)
 
     def plan(self, batch: Batch) -> AttentionPlan:
         target = self.scope.target
         heads = self.qkv.heads
         local_kv_heads = max(heads.kv_count // target.mesh.tp, 1)
         group_size = heads.count // target.mesh.tp // local_kv_heads  # the query heads that share a KV head
-        version = batch.kernel_version(target.kernels.attention)
+        version = attention_version(batch, target)
 
         rotation = None if self.rope is None else self.rope.rotation(batch.positions)
         kernel_plan = plan_attention(batch.sequences, local_kv_heads, group_size, window=self.window, version=version)
@@ -99,12 +112,14 @@ class Attention(Mixer[Array, AttentionPlan]):
             q = self.rope.rotate(q, plan.rotation)
             k = self.rope.rotate(k, plan.rotation)
 
-        entries = jnp.concatenate([k, v], axis=-1)  # [tokens, kv_heads, key width + value width]
+        k_scale = self.k_scale.at(context)
+        v_scale = k_scale if self.v_scale.weight is None else self.v_scale.at(context)
+        entries = jnp.concatenate([divided(k, k_scale), divided(v, v_scale)], axis=-1)  # [tokens, kv_heads, entry]
         cache = write_entries(cache, context.layer, batch.places, entries)
 
         tokens, kv_heads, key_width = k.shape
         attended = paged_attention(
-            self.scale * q.reshape(tokens, kv_heads, -1, key_width),
+            multiplied(self.scale * q.reshape(tokens, kv_heads, -1, key_width), k_scale),
             cache,
             context.layer,
             batch.sequences,
@@ -112,9 +127,9 @@ class Attention(Mixer[Array, AttentionPlan]):
             plan.kernel_plan,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks[...],
-            version=batch.kernel_version(self.scope.target.kernels.attention),
+            version=attention_version(batch, self.scope.target),
         )
-        attended = attended.reshape(tokens, -1)  # [tokens, heads * value width]
+        attended = multiplied(attended, v_scale).reshape(tokens, -1)  # [tokens, heads * value width]
         if gate is not None:
             attended *= jax.nn.sigmoid(gate.reshape(tokens, -1))
         return MixerOutput(self.o_proj(attended, context), cache)

@@ -19,6 +19,7 @@ from moemesh.model.cache import PAGE_SIZE, CacheBuffer, CacheKind, Capacity, win
 from moemesh.model.config import Config
 from moemesh.model.grouped_linear import GroupedLinear
 from moemesh.model.layers import Linear, RMSNorm, project
+from moemesh.model.mixers.cache_format import attention_version, in_cache_dtype
 from moemesh.model.mixers.compressed_history import ONE_HEAD, History, IndexedHistory, LayerInputs
 from moemesh.model.rope import Rope, Rotation
 from moemesh.model.weights import Scope
@@ -89,7 +90,7 @@ class CompressedAttention(Mixer[CompressedCache[Array], CompressedPlan]):
         return self.history.tokens_seen(context_length)
 
     def cache_buffers(self, capacity: Capacity) -> CompressedCache[CacheBuffer]:
-        recent = window_buffer(self.scope, capacity, ONE_HEAD, self.width)
+        recent = in_cache_dtype(window_buffer(self.scope, capacity, ONE_HEAD, self.width), self.scope.target)
         return CompressedCache(recent, None if self.history is None else self.history.cache_buffers(capacity))
 
     def plan(self, batch: Batch) -> CompressedPlan:
@@ -116,7 +117,7 @@ class CompressedAttention(Mixer[CompressedCache[Array], CompressedPlan]):
             earlier, history_cache = self.history(inputs, cache.history, plan.history, context)
             sources += earlier
 
-        version = batch.kernel_version(self.scope.target.kernels.sparse_attention)
+        version = attention_version(batch, self.scope.target, is_sparse=True)
         attended = attend_to_chosen(q, sources, self.width, self.sinks[context.layer], version=version)
         attended = self.rope.rotate_back(attended, plan.rotation)  # [tokens, heads, head_dim]
         narrowed = self.wo_a(attended.reshape(len(x), -1), context)  # [tokens, groups * o_lora_rank]

@@ -15,6 +15,7 @@ from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.cache import PAGE_SIZE, CacheBuffer, Capacity, paged_buffer, window_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, project
+from moemesh.model.mixers.cache_format import in_cache_dtype
 from moemesh.model.mixers.compressor import Compressor, CompressorPlan, EntryWeights
 from moemesh.model.rope import Rope, Rotation
 from moemesh.model.weights import Scope
@@ -105,7 +106,7 @@ class IndexedHistory(History[IndexedCache[Array], IndexedPlan]):
 
     def cache_buffers(self, capacity: Capacity) -> IndexedCache[CacheBuffer]:
         in_groups = replace(capacity, page_size=capacity.page_size // self.ratio)
-        entries = paged_buffer(self.scope, in_groups, ONE_HEAD, self.width)
+        entries = in_cache_dtype(paged_buffer(self.scope, in_groups, ONE_HEAD, self.width), self.scope.target)
         index_keys = paged_buffer(self.scope, in_groups, ONE_HEAD, self.index_width)
         return IndexedCache(self.compressor.rows_buffer(capacity), entries, index_keys)
 
@@ -176,8 +177,8 @@ class WholeHistory(History[WholeCache[Array], WholePlan]):
     def cache_buffers(self, capacity: Capacity) -> WholeCache[CacheBuffer]:
         one_entry = replace(capacity, page_size=1)
         first_of_each_turn = replace(self.scope, layers=self.scope.layers[:: self.pages_per_group])
-        newest = window_buffer(self.scope, one_entry, ONE_HEAD, self.width)
-        older = paged_buffer(first_of_each_turn, one_entry, ONE_HEAD, self.width)
+        newest = in_cache_dtype(window_buffer(self.scope, one_entry, ONE_HEAD, self.width), self.scope.target)
+        older = in_cache_dtype(paged_buffer(first_of_each_turn, one_entry, ONE_HEAD, self.width), self.scope.target)
         return WholeCache(self.compressor.rows_buffer(capacity), newest, older)
 
     def plan(self, batch: Batch) -> WholePlan:

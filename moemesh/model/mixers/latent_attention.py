@@ -19,6 +19,14 @@ from moemesh.model.blocks import Mixer, MixerOutput
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, paged_buffer
 from moemesh.model.config import Config
 from moemesh.model.layers import Linear, RMSNorm, project
+from moemesh.model.mixers.cache_format import (
+    KEY_SCALES,
+    SHARED_SCALES,
+    CacheScale,
+    attention_version,
+    divided,
+    in_cache_dtype,
+)
 from moemesh.model.rope import Rope, latent_softmax_gain
 from moemesh.model.weights import Scope
 from moemesh.sharding.mesh import Axis
@@ -97,6 +105,7 @@ class LatentMixer[Cache, Plan](Mixer[Cache, Plan]):
             gate = (*gate, "g_proj")
         self.g_proj = Linear(scope / gate, per_head(value_dim), hidden) if gate else nnx.data(None)
         self.o_proj = Linear(scope / "o_proj", hidden, per_head(value_dim), bias=bias)
+        self.k_scale = CacheScale(scope, (*KEY_SCALES, *SHARED_SCALES))  # of the whole entry, which is the key
 
         self.rope = None
         self.scale = query_scale * (nope_dim + rope_dim) ** -0.5
@@ -111,7 +120,8 @@ class LatentMixer[Cache, Plan](Mixer[Cache, Plan]):
         self.rank = rank
 
     def pages_buffer(self, capacity: Capacity) -> CacheBuffer:
-        return paged_buffer(self.scope, capacity, Axis("one", 1), self.rank + self.shared)
+        buffer = paged_buffer(self.scope, capacity, Axis("one", 1), self.rank + self.shared)
+        return in_cache_dtype(buffer, self.scope.target)
 
     def prepare(self, x: Array, pages: Array, context: LayerContext) -> LatentInputs:
         """Stores the entries of x [tokens, hidden] in the pages, and makes its queries."""
@@ -127,14 +137,19 @@ class LatentMixer[Cache, Plan](Mixer[Cache, Plan]):
 
         latent = self.latent_scale * self.kv_norm(latent, context)
         entries = jnp.concatenate([latent, k_rope], axis=-1)  # [tokens, 1, rank + rope_dim]
-        pages = write_entries(pages, context.layer, batch.places, entries)
+        cache_scale = self.k_scale.at(context)
+        pages = write_entries(pages, context.layer, batch.places, divided(entries, cache_scale))
 
         q_latent = self._queries_to_latent(q_nope, context)  # [tokens, heads, rank]
         q = jnp.concatenate([q_latent, q_rope], axis=-1)  # [tokens, heads, rank + rope_dim]
-        return LatentInputs(self.scale * q, pages, projected.query_latent, projected.output_gate)
+        scale = self.scale if cache_scale is None else self.scale * cache_scale
+        return LatentInputs(scale * q, pages, projected.query_latent, projected.output_gate)
 
     def finish(self, attended: Array, inputs: LatentInputs, context: LayerContext) -> Array:
         """The layer's output [tokens, hidden], from each head's mean of the latents, [tokens, heads, rank]."""
+        cache_scale = self.k_scale.at(context)
+        if cache_scale is not None:
+            attended *= cache_scale
         values = self._latent_to_values(attended, context)  # [tokens, heads, value_dim]
         values = values.reshape(len(attended), -1)  # [tokens, heads * value_dim]
         if inputs.output_gate is not None:
@@ -211,7 +226,7 @@ class LatentAttention(LatentMixer[Array, SpanPlan | None]):
 
     def plan(self, batch: Batch) -> SpanPlan | None:
         target = self.scope.target
-        version = batch.kernel_version(target.kernels.attention)
+        version = attention_version(batch, target)
         return plan_attention(batch.sequences, 1, self.heads // target.mesh.tp, version=version)
 
     def __call__(self, x: Array, cache: Array, plan: SpanPlan | None, context: LayerContext) -> MixerOutput[Array]:
@@ -219,6 +234,6 @@ class LatentAttention(LatentMixer[Array, SpanPlan | None]):
         inputs = self.prepare(x, cache, context)
         queries = inputs.queries[:, None]  # as for one KV head
         layout = EntryLayout(value_start=0, value_width=self.rank)  # the latent is the value too
-        version = batch.kernel_version(self.scope.target.kernels.attention)
+        version = attention_version(batch, self.scope.target)
         attended = paged_attention(queries, inputs.pages, context.layer, batch.sequences, layout, plan, version=version)
         return MixerOutput(self.finish(attended[:, 0], inputs, context), inputs.pages)

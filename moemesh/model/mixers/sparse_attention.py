@@ -11,6 +11,7 @@ from moemesh.model.batch import Batch, LayerContext, VariesByLayer
 from moemesh.model.blocks import MixerOutput
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
 from moemesh.model.config import Config
+from moemesh.model.mixers.cache_format import attention_version
 from moemesh.model.mixers.indexer import Indexer
 from moemesh.model.mixers.latent_attention import LatentMixer
 from moemesh.model.weights import Scope
@@ -90,7 +91,7 @@ class SparseAttention(LatentMixer[SparseCache[Array], ScoringPlan | None], Varie
 
         source = Source(inputs.pages, context.layer, choice, self.indexer.pool_size)
         sinks = None if self.sinks is None else self.sinks[context.layer]
-        version = context.batch.kernel_version(self.scope.target.kernels.sparse_attention)
+        version = attention_version(context.batch, self.scope.target, is_sparse=True)
         attended = attend_to_chosen(inputs.queries, [source], self.rank, sinks, version=version)
 
         hidden = self.finish(attended, inputs, context)

@@ -15,7 +15,11 @@ _PACKED = "{weight}_packed"
 
 
 def read(settings: Config) -> Quantization:
-    """Activations and the KV cache stay unquantised, whatever schemes the config has for them."""
+    """Activations stay unquantised, whatever schemes the config has. Only `cache_dtype` quantises the cache."""
+    if _has_only_cache_scales(settings):
+        settings.require(sparsity_config={}, transform_config={})
+        return Quantization((), listed_modules(settings, "ignore"))
+
     usual_format = settings.choice("format", among=[*_FORMATS, "mixed-precision"])
     if settings.fields.get("quantization_status") != "frozen":  # which early releases wrote for the same thing
         settings.require(quantization_status="compressed")
@@ -37,6 +41,11 @@ def read(settings: Config) -> Quantization:
     for_the_rest = targets.pop(_ALL_MATRICES, None)
     exempt = listed_modules(settings, "ignore")
     return Quantization(tuple(formats), exempt, ModuleTable(settings, targets), dense=for_the_rest, routed=for_the_rest)
+
+
+def _has_only_cache_scales(settings: Config) -> bool:
+    groups = settings.section("config_groups")
+    return settings.has("kv_cache_scheme") and not any(groups.section(name).has("weights") for name in groups.fields)
 
 
 def _read_group(group: Config, usual_format: str) -> Format:

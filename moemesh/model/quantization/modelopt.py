@@ -19,10 +19,17 @@ _NVFP4 = Format(
 _ALGORITHMS = {"FP8": _FP8, "NVFP4": _NVFP4, "W4A16_NVFP4": _NVFP4}  # the last two differ only in their activations
 
 
+def describes(settings: Config) -> bool:
+    """Whether these are ModelOpt's settings: for quantised weights, or for floats with scales for an FP8 cache."""
+    return settings.has("quant_algo") or settings.fields.get("kv_cache_quant_algo") == "FP8"
+
+
 def read(settings: Config) -> Quantization:
-    """Activations and the KV cache stay unquantised, whatever the settings say of them."""
+    """Activations stay unquantised, whatever the settings say of them. Only `cache_dtype` quantises the cache."""
     formats = (_FP8, _NVFP4)
     exempt = listed_modules(settings, "exclude_modules", "ignore")
+    if not settings.has("quant_algo"):
+        return Quantization((), exempt)
     if settings.choice("quant_algo", among=[*_ALGORITHMS, _MIXED]) != _MIXED:
         format_ = _read_format(settings)
         return Quantization(formats, exempt, dense=format_, routed=format_)

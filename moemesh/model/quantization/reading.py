@@ -32,7 +32,19 @@ def read_quantization(config: Config) -> Quantization | None:
     method = settings.fields.get("quant_method")
     if method in (None, "modelopt") and settings.has("quantization"):  # nested, as in ModelOpt's own file
         settings = settings.section("quantization")
-    if method in (None, "modelopt") and settings.has("quant_algo"):
+    quantization = _read_method(method, settings, config)
+    return replace(quantization, has_fp8_cache_scales=_has_fp8_cache_scales(settings.fields))
+
+
+def _has_fp8_cache_scales(settings: JsonObject) -> bool:
+    """Scales for four bits would clamp most values. A config may also have scales and not describe them."""
+    scheme = settings.get("kv_cache_scheme")
+    bits = scheme.get("num_bits", 8) if isinstance(scheme, Mapping) else 8
+    return bits == 8 and settings.get("kv_cache_quant_algo") in (None, "FP8")
+
+
+def _read_method(method: object, settings: Config, config: Config) -> Quantization:
+    if method in (None, "modelopt") and modelopt.describes(settings):
         return modelopt.read(settings)
     if method == "fp8":
         return _read_fp8(settings, config.text_model())
@@ -72,7 +84,7 @@ def check_quantization_files(folder: Path, label: Callable[[str], str], prefix: 
 
 def _check_file(name: str, fields: JsonObject, origin: str) -> None:
     settings = Config(_settings_in(fields), origin)
-    if name != MODELOPT_FILE or not settings.has("quant_algo"):
+    if name != MODELOPT_FILE or not modelopt.describes(settings):
         raise _unsupported(origin, settings.fields)
     modelopt.read(settings)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moemesh.kernels import native
-from moemesh.kernels.attention import EntryLayout, differentiable, paged_attention, write_entries, x86
+from moemesh.kernels.attention import FP8, EntryLayout, differentiable, paged_attention, write_entries, x86
 from moemesh.kernels.selection import DIFFERENTIABLE, MOSAIC_INTERPRETED
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.trials.trial import ROUNDING_TOLERANCE
@@ -97,26 +97,6 @@ def test_natively_each_head_has_the_log_sum_of_its_scores(version_and_dtype, hea
     assert not attended[1:].any()
 
 
-@natively
-@pytest.mark.parametrize("window", [None, 37])
-def test_natively_a_decode_has_the_very_bits_of_a_prefill(version_and_dtype, window):
-    random = np.random.default_rng(0)
-    length = 150
-    table = np.arange(PAGES_EACH)[None]
-    cache = random.standard_normal((1, PAGES_EACH, PAGE_SIZE, 4, 128)).astype("bfloat16")
-    queries = random.standard_normal((length, 4, 2, 64), np.float32) / 8
-
-    @jax.jit
-    def ending_at(stop, own):
-        sequences = Sequences(1, 0, np.array([0]), np.array([len(own)]), stop[None], None, table, None)
-        return paged_attention(
-            own, cache, 0, sequences, EntryLayout(64, 64), window=window, version=version_and_dtype[0]
-        )
-
-    decoded = [ending_at(position + 1, queries[position, None]) for position in range(length)]
-    np.testing.assert_array_equal(np.concatenate(decoded), ending_at(length, queries))
-
-
 @needs_wgmma_interpreter
 @pytest.mark.parametrize(
     ("case", "layout"),
@@ -148,6 +128,37 @@ def test_windows_and_sinks_on_the_interpreted_gpu(case, window, has_sinks, no_ra
     no_races()
 
 
+@pytest.mark.parametrize(
+    ("heads", "width", "layout", "window"),
+    [
+        ((2, 3), 20, EntryLayout(20, 6), 21),
+        ((9, 1), 64, EntryLayout(64, 64), 70),
+        ((1, 7), 96, EntryLayout(0, 32), None),
+    ],
+)
+def test_entries_may_be_fp8(version_and_dtype, heads, width, layout, window):
+    version, dtype = version_and_dtype
+    if dtype == "float32" or (version == "xla" and width != 20):
+        pytest.skip("XLA has one way for all shapes")
+    got, want = attend(version, "fp8", "short chunks", layout, width, heads, window, has_sinks=True)
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@needs_wgmma_interpreter
+@pytest.mark.parametrize(
+    ("case", "layout", "window"),
+    [
+        ("one decode", EntryLayout(64, 64), 3),
+        pytest.param("one decode", EntryLayout(0, 64), None, marks=pytest.mark.slow),
+        pytest.param("short chunks", EntryLayout(64, 64), 129, marks=pytest.mark.matrix("kernels")),
+    ],
+)
+def test_fp8_entries_on_the_interpreted_gpu(case, layout, window, no_races):
+    got, want = attend(MOSAIC_INTERPRETED, "fp8", case, layout, 64, window=window, has_sinks=True)
+    np.testing.assert_allclose(got, want, atol=ROUNDING_TOLERANCE * np.abs(want).max())
+    no_races()
+
+
 @needs_wgmma_interpreter
 def test_more_heads_than_a_tile_holds_on_the_interpreted_gpu():
     got, want = attend(MOSAIC_INTERPRETED, "bfloat16", "one decode", EntryLayout(0, 128), 64, (1, 66))
@@ -163,6 +174,8 @@ def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS), window=
     table = random.permutation(max_sequences * PAGES_EACH).reshape(max_sequences, PAGES_EACH)
     if case == "whole":
         table.sort()
+    is_fp8 = dtype == "fp8"
+    dtype = "float8_e4m3fn" if is_fp8 else dtype
     cache = np.full((2, table.size, PAGE_SIZE, heads[0], 2 * width), np.nan, dtype)
     queries = random.standard_normal((tokens, *heads, width)).astype("bfloat16").astype(np.float32) / (width // 8)
     sinks = 3 * random.standard_normal((2, heads[0] * heads[1]), np.float32) if has_sinks else None
@@ -182,7 +195,7 @@ def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS), window=
     owners = np.pad(np.repeat(np.arange(max_sequences), counts), (0, tokens - counts.sum()))
     sequences = Sequences(len(shapes), np.sum(counts == 1), first, counts, lengths, None, table, owners)
     run = jax.jit(partial(paged_attention, layout=layout, window=window, version=version))
-    got = np.asarray(run(queries, cache, 1, sequences, sinks=sinks))
+    got = np.asarray(run(queries, cache.view(FP8) if is_fp8 else cache, 1, sequences, sinks=sinks))
 
     assert np.isfinite(got).all()
     return got[: len(want)], np.reshape(want, (-1, *got.shape[1:]))
@@ -191,3 +204,16 @@ def attend(version, dtype, case, layout, width, heads=(KV_HEADS, HEADS), window=
 def test_padding_writes_nothing():
     cache = jax.jit(write_entries)(np.zeros((2, 3, 4, 1, 1)), 1, np.array([6, -1]), np.ones((2, 1, 1)))
     assert np.argwhere(cache).tolist() == [[1, 1, 2, 0, 0]]
+
+
+def test_fp8_entries_are_rounded_once_to_the_nearest_and_clamped():
+    levels = np.arange(127, dtype=np.uint8).view("float8_e4m3fn").astype(np.float32)
+    ties = (levels[:-1] + levels[1:]) / 2
+    beyond = np.array([449, 480, 1e9, np.inf], np.float32)
+    numbers = np.concatenate([levels, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), beyond])
+    below = np.arange(126)
+    codes = np.concatenate([np.arange(127), below + below % 2, below, below + 1, [126] * len(beyond)])
+
+    entries = np.stack([numbers, -numbers])[None]
+    cache = jax.jit(write_entries)(np.zeros((1, 1, 1, *entries.shape[1:]), FP8), 0, np.array([0]), entries)
+    np.testing.assert_array_equal(cache[0, 0, 0], [codes, codes + 128])

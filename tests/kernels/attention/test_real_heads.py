@@ -26,26 +26,30 @@ HEADS = {  # KV heads, query heads for each, key width, value width, window, and
 }
 MOST_DEMANDING = ("gemma window, tp=4", "gemma full")  # of registers, and of shared memory
 
+in_both_types = pytest.mark.parametrize("is_fp8", [False, True], ids=["bfloat16", "fp8"])
 
-def make_trial(case, context=300):
+
+def make_trial(case, context=300, is_fp8=False):
     kv_heads, heads, key_width, value_width, window, has_sinks = HEADS[case]
     lengths = [(1, context), (1, 3), (11, 140)]
     layout = EntryLayout(key_width, value_width)
-    return attention_trial(case, lengths, kv_heads, heads, key_width, layout, window, has_sinks)
+    return attention_trial(case, lengths, kv_heads, heads, key_width, layout, window, has_sinks, is_fp8)
 
 
 @pytest.mark.parametrize("version_and_dtype", [(name, "bfloat16") for name in native.VERSIONS], indirect=True)
 @pytest.mark.matrix("kernels")
 @pytest.mark.parametrize("case", HEADS)
-def test_natively_as_xla_computes(case, version_and_dtype):
-    assert make_trial(case, context=1200).error(version_and_dtype[0]) <= TOLERANCE
+@in_both_types
+def test_natively_as_xla_computes(case, is_fp8, version_and_dtype):
+    assert make_trial(case, context=1200, is_fp8=is_fp8).error(version_and_dtype[0]) <= TOLERANCE
 
 
 @needs_wgmma_interpreter
 @pytest.mark.matrix("kernels")
 @pytest.mark.parametrize("case", HEADS)
-def test_interpreted_as_xla_computes(case, no_races):
-    trial = make_trial(case, context=1100 if "gemma window" in case else 300)
+@in_both_types
+def test_interpreted_as_xla_computes(case, is_fp8, no_races):
+    trial = make_trial(case, context=1100 if "gemma window" in case else 300, is_fp8=is_fp8)
     assert 0 < trial.error(MOSAIC_INTERPRETED) <= trial.tolerance  # XLA in its place would differ by nothing
     no_races()
 
@@ -58,7 +62,8 @@ def test_interpreted_as_xla_computes(case, no_races):
         for case in HEADS
     ],
 )
-def test_both_kernels_compile_without_spills(case, spilled_bytes):
-    trial = make_trial(case, context=1200)
+@in_both_types
+def test_both_kernels_compile_without_spills(case, is_fp8, spilled_bytes):
+    trial = make_trial(case, context=1200, is_fp8=is_fp8)
     compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
     assert spilled_bytes() and not any(spilled_bytes())
