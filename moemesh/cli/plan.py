@@ -44,6 +44,9 @@ The {name} step of {tokens:,} tokens, sampler included, on each device (compiled
   host syncs  {host_syncs:9,}
   collectives {collectives:9,}, with results of {collective_bytes}
   sent        {bytes_to_other_hosts:>9} to other hosts, or {bytes_to_other_hosts_per_layer} a layer"""
+_DRAFTER = """\
+  drafter     {fill[launches]:9,} more launches for its cache, and {guess[launches]:,} for each guess, \
+with {guess[host_syncs]:,} host syncs"""
 _TIME = "  time        {estimated_seconds:>9}, an estimate from these counts; the hardware's limit is {limit_seconds}"
 _UNKNOWN_LOOPS = "  {loops_of_unknown_length:,} loops whose length depends on the input are counted as one trip each"
 
@@ -96,6 +99,8 @@ def _paragraphs(report: JsonObject, flags: str) -> Iterator[str]:
 
     for name, figures in report.get("compiled", {}).items():
         yield _COMPILED.format(name=name, **_with_units(figures))
+        if "drafter" in figures:
+            yield _DRAFTER.format(**figures["drafter"])
         if fits:
             yield _TIME.format(**_with_units(figures))
         if figures["loops_of_unknown_length"]:

@@ -181,6 +181,11 @@ def expected_tensors(bindings: list[Binding]) -> dict[str, Tensor]:
     return tensors
 
 
+def without(tensors: Mapping[str, Tensor | None], names: Container[str]) -> Mapping[str, Tensor | None]:
+    """The tensors that have none of these names."""
+    return {name: tensor for name, tensor in tensors.items() if name not in names} if names else tensors
+
+
 def check_tensors(
     bindings: list[Binding], tensors: Mapping[str, Tensor | None], skipped: tuple[str, ...], *, is_partial: bool = False
 ) -> None:

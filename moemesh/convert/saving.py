@@ -16,7 +16,7 @@ from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.description import describe
 from moemesh.convert.finding import find_files
 from moemesh.convert.listing import SINGLE_FILE, Listing
-from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors, needed_tensors
+from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors, needed_tensors, without
 from moemesh.convert.model_files import CONFIG_FILE, HEAD_FOLDER, INDEX_FILE
 from moemesh.convert.model_tensors import ModelTensors
 from moemesh.convert.modules import checked_module
@@ -97,8 +97,9 @@ def write_model(
 ) -> Path:
     """Writes a model that has passed `checked_module`. The folder appears only once it is whole."""
     stored = template.tensors
+    of_head = head.tensors if head is not None and head.config is None else {}
     try:
-        check_tensors(bind_weights(model, stored), stored, model.skipped)
+        check_tensors(bind_weights(model, stored), without(stored, of_head), model.skipped)
     except CheckpointError as error:
         _, _, problems = str(error).partition(": ")
         raise InputError(f"the model is not of the architecture of {template.name}, in which {problems}") from None

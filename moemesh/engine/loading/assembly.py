@@ -7,6 +7,7 @@ from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loading.engine_config import EngineConfig
 from moemesh.engine.loading.weights import LoadedWeights
+from moemesh.engine.loop.draft_runner import make_draft_runner
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.host_store import HostStore
 from moemesh.engine.loop.model_runner import ModelRunner
@@ -27,13 +28,18 @@ def make_runner(config: EngineConfig, loaded: LoadedWeights, cluster: Cluster) -
     """Makes the part that every process has: the step's programs, the weights and the cache."""
     decoder = config.decoder
     sizes = config.sizes
-    programs = Programs(decoder, config.devices.mesh, sizes.capacity, config.text.sampled_vocab, sizes.lora_rank)
+    drafter = None if loaded.drafter is None else loaded.drafter.module
+    programs = Programs(
+        decoder, config.devices.mesh, sizes.capacity, config.text.sampled_vocab, sizes.lora_rank, drafter
+    )
     compiler = Compiler(programs, config.args.progress)
     weights = LiveWeights(
         decoder, loaded.bindings, config.placement, compiler, cluster, config.source.access, loaded.drafter
     )
     host_store = None if sizes.host_cache is None else HostStore(sizes.host_cache.sizes, compiler, cluster)
-    return ModelRunner(weights, compiler, sizes, host_store=host_store, speculates=config.args.most_draft_tokens > 0)
+    most_guesses = config.args.most_draft_tokens
+    draft_runner = make_draft_runner(weights, compiler, sizes, most_guesses)
+    return ModelRunner(weights, compiler, sizes, draft_runner, host_store=host_store, speculates=most_guesses > 0)
 
 
 def start_engine(config: EngineConfig, loaded: LoadedWeights, runner: ModelRunner, cluster: Cluster) -> Engine:

@@ -67,7 +67,8 @@ def find_drafter(args: EngineArgs, source: ModelSource, decoder: Decoder, cluste
         if is_head and not config.fields:  # a head's tensors alone
             config = source.config
 
-    blueprint = DrafterBlueprint(config, files.name, is_head, is_apart=args.draft_model is not None, tensors=tensors)
+    is_apart = args.draft_model is not None
+    blueprint = DrafterBlueprint(config, files.name, is_head, is_apart, args.most_draft_tokens, tensors)
     return DrafterConfig(blueprint, blueprint.build(decoder), files, listing)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
 from moemesh.convert.loader import held_experts, load_weights
-from moemesh.convert.matching import Binding, bind_weights, check_tensors, needed_tensors
+from moemesh.convert.matching import Binding, bind_weights, check_tensors, needed_tensors, without
 from moemesh.convert.random_checkpoint import load_random_weights
 from moemesh.convert.tying import tied_pair
 from moemesh.engine.hosts.cluster import Cluster
@@ -61,7 +61,9 @@ def read_weights(
         bytes_read_here = [0] * mesh.size
     else:
         bindings = bind_weights(decoder, checkpoint.tensors)
-        check_tensors(bindings, checkpoint.tensors, decoder.skipped)
+        # A head that is found is not the model's, whatever the config says of heads.
+        of_head = drafter.tensors if drafter is not None and drafter.own_config is None else {}
+        check_tensors(bindings, without(checkpoint.tensors, of_head), decoder.skipped)
         bytes_read_here = load_weights(decoder, bindings, checkpoint, mesh, config.placement, args.progress)
     bytes_read = cluster.gather(bytes_read_here)  # [processes][devices]
 

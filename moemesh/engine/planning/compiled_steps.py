@@ -13,14 +13,25 @@ from moemesh.engine.planning.roofline import Traffic, decode_bytes, flops_per_to
 from moemesh.engine.planning.step_counts import Counts, count_program
 from moemesh.engine.planning.xla_dump import compile_and_dump
 from moemesh.engine.runtime.gpus import absent_gpus
+from moemesh.engine.step.draft_programs import DraftPrograms, guess_sizes
 from moemesh.engine.step.inputs import SMALLEST_GPU_BUCKET, Bucket, make_buckets
 from moemesh.engine.step.programs import Programs
+from moemesh.engine.step.sampler import Stages
 from moemesh.kernels.selection import select_kernels
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
+from moemesh.model.heads.head import DraftHead
 from moemesh.type_aliases import JsonObject
 
 type Phase = Literal["decode", "prefill"]
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """What a drafter adds to a step."""
+
+    fill: Counts  # of its cache. A draft model needs none after a decode
+    guess: Counts  # each one, sampled with filters
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class CompiledStep:
     tokens: int  # in each data row
     forward_counts: Counts
     sampler_counts: Counts  # with every option on
+    draft_counts: DraftCounts | None
     compile_seconds: float
 
 
@@ -42,25 +54,44 @@ def compile_steps(plan: Plan, config: Config) -> Iterator[CompiledStep]:
     devices = absent_gpus(plan.mesh.devices, plan.gpu)
     kernels = select_kernels(devices[0], plan.model.target.dtype)
     model = build_model(config, replace(plan.model.target, kernels=kernels))
-    programs = Programs(model, plan.mesh.build(devices), sizes.capacity, model.vocab_size)
+    blueprint = plan.drafter_blueprint
+    drafter = None if blueprint is None else blueprint.build(model)
+    programs = Programs(model, plan.mesh.build(devices), sizes.capacity, model.vocab_size, drafter=drafter)
 
     has_window = model.window is not None
-    buckets = make_buckets(sizes.step_tokens, sizes.sequences, has_window=has_window, smallest=SMALLEST_GPU_BUCKET)
+    buckets = make_buckets(sizes.step_tokens, sizes.entries, has_window=has_window, smallest=SMALLEST_GPU_BUCKET)
     bucket_by_phase: dict[Phase, Bucket] = {
         "decode": next(bucket for bucket in buckets if bucket.tokens >= sizes.sequences),
         "prefill": buckets[-1],
     }
 
+    def count(lowered: jax.stages.Lowered) -> Counts:
+        _, dump = compile_and_dump(lowered)
+        return count_program(dump, plan.mesh.devices)
+
     @cache
     def count_sampler(sequences: int) -> Counts:
-        _, dump = compile_and_dump(programs.lower_sampler(sequences))
-        return count_program(dump, plan.mesh.devices)
+        return count(programs.lower_sampler(sequences))
+
+    draft_counts: dict[Phase, DraftCounts] = {}
+    if blueprint is not None and drafter is not None:
+        draft_programs = DraftPrograms(programs, drafter, blueprint.most_guesses, sizes.entries)
+        guess = count(draft_programs.lower_guess(guess_sizes(sizes.sequences, is_gpu=True)[-1], Stages.FILTERS))
+        for phase, bucket in bucket_by_phase.items():
+            if isinstance(drafter, DraftHead):
+                fill = count(draft_programs.lower_head_fill(bucket))
+            else:
+                fill = count(draft_programs.lower_model_fill(bucket)) if phase == "prefill" else Counts()
+            draft_counts[phase] = DraftCounts(fill, guess)
 
     for phase, bucket in bucket_by_phase.items():
         forward, dump = compile_and_dump(programs.lower_forward(bucket))
         forward_counts = count_program(dump, plan.mesh.devices)
         sampler_counts = count_sampler(bucket.sequences)
-        yield CompiledStep(phase, forward, bucket.tokens, forward_counts, sampler_counts, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        yield CompiledStep(
+            phase, forward, bucket.tokens, forward_counts, sampler_counts, draft_counts.get(phase), seconds
+        )
         start = time.perf_counter()
 
 
@@ -74,10 +105,11 @@ class ProgramMemory:
     peak_bytes: int
 
     @classmethod
-    def of(cls, program: jax.stages.Compiled) -> Self:
+    def of(cls, program: jax.stages.Compiled, drafter_bytes: int) -> Self:
+        """A drafter's weights are on the device too, though they are no argument of the program."""
         analysis = program.memory_analysis()
         assert analysis is not None
-        arguments = analysis.argument_size_in_bytes
+        arguments = analysis.argument_size_in_bytes + drafter_bytes
         updated = analysis.alias_size_in_bytes
         temporaries = analysis.temp_size_in_bytes
         new_results = analysis.output_size_in_bytes - updated
@@ -97,6 +129,7 @@ class StepFigures:
     memory: ProgramMemory
     counts: Counts
     sampler_launches: int
+    draft_counts: DraftCounts | None
     launches_per_layer: float
     bytes_to_other_hosts_per_layer: float
     limit_seconds: float
@@ -120,9 +153,10 @@ class StepFigures:
         counts = step.forward_counts + step.sampler_counts
         return cls(
             tokens=tokens,
-            memory=ProgramMemory.of(step.forward),
+            memory=ProgramMemory.of(step.forward, plan.budget.drafter),
             counts=counts,
             sampler_launches=step.sampler_counts.launches,
+            draft_counts=step.draft_counts,
             launches_per_layer=step.forward_counts.launches / model.depth,
             bytes_to_other_hosts_per_layer=step.forward_counts.bytes_to_other_hosts / model.depth,
             limit_seconds=limit_seconds,
@@ -142,4 +176,5 @@ class StepFigures:
             "limit_seconds": self.limit_seconds if fits else None,
             "estimated_seconds": self.estimated_seconds if fits else None,
             "seconds": self.compile_seconds,
+            **({} if self.draft_counts is None else {"drafter": asdict(self.draft_counts)}),
         }

@@ -76,7 +76,8 @@ class Plan:
     def sizes(self) -> Sizes | None:
         """The sizes that `load` would choose; None if it would refuse the model."""
         allowed_bytes = self.budget.share - self.budget.workspace
-        limits = Limits(max_sequences=self.needed.request_slots, memory_bytes=allowed_bytes)
+        draft_tokens = 0 if self.drafter_blueprint is None else self.drafter_blueprint.most_guesses
+        limits = Limits(max_sequences=self.needed.request_slots, memory_bytes=allowed_bytes, draft_tokens=draft_tokens)
         try:
             return choose_sizes(self.model, limits, self.budget.share, on_cpu=False, drafter=self.drafter)
         except CapacityError:

@@ -136,10 +136,11 @@ def _drafter_blueprint(args: EngineArgs, config: Config) -> DrafterBlueprint | N
         return None
     is_head = args.speculation == "mtp"
     if args.draft_model is None:
-        return DrafterBlueprint(config, "the model", is_head, is_apart=False)
+        return DrafterBlueprint(config, "the model", is_head, is_apart=False, most_guesses=args.most_draft_tokens)
     with about_draft_model():
         own_config = _find_config(args.draft_model, revision=None, optional=is_head)
-    return DrafterBlueprint(own_config if own_config.fields else config, own_config.origin, is_head, is_apart=True)
+    used = own_config if own_config.fields else config
+    return DrafterBlueprint(used, own_config.origin, is_head, is_apart=True, most_guesses=args.most_draft_tokens)
 
 
 def _notes_on_tp(search: MeshSearch, chosen: Plan) -> list[str]:

@@ -14,7 +14,7 @@ from moemesh.engine.cache.buffers import DeviceState
 from moemesh.engine.requests.sampling_settings import SETTINGS_WORDS
 from moemesh.engine.step.drafting import Guessing, fill_head, fill_model, guess_next, start_guessing
 from moemesh.engine.step.forward import add_row_axis
-from moemesh.engine.step.inputs import Bucket
+from moemesh.engine.step.inputs import SMALLEST_GPU_BUCKET, Bucket
 from moemesh.engine.step.programs import Programs, shardings_of
 from moemesh.engine.step.run_programs import DraftInput, RunPrograms
 from moemesh.engine.step.sampler import Stages
@@ -23,18 +23,20 @@ from moemesh.model.drafter import Drafter
 from moemesh.model.heads.head import DraftHead
 from moemesh.model.layer_stack import Cache
 
+_GUESS_SIZES = (1, 4, 16, 64, 256)  # sequences
+
 
 class DraftPrograms:
     """As `Programs`. Each takes the state without its `draft_cache`, and consumes that cache as an argument apart.
 
     Args:
-        sequences: the most that one data row guesses for at once.
+        sequences: the most that any bucket has.
     """
 
     def __init__(self, programs: Programs, drafter: Drafter, most_guesses: int, sequences: int) -> None:
         self._programs = programs
         self._runs = RunPrograms(programs, most_guesses)
-        self._sequences = sequences
+        self._sequences = max(sequences, SMALLEST_GPU_BUCKET)  # the room in a `Guessing`
         self._state_width = drafter.state_width if isinstance(drafter, DraftHead) else None
         self._state = without_caches(programs.state)
         self._cache = programs.state.draft_cache
@@ -128,6 +130,12 @@ class DraftPrograms:
 
     def _drafter(self, weights: list[Array]) -> Drafter:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
+
+
+def guess_sizes(most_sequences: int, *, is_gpu: bool) -> list[int]:
+    """The numbers of sequences to which guesses are padded, each with a program of its own."""
+    sizes = [size for size in _GUESS_SIZES if size < most_sequences] + [most_sequences]
+    return sorted({max(size, SMALLEST_GPU_BUCKET if is_gpu else 1) for size in sizes})
 
 
 def without_caches[Leaf](state: DeviceState[Leaf]) -> DeviceState[Leaf]:
