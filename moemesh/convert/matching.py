@@ -15,6 +15,7 @@ from moemesh.errors import CheckpointError
 from moemesh.kernels.rounding import ceil_div
 from moemesh.model.decoder import LayeredModel
 from moemesh.model.matrix_stack import format_in, stacks_of
+from moemesh.model.mixers.cache_format import cache_scales_of
 from moemesh.model.weights import Source, Weight
 
 PROBLEMS_SHOWN = 6
@@ -160,9 +161,11 @@ def needed_tensors(model: LayeredModel, listed: Container[str], held: Sequence[I
 
 
 def is_quantized_as_stored(model: LayeredModel, tensors: Mapping[str, Tensor | None]) -> bool:
-    """Whether each of the model's matrices has, in each layer, the format that these tensors show."""
+    """Whether each of the model's matrices has, in each layer, the format that these tensors show; and its cache."""
     if model.target.quantization is None:
         return True
+    if not all(scale.is_as_stored(tensors) for scale in cache_scales_of(model)):
+        return False
     stored = replace(model.target.quantization, tensors=tensors)
     for stack in stacks_of(model):
         if stack is model.embed_tokens:  # it is always floats, whatever a head that is tied to it may be

@@ -11,6 +11,7 @@ from moemesh.convert.update_sources import Arrays
 from moemesh.errors import CheckpointError
 from moemesh.model.decoder import Decoder, LayeredModel
 from moemesh.model.heads.head import DraftHead
+from moemesh.model.mixers.cache_format import warn_of_unused_scales
 
 
 def bind_update(
@@ -42,6 +43,7 @@ def bind_update(
     check_tensors(bindings, _meant_for(model, update.tensors, head), model.skipped, is_partial=True)
     if not bindings and head is None:
         raise CheckpointError("the update has no tensor that this model uses")
+    warn_of_unused_scales(model, update.tensors)
     return bindings
 
 

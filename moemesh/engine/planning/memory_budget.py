@@ -38,6 +38,8 @@ class Budget:
         """Divides a GPU's `memory`. `needed` is the cache of the running sequences alone."""
         share = int(memory * gpu_memory_fraction(memory_fraction))
         workspace = sizing.workspace_bytes(share) + sizing.staging_bytes(host_cache)
+        if drafter is not None:
+            workspace += sizing.run_log_bytes(model, needed.request_slots)
         if memory_fraction is not None:  # steps have whatever that leaves of JAX's share
             workspace = max(workspace, share - int(memory_fraction * memory))
         # `load` adds request slots for the states of cached prefixes, and its page table suits the longest context.

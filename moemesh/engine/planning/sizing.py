@@ -14,6 +14,7 @@ from moemesh.errors import CapacityError, InputError
 from moemesh.model.cache import PAGE_SIZE, CacheKind, Capacity
 from moemesh.model.decoder import Decoder, LayeredModel
 from moemesh.model.drafter import Drafter
+from moemesh.model.runs import pending_buffers
 from moemesh.model.weights import weight_buffers
 from moemesh.sharding.mesh import MeshShape
 from moemesh.type_aliases import PyTree
@@ -112,6 +113,8 @@ def choose_sizes(
     if not on_cpu:
         usable -= workspace_bytes(free_bytes) + staging_bytes(host_cache)
         weights += adapter_bytes(model, lora_rank)
+        if limits.draft_tokens:
+            usable -= run_log_bytes(model, most_sequences)
     allowed = usable if limits.memory_bytes is None else min(usable, limits.memory_bytes)
     memory = _Memory(model, drafter, on_cpu, context, allowed, weights, is_limited=allowed < usable)
 
@@ -242,6 +245,15 @@ def adapter_bytes(model: Decoder, rank: int) -> int:
 def workspace_bytes(free_bytes: int) -> int:
     """The room that a GPU keeps for a step's temporaries."""
     return math.ceil(free_bytes * GPU_WORKSPACE_SHARE)
+
+
+def run_log_bytes(model: Decoder, sequences: int) -> int:
+    """The room that a GPU keeps for what guesses would add to recurrent states, if it is loaded to speculate.
+
+    Otherwise a step has no more entries than sequences. Their logs are a few hundredths of their states, and the
+    workspace holds those.
+    """
+    return _shard_bytes(pending_buffers(model, max(sequences, GPU_SEQUENCES)), model.target.mesh)
 
 
 def weight_bytes(model: LayeredModel, *, on_cpu: bool = False) -> int:

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -11,6 +12,7 @@ from moemesh.engine.runtime.gpus import GPUS
 from moemesh.files import read_json_object
 from moemesh.model.config import Config
 from moemesh.model.families import build_model
+from moemesh.model.runs import pending_buffers
 from moemesh.model.weights import Target
 from moemesh.sharding.mesh import MeshShape
 from tests.support import MODELS
@@ -69,3 +71,16 @@ def test_in_any_memory_the_pools_fit_and_hold_what_was_planned(layers):
         one_sequence = replace(capacity, pages=2**13, window_pages=one_window + 1 + 2048 // 16, context=2**17)
         assert (capacity.context == 2**17) == (cache_bytes(model, one_sequence) <= room)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "granitemoe"])
+def test_only_a_recurrent_model_that_is_loaded_to_speculate_keeps_room_for_logs(name):
+    config = read_json_object(MODELS / name / "config.json") | {"max_position_embeddings": 10**6}
+    model = build_model(Config(config), Target(jnp.bfloat16))
+    plain, guessing = (choose_sizes(model, Limits(draft_tokens=count), 10**9, on_cpu=False) for count in (0, 3))
+    logs = sum(buffer.shard_bytes(MeshShape()) for buffer in jax.tree.leaves(pending_buffers(model, guessing.entries)))
+
+    given_up = cache_bytes(model, plain.capacity) - cache_bytes(model, guessing.capacity)
+    one_page = cache_bytes(model, replace(plain.capacity, pages=1, request_slots=0))
+    assert abs(given_up - logs) < one_page
+    assert (given_up > 0) == model.is_recurrent
