@@ -43,7 +43,7 @@ class LoadKeywords(TypedDict, total=False):
     """the type of the weights and the cache. float32 is true float32 throughout, and auto is bfloat16 (default:
     bfloat16)"""
     quantize: str | None
-    """int8 quantises the experts as they load"""
+    """int8 quantises the experts as they load, and int8_all the other matrices too"""
     cache_dtype: str
     """fp8 keeps keys and values in 8 bits, so twice as many tokens fit (default: dtype)"""
     speculate: bool | Int | str | None
@@ -81,9 +81,9 @@ class LoadKeywords(TypedDict, total=False):
     eplb_rebalance_num_iterations: Int
     """steps between rebalances (default: 1000)"""
     eplb_rebalance_layers_per_chunk: Int
-    """layers that move between two steps (default: 1)"""
+    """most layers that move between two steps (default: 1)"""
     eplb_rebalance_bytes_per_step: Int | None
-    """most bytes of experts that move between two steps (default: automatic)"""
+    """most bytes of experts that a device takes in between two steps; one expert always may (default: automatic)"""
     eplb_min_rebalancing_utilization_threshold: Float
     """an automatic rebalance is skipped above this utilisation (default: 1.0)"""
     prefix_cache: bool
@@ -97,7 +97,7 @@ class LoadKeywords(TypedDict, total=False):
     storage_options: Mapping[str, object] | None
     """passed to fsspec, for a URL, and for later reads"""
     kernels: str
-    """auto, xla, native_avx2, native_avx512_bf16 or mosaic_gpu_interpreted (default: auto)"""
+    """auto, xla, native_avx2, native_avx512, native_avx512_bf16 or mosaic_gpu_interpreted (default: auto)"""
     exchange: str
     """ragged sends only the rows in use within a host, and needs GPUs (default: padded)"""
     coordinator: str | None
@@ -234,8 +234,8 @@ class _RequestKeywords(TypedDict, total=False):
 
 class SingleKeywords(_RequestKeywords, total=False):
     speculate: bool | Int | None
-    """guess up to this many tokens at once from earlier text: 63 at most, and True stands for 15. It speeds up copying
-    and editing, and changes no output. Not for recurrent layers; idle under a grammar (default: as given to load)"""
+    """the most tokens to guess at once, in the engine's way: up to 63, and True stands for 15. It changes no output
+    (default: as given to load)"""
 
 
 class SamplingKeywords(SingleKeywords, total=False):

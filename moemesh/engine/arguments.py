@@ -160,8 +160,9 @@ class EngineArgs:
     )
     quantize: str | None = declare(
         None,
-        '`"int8"` [quantises the experts](models.md#quantised-formats) as they load',
-        check=OneOf(("int8",)),
+        '`"int8"` [quantises the experts](models.md#quantised-formats) as they load, and `"int8_all"` the other '
+        "matrices too",
+        check=OneOf(("int8", "int8_all")),
         flag=Flag(),
     )
     cache_dtype: str = declare(
@@ -273,11 +274,11 @@ class EngineArgs:
     )
     eplb_rebalance_num_iterations: int = declare(1000, "steps between rebalances", check=Integer(1), flag=Flag())
     eplb_rebalance_layers_per_chunk: int = declare(
-        1, "layers that move between two steps", check=Integer(1), flag=Flag()
+        1, "most layers that move between two steps", check=Integer(1), flag=Flag()
     )
     eplb_rebalance_bytes_per_step: int | None = declare(
         None,
-        "most bytes of experts that move between two steps",
+        "most bytes of experts that a device takes in between two steps; one expert always may",
         default_help="automatic",
         check=Integer(1, 2**62),
         flag=Flag(),
@@ -304,7 +305,9 @@ class EngineArgs:
 
     # The compiled step
     kernels: str = declare(
-        "auto", "`auto`, `xla`, `native_avx2`, `native_avx512_bf16` or `mosaic_gpu_interpreted`", flag=Flag()
+        "auto",
+        "`auto`, `xla`, `native_avx2`, `native_avx512`, `native_avx512_bf16` or `mosaic_gpu_interpreted`",
+        flag=Flag(),
     )
     exchange: str = declare(
         PADDED,

@@ -1,12 +1,12 @@
 """The handle by which a caller starts and ends its requests."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from moemesh.engine.loop.worker import Worker
 from moemesh.engine.requests.request import Request
-from moemesh.engine.views import Listener, Output, RequestView, is_last
+from moemesh.engine.results import Delta
+from moemesh.engine.views import Listener, Output, RequestView
 
 INTERRUPT_POLL_SECONDS = 0.25
 
@@ -47,18 +47,14 @@ def run_blocking[T: Output](group: RequestGroup[T]) -> Iterator[T]:
     try:
         group.submit(outputs.put)
         while unfinished:
-            output = _get_interruptibly(outputs)
-            if isinstance(output, Exception):
-                raise output
-            if is_last(output):
+            try:  # it waits in short turns, because a Ctrl-C that comes just before a wait is only noticed after it
+                output = outputs.get(timeout=INTERRUPT_POLL_SECONDS)
+            except Empty:
+                continue
+            if type(output) is not Delta or output.completion is not None:  # it is its request's last
+                if isinstance(output, Exception):
+                    raise output
                 unfinished -= 1
             yield output
     finally:
         group.cancel()
-
-
-def _get_interruptibly[T](queue: SimpleQueue[T]) -> T:
-    """Waits in short turns, because a Ctrl-C that comes just before a wait is only noticed once that wait ends."""
-    while True:
-        with suppress(Empty):
-            return queue.get(timeout=INTERRUPT_POLL_SECONDS)

@@ -97,6 +97,19 @@ class Delta:
         return self.completion.finish_reason if self.completion else None
 
 
+def text_delta(index: int, text: str, token: int) -> Delta:
+    """The `Delta` of a token that only adds text. It spares each token the dict that a call with keywords builds."""
+    delta = object.__new__(Delta)
+    delta.index = index
+    delta.text = text
+    delta.token_ids = [token]
+    delta.logprobs = None
+    delta.reasoning = ""
+    delta.tool_calls = []
+    delta.completion = None
+    return delta
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rebalance:
     """What a rebalance did. The utilisations are those of the load that it was planned for."""
@@ -119,12 +132,15 @@ class Stats:
     cached_pages: int  # of those, the ones that still hold a prefix
     total_window_pages: int = 0  # the windowed layers have a pool of their own
     free_window_pages: int = 0
+    total_host_pages: int = 0  # the room that `host_cache_tokens` gives
+    cached_host_pages: int = 0  # of those, the ones that hold a prefix
     running: int
     waiting: int
     preemptions: int
     steps: int
     prompt_tokens: int
     cached_tokens: int  # of those, the ones found in the prefix cache
+    host_cached_tokens: int = 0  # of those, the ones that came back from host memory
     generated_tokens: int
     drafted_tokens: int  # guesses of `speculate`
     accepted_tokens: int  # of those, the right ones

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 
@@ -30,14 +31,8 @@ NOTHING = Piece()
 
 def join(pieces: Iterable[Piece]) -> Piece:
     """Joins consecutive pieces into one, in which each call appears once."""
-    texts = []
-    reasonings = []
-    fragments: list[ToolCall] = []
-    for text, reasoning, tool_calls in pieces:
-        texts.append(text)
-        reasonings.append(reasoning)
-        fragments += tool_calls
-
+    texts, reasonings, calls_of_each = zip(NOTHING, *pieces, strict=True)
+    fragments = list(chain.from_iterable(calls_of_each))
     calls = _join_calls(fragments) if fragments else ()
     return Piece("".join(texts), "".join(reasonings), calls)
 

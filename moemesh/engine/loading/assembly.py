@@ -94,7 +94,7 @@ def _make_admission(config: EngineConfig, weights: LiveWeights) -> Admission:
         sampled_vocab_size=config.text.sampled_vocab,
         shares_prefixes=config.args.prefix_cache,
         has_experts=decoder.moe is not None,
-        is_recurrent=decoder.is_recurrent,
+        guesses_ngrams=config.args.speculation == "ngram",
         adapters=lambda: weights.adapter_pool.adapters,
     )
 

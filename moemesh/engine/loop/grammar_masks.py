@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import takewhile
 
 from moemesh.engine.loop.failures import blame_request
 from moemesh.engine.loop.mailbox import Mailbox
@@ -38,6 +39,28 @@ class GrammarMasks:
         request.is_held = True
         self._pool.submit(_make_mask, request).add_done_callback(resume)
 
+    def look_ahead(self, request: Request, guesses: list[int]) -> int:
+        """Makes the mask that follows each of a run's guesses. Returns how many of the guesses may be kept.
+
+        A run gets no more time than one slow mask, and none on probation.
+        """
+        constraint = request.constraint
+        if constraint is None or not guesses:
+            return len(guesses)
+        if not request.may_guess:
+            return 0
+
+        deadline = time.thread_time() + SLOW_SECONDS
+        try:
+            count = constraint.look_ahead(takewhile(lambda _: time.thread_time() < deadline, guesses))
+        except BaseException as error:
+            blame_request(self._scheduler, request, error)
+            return 0
+        if time.thread_time() > deadline + SLOW_SECONDS:  # so one of the masks was slow
+            request.masks_on_probation = PROBATION
+            request.runs_ahead = False
+        return count
+
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
@@ -54,6 +77,8 @@ class GrammarMasks:
                 request.masks_on_probation -= 1
         request.is_held = False
         request.runs_ahead = not request.masks_on_probation
+        if request.masks_on_probation:
+            request.drafts = []
 
 
 def _make_mask(request: Request) -> float:

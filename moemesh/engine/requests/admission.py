@@ -1,21 +1,22 @@
 """Turns what a caller asks for into checked requests. It runs on the caller's thread, so a slow one delays nobody."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
 
 from moemesh import checks
 from moemesh.engine.requests.banned_tokens import Bans
 from moemesh.engine.requests.chat_options import ChatOptions
 from moemesh.engine.requests.chats import ChatPlan, EncodedPrompt
 from moemesh.engine.requests.generation import GenerationRequest
-from moemesh.engine.requests.options import CHAT_OPTION_NAMES, NO_SPECULATION, Options, resolve_options
+from moemesh.engine.requests.options import CHAT_OPTION_NAMES, Options, resolve_options
 from moemesh.engine.requests.pairs import encode_pair
+from moemesh.engine.requests.plain_tokens import PlainTokens
 from moemesh.engine.requests.pooling import Pooling, PoolingRequest
 from moemesh.engine.requests.prompt_options import CallOptions, naming_prompt
 from moemesh.engine.requests.prompts import PromptEncoder
 from moemesh.engine.requests.scoring import ScoringRequest
-from moemesh.engine.requests.speculation import Drafter
+from moemesh.engine.requests.speculation import CopyOdds, Drafter
 from moemesh.errors import CheckpointError, InputError, brief
 from moemesh.text.answer import Answer
 from moemesh.text.grammars.constraint import Constraint
@@ -25,6 +26,7 @@ from moemesh.text.tools.base import ToolFormat
 from moemesh.text.tools.declarations import Tools
 
 CONTINUATION_TOKENS = 256  # the default `max_tokens` of a plain prompt, which unlike a chat's reply may never end
+KEPT_TABLES = 8  # of plain tokens: one for each of the latest sets of stop strings and end tokens
 
 type _Compile = Callable[[str, frozenset[int]], Constraint]  # takes a grammar and the end tokens
 
@@ -40,8 +42,10 @@ class Admission:
     sampled_vocab_size: int  # the ids that both the model and its tokenizer have
     shares_prefixes: bool
     has_experts: bool
-    is_recurrent: bool
+    guesses_ngrams: bool  # or else the engine has a drafter on its devices
     adapters: Callable[[], Collection[str]]  # gives the names of those that are loaded now
+    _copy_odds: CopyOdds = field(default_factory=CopyOdds)
+    _plain_tokens: Callable[..., PlainTokens] = field(default_factory=lambda: lru_cache(KEPT_TABLES)(PlainTokens))
 
     def continuations(
         self,
@@ -169,8 +173,6 @@ class Admission:
             self.prompts.need_tokenizer("structured output")
         if options.return_experts and not self.has_experts:
             raise InputError("return_experts needs a model with experts")
-        if options.speculate and self.is_recurrent:
-            raise InputError(NO_SPECULATION)
         if options.adapter is not None:
             loaded = self.adapters()
             if options.adapter not in loaded:
@@ -193,6 +195,8 @@ class Admission:
         if not options.ignore_eos:
             end_tokens |= self.eos_token_ids
         bans = Bans.of(options, end_tokens, self.sampled_vocab_size)
+        plain_tokens = self._plain_tokens(self.prompts.tokenizer_backend, options.stop, end_tokens)
+        guesses_ngrams = self.guesses_ngrams and options.speculate > 0
 
         requests: list[GenerationRequest] = []
         constraints: dict[Hashable, Constraint | None] = {}  # by where the reply starts
@@ -202,7 +206,6 @@ class Admission:
             if start not in constraints:
                 constraints[start] = self._constraint(answer, reply_format, end_tokens, compile_grammar)
             constraint = constraints[start]
-            speculates = options.speculate > 0 and constraint is None and not options.return_experts
 
             for _ in range(options.n):
                 tokens = list(prompt)  # each request appends to a list of its own, which its drafter watches
@@ -213,11 +216,12 @@ class Admission:
                     index=len(requests),
                     end_tokens=end_tokens,
                     text_stream=self._text_stream(options, reply_format),
+                    plain_tokens=plain_tokens,
                     is_streamed=is_streamed,
                     is_prompt_truncated=is_truncated,
                     constraint=None if constraint is None else constraint.copy(),
                     bans=bans,
-                    drafter=Drafter(tokens, options.speculate) if speculates else None,
+                    drafter=Drafter(tokens, options.speculate, self._copy_odds) if guesses_ngrams else None,
                     shares_prefixes=self.shares_prefixes,
                 )
                 requests.append(request)

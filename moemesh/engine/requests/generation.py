@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from moemesh.engine.requests.plain_tokens import PlainTokens
 from moemesh.engine.requests.prompt_scores import PromptScores
 from moemesh.engine.requests.request import Request, StepOutput
 from moemesh.engine.requests.sampling_settings import pack_settings
@@ -22,12 +23,17 @@ class GenerationRequest(Request[Delta]):
 
     end_tokens: frozenset[int]
     text_stream: TextStream | None  # None for a model without a tokenizer
+    plain_tokens: PlainTokens
     is_streamed: bool = False
     is_prompt_truncated: bool = False
     drafter: Drafter | None = None
 
+    # While `tokens` is shorter than this, the engine may skip `on_token` for one of `plain_tokens`. It then appends
+    # the token, and emits its `Delta` if the request is streamed.
+    plain_until: int = field(default=0, init=False)
+
     _defers_text: bool = False  # nobody looks at its further tokens until the end, so they are decoded together then
-    _pieces: list[Piece] = field(default_factory=list)  # one for each token until then
+    _pieces: list[Piece] = field(default_factory=list)  # one for each token until then, once they have caught up
     _experts: list[np.ndarray] = field(default_factory=list)  # one for each chunk
     _routed_tokens: int = 0  # in all of those
     _logprobs: list[TokenLogprob] = field(default_factory=list)
@@ -45,11 +51,17 @@ class GenerationRequest(Request[Delta]):
             return False
         return self.constraint is None and self._banned_by_options(self.length) is None
 
+    @property
+    def most_guesses(self) -> int:
+        return self.options.speculate if self.may_guess else 0
+
     def on_token(self, token: int, output: StepOutput, column: int) -> bool:
         is_end = token in self.end_tokens
         is_full = len(self.tokens) == self.max_length
         if self._defers_text and not is_end and not is_full:
             return False
+        if self.plain_until:
+            self._catch_up(len(self.tokens) - 1)
 
         alternatives = self.options.logprobs
         if alternatives is not None:
@@ -72,10 +84,13 @@ class GenerationRequest(Request[Delta]):
         self._pieces.append(piece)
         if self.is_streamed:
             self._emit_delta(piece, [token], None)
-        elif alternatives is None and self.constraint is None and self.drafter is None:
-            self._defers_text = stream is None or stream.is_plain
         if self.drafter is not None:
-            self.drafts = self.drafter.propose()
+            drafts = self.drafter.propose()
+            self.drafts = drafts if self.may_guess else []
+        elif alternatives is None and self.constraint is None:
+            self._defers_text = not self.is_streamed and (stream is None or stream.is_plain)
+            takes_plain_tokens = stream is None or stream.is_settled or self._defers_text
+            self.plain_until = self.max_length - 1 if takes_plain_tokens else 0
         return False
 
     def on_activations(self, start: int, output: StepOutput, own_tokens: slice) -> bool:
@@ -93,7 +108,15 @@ class GenerationRequest(Request[Delta]):
 
     def abort(self) -> None:
         """Gives the caller what has been generated so far."""
+        if self.plain_until:
+            self._catch_up(len(self.tokens))
         self._finish(Piece(), None, "abort")
+
+    def _catch_up(self, length: int) -> None:
+        """Notes the text of the plain tokens that it has been given, up to this length."""
+        if not self._defers_text:
+            skipped = self.tokens[self.prompt_length + len(self._pieces) : length]
+            self._pieces += filter(None, map(self.plain_tokens.__getitem__, skipped))
 
     def _finish(self, piece: Piece, last_token: int | None, reason: FinishReason) -> None:
         """Emits the last `Delta`. `piece` is the text of `last_token`, which an aborted request lacks."""
@@ -125,9 +148,8 @@ class GenerationRequest(Request[Delta]):
             reason = "tool_calls"
 
         reasoning_tokens = 0
-        for count, piece in enumerate(self._pieces, start=1):
-            if piece.reasoning:
-                reasoning_tokens = count
+        if whole.reasoning:
+            reasoning_tokens = max(count for count, piece in enumerate(self._pieces, start=1) if piece.reasoning)
 
         prompt_logprobs = None
         if self.scores is not None and self.scores.is_complete:

@@ -32,7 +32,6 @@ MAX_LOGIT_BIASES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 ANY_VOCAB_SIZE = 2**31  # for checking options where the model is not known
-NO_SPECULATION = "speculate needs a model with attention alone; this one has recurrent layers"
 
 
 @dataclass(frozen=True)
@@ -252,9 +251,8 @@ class Options:
     )
     speculate: int = declare(
         0,
-        f"guess up to this many tokens at once from earlier text: {MAX_DRAFT_TOKENS} at most, "
-        f"and `True` stands for {DEFAULT_DRAFT_TOKENS}. "
-        "It speeds up copying and editing, and changes no output. Not for recurrent layers; idle under a grammar",
+        f"the most tokens to [guess at once](speculation.md), in the engine's way: up to {MAX_DRAFT_TOKENS}, "
+        f"and `True` stands for {DEFAULT_DRAFT_TOKENS}. It changes no output",
         default_help="as given to `load`",
         check=check_speculate,
         accepts="bool | int",

@@ -67,9 +67,17 @@ class Request[Output](Sequence):
         elif self.options.cache_salt is not None:
             self.cache_namespace = self.options.cache_salt
 
+    @property
+    def may_guess(self) -> bool:
+        """Whether its grammar, if it has one, can make masks for guesses."""
+        return self.constraint is None or (self.constraint.can_look_ahead and not self.masks_on_probation)
+
     def banned(self, length: int) -> np.ndarray | None:
-        """uint32 [vocab / 32]: the tokens that may not follow its first `length`."""
-        by_grammar = None if self.constraint is None else self.constraint.banned
+        """uint32 [vocab / 32]: the tokens that may not follow its first `length`, of which some may be guesses."""
+        by_grammar = None
+        if self.constraint is not None and not self.is_finished:
+            guesses = length - len(self.tokens)
+            by_grammar = self.constraint.banned_ahead[guesses - 1] if guesses > 0 else self.constraint.banned
         return join_masks(by_grammar, self._banned_by_options(length))
 
     def on_token(self, token: int, output: StepOutput, column: int) -> bool:

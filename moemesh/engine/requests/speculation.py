@@ -4,8 +4,37 @@ A step runs each guess as one more decode of the same sequence, and samples afte
 it is the very token that was sampled before it, so guessing changes no output.
 """
 
+from itertools import accumulate
+from operator import mul
+
 NGRAM = 3
 LEAST_MATCH = 4  # tokens; in an MoE model a wrong guess is not free, since it brings in experts of its own
+
+_LONG_MATCH = 24  # tokens; copies that are at least this long count as one kind
+_MEMORY = 64  # tokens, for each length
+_PRIOR_WEIGHT = 3
+
+
+class CopyOdds:
+    """How often a copy of each length has gone on, in all of an engine's requests.
+
+    Every token shows that, whether or not it was guessed, so it costs no step to learn.
+    """
+
+    def __init__(self) -> None:
+        self._rates = [length / (length + 1) for length in range(_LONG_MATCH + 1)]
+        self._weights = [_PRIOR_WEIGHT] * len(self._rates)
+
+    def record(self, length: int, goes_on: bool) -> None:
+        length = min(length, _LONG_MATCH)
+        self._weights[length] = min(self._weights[length] + 1, _MEMORY)
+        self._rates[length] += (goes_on - self._rates[length]) / self._weights[length]
+
+    def chances(self, length: int, count: int) -> list[float]:
+        """For each of a copy's next tokens, the chance that the copy lasts through it."""
+        rates = self._rates[length : length + count]
+        rates += self._rates[-1:] * (count - len(rates))
+        return list(accumulate(rates, mul))
 
 
 class Drafter:
@@ -14,9 +43,11 @@ class Drafter:
     Args:
         tokens: the sequence's own list, which grows.
         longest: the most tokens to guess at once.
+        odds: where it notes how copies fare.
     """
 
-    def __init__(self, tokens: list[int], longest: int) -> None:
+    def __init__(self, tokens: list[int], longest: int, odds: CopyOdds) -> None:
+        self._odds = odds
         self._tokens = tokens
         self._longest = longest
         # For each n-gram, the position after its latest occurrence.
@@ -28,7 +59,10 @@ class Drafter:
         """Returns the guesses that follow a new token. The longer a copy has run, the further it guesses."""
         tokens = self._tokens
         ngram = tuple(tokens[-NGRAM:])
-        if self._matched and tokens[self._source] == tokens[-1]:  # the copy goes on
+        goes_on = self._matched > 0 and tokens[self._source] == tokens[-1]
+        if self._matched >= LEAST_MATCH:
+            self._odds.record(self._matched, goes_on)
+        if goes_on:
             self._source += 1
             self._matched += 1
         else:
@@ -43,3 +77,7 @@ class Drafter:
             return []
         count = min(self._matched - 1, self._longest)
         return tokens[self._source : self._source + count]
+
+    def chances(self, count: int) -> list[float]:
+        """The chance that each of the latest `count` guesses is kept."""
+        return self._odds.chances(self._matched, count)

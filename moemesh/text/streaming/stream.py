@@ -55,7 +55,7 @@ class TextStream:
         self._scanner = Scanner(backend.marker_tokens(markers))
         self._parsing = parser(self._scanner, self._writer) if parser else None  # None once it has returned
 
-        self._is_settled = False  # whether no parser runs, and nothing is held back
+        self.is_settled = False  # whether no parser runs, and nothing is held back
 
     @property
     def is_plain(self) -> bool:
@@ -65,7 +65,7 @@ class TextStream:
     def add(self, token_id: int) -> Piece:
         """Takes the next token, and returns what has become certain with it."""
         piece = self._plain_pieces[token_id]
-        if piece and self._is_settled and self._stop_letters.isdisjoint(piece.text):
+        if piece and self.is_settled and self._stop_letters.isdisjoint(piece.text):
             return piece  # the usual case
 
         if piece and not (self._is_mid_character or self._is_first):
@@ -77,16 +77,18 @@ class TextStream:
                 piece = join([piece, Piece(released)])
 
         is_busy = self._parsing or self._is_mid_character or self._is_first or self._stop_finder.is_busy
-        self._is_settled = not is_busy
+        self.is_settled = not is_busy
         return piece
 
     def add_plain(self, token_ids: Sequence[int]) -> Piece:
         """Takes many tokens at once. The stream must be `is_plain`."""
-        self._is_settled = False
-        plain_pieces = self._plain_pieces
+        self.is_settled = False
+        pieces = list(map(self._plain_pieces.__getitem__, token_ids))
+        if all(pieces) and not self._is_mid_character:
+            return join(filter(None, pieces))
+
         texts = []
-        for token_id in token_ids:
-            piece = plain_pieces[token_id]
+        for token_id, piece in zip(token_ids, pieces, strict=True):
             if piece and not self._is_mid_character:
                 texts.append(piece.text)
             else:
@@ -123,7 +125,11 @@ class TextStream:
         if token_id in self._skipped_ids:
             return ""
 
-        text = self._utf8.decode(self._backend.token_bytes(token_id, first=self._is_first))
+        if self._is_first:
+            token_bytes = self._backend.token_bytes(token_id, first=True)
+        else:
+            token_bytes = self._backend.later_bytes(token_id)
+        text = self._utf8.decode(token_bytes)
         self._is_first = False
         self._is_mid_character = bool(self._utf8.buffer)
         return text

@@ -2,8 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -133,6 +133,11 @@ class TokenizerBackend(ABC):
     def grammar_tokenizer(self) -> "LLTokenizer":
         """The same vocabulary as llguidance's tokenizer, which takes about a second to make."""
         return self._make_grammar_tokenizer()
+
+    @cached_property
+    def later_bytes(self) -> Callable[[int], bytes]:
+        """`token_bytes` of a token that is not the first, which remembers its answers."""
+        return cache(self.token_bytes)
 
     @cached_property
     def plain_pieces(self) -> Mapping[int, Piece | None]:

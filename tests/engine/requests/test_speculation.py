@@ -1,14 +1,13 @@
 import pytest
 
-from moemesh import InputError
-from moemesh.engine.requests.speculation import Drafter
-from tests.support import assert_close, load_tiny
+from moemesh.engine.requests.speculation import CopyOdds, Drafter
+from tests.support import assert_close
 
 
 def test_guesses_grow_with_a_copy_and_pick_up_after_an_edit():
     tokens = list(range(100, 130))
     guesses = []
-    drafter = Drafter(tokens, longest=5)
+    drafter = Drafter(tokens, longest=5, odds=CopyOdds())
     for token in [*range(100, 108), 7, *range(109, 114)]:
         tokens.append(token)
         guesses.append(drafter.propose())
@@ -30,8 +29,3 @@ def test_guessing_changes_no_output(engine, sampling):
     accepted = after.accepted_tokens - before.accepted_tokens
     drafted = after.drafted_tokens - before.drafted_tokens
     assert 0 < accepted <= drafted and (accepted < drafted or not sampling)
-
-
-def test_recurrent_models_refuse_it():
-    with pytest.raises(InputError, match="recurrent layers"):
-        load_tiny("kimi_linear", speculate=True)
