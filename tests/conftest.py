@@ -79,6 +79,14 @@ def private_compilation_cache(tmp_path_factory):
     os.environ["MOEMESH_CACHE"] = os.environ.get("MOEMESH_TEST_CACHE", str(own))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def guesses_whatever_they_cost():
+    """The depth of speculation would otherwise follow the steps' times, on which no test may depend."""
+    from moemesh.engine.loop.depths import Depths
+
+    Depths.forced = 63
+
+
 @pytest.hookimpl(tryfirst=True)  # before fixtures compile
 def pytest_runtest_setup(item):
     import jax
