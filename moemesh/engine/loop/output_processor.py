@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from moemesh.engine.loop.grammar_masks import GrammarMasks
 from moemesh.engine.loop.launched_step import LaunchedStep, RowOutput
 from moemesh.engine.requests.generation import GenerationRequest
 from moemesh.engine.requests.request import Request, StepOutput
+from moemesh.engine.results import text_delta
 from moemesh.engine.scheduling.scheduler import Scheduler
 from moemesh.engine.scheduling.sequences import RowBatch, Run
 from moemesh.errors import MoemeshError
@@ -62,13 +64,12 @@ class OutputProcessor:
         request = run.sequence
         if request.is_finished or not isinstance(request, GenerationRequest):
             return []
-        return list(itertools.takewhile(lambda guess: guess not in request.end_tokens, run.proposed))
+        guesses = list(itertools.takewhile(lambda guess: guess not in request.end_tokens, run.proposed))
+        return guesses[: self._masks.look_ahead(request, guesses)]
 
     def _process_row(self, batch: RowBatch[Request], tokens: list[int], output: StepOutput) -> None:
         """Skips the requests that finished, or were cancelled, after the step was launched."""
-        for column, request in enumerate(batch.decodes.sequences):
-            if not request.is_finished:
-                self._give_token(request, tokens[column], output, column)
+        self._give_decoded(cast("list[GenerationRequest]", batch.decodes.sequences), tokens, output)
 
         next_token = len(batch.decodes)  # where the next chunk starts among the batch's tokens
         for column, chunk in enumerate(batch.chunks, len(batch.decodes)):
@@ -91,6 +92,26 @@ class OutputProcessor:
                 self._give_activations(request, chunk.start, output, slice(first_token, next_token))
             if chunk.samples and not request.is_finished:
                 self._give_token(request, tokens[column], output, column)
+
+    def _give_decoded(self, requests: list[GenerationRequest], tokens: list[int], output: StepOutput) -> None:
+        """Gives the members of a decode batch their tokens. Most of the host's time for a large step is spent here."""
+        plain = len(requests)
+        for column, request, token in zip(itertools.count(), requests, tokens, strict=False):
+            piece = request.plain_tokens[token]
+            if piece is None or request.is_finished or len(request.tokens) >= request.plain_until:
+                plain -= 1
+                if not request.is_finished:
+                    self._give_token(request, token, output, column)
+                continue
+
+            request.tokens.append(token)
+            request.tokens_in_flight -= 1
+            if request.is_streamed:
+                try:
+                    request.emit(text_delta(request.index, piece.text, token))
+                except BaseException as error:
+                    blame_request(self._scheduler, request, error)
+        self.generated_tokens += plain
 
     def _give_token(self, request: Request, token: int, output: StepOutput, column: int) -> None:
         if token == NO_TOKEN:

@@ -1,11 +1,11 @@
 """One turn of the engine: schedule a step, launch it, and process the output of the step before."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
 from moemesh.engine.live.loans import DONATED
+from moemesh.engine.loop.depths import Depths
 from moemesh.engine.loop.expert_load import ExpertLoad
 from moemesh.engine.loop.failures import engine_error, fail_request
 from moemesh.engine.loop.launched_step import LaunchedStep
@@ -16,17 +16,6 @@ from moemesh.engine.loop.prompt_scoring import score_prompts
 from moemesh.engine.loop.watchdog import Watchdog
 from moemesh.engine.requests.request import Request
 from moemesh.engine.scheduling.scheduler import Scheduler
-
-
-class DepthChooser(Protocol):
-    """Decides how far to guess, from what the steps so far have cost and gained."""
-
-    @property
-    def depth(self) -> int:
-        """The most tokens that a drafter on the devices guesses for a sequence in the next step."""
-
-    def observe(self, launched: LaunchedStep, seconds: float) -> None:
-        """Takes a step that has been processed, so its runs are judged. The seconds are without compiling."""
 
 
 class StepLoop:
@@ -43,7 +32,7 @@ class StepLoop:
         self.steps = 0  # that have finished
         self.error: str | None = None  # why the latest step failed, if it did
         self.after_step: Callable[[], None] = lambda: None
-        self.depths: DepthChooser | None = None  # without one, a drafter always guesses its most
+        self.depths = Depths(scheduler, runner)
         self.watchdog = Watchdog(runner.compiler)
         self._scheduler = scheduler
         self._runner = runner
@@ -106,7 +95,7 @@ class StepLoop:
         drafter = self._runner.verifier.drafter
         if drafter is None:
             return
-        depth = drafter.most_guesses if self.depths is None else min(self.depths.depth, drafter.most_guesses)
+        depth = min(self.depths.depth, drafter.most_guesses)
         for row in self._scheduler.rows:
             row.set_depth(depth)
 
@@ -125,8 +114,7 @@ class StepLoop:
         score_prompts(launched, self._runner)
         self._outputs.process(launched, tokens)
         now = self.watchdog.clock()
-        if self.depths is not None:
-            self.depths.observe(launched, now - self._step_start)
+        self.depths.observe(launched, now - self._step_start)
         self._step_start = now
         self.after_step()
 
