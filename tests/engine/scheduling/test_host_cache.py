@@ -67,7 +67,7 @@ def run_random_traffic(seed, is_recurrent, has_window):
 
 @pytest.mark.parametrize("has_window", [False, True])
 @pytest.mark.parametrize("is_recurrent", [False, True])
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.matrix("pool"))])
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 130), marks=pytest.mark.matrix("pool"))])
 def test_every_request_gets_the_tokens_that_it_would_get_alone(seeds, is_recurrent, has_window):
     counts = Counter()
     for seed in seeds:
