@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import assert_never
 
@@ -43,6 +43,7 @@ class HostStore:
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="moemesh-host-cache")
         helpers = min(len(programs.mesh.local_devices), os.cpu_count() or 1)  # a core cannot keep up with many links
         self._helpers = ThreadPoolExecutor(helpers, thread_name_prefix="moemesh-host-copy")
+        self._latest: Future[None] | None = None
         self._unfinished: set[int] = set()  # tickets
         self._fetched: dict[int, list[jax.Array]] = {}  # by ticket
         self._errors: list[Exception] = []  # of the copies since the cache was last blank
@@ -84,7 +85,8 @@ class HostStore:
 
     def free(self) -> None:
         """Follows a flush. Waits for the copies, and gives back their memory on the devices and all on the host."""
-        self._copier.submit(lambda: None).result()
+        if self._latest is not None:
+            self._latest.result()
         self.forget()
         for arrays in self.arrays.values():
             arrays.free()
@@ -96,7 +98,7 @@ class HostStore:
 
     def _submit(self, ticket: int, copy: Callable[[], None]) -> None:
         self._unfinished.add(ticket)
-        self._copier.submit(self._run, ticket, [copy], self._errors)
+        self._latest = self._copier.submit(self._run, ticket, [copy], self._errors)
 
     def _run(self, ticket: int, copy: list[Callable[[], None]], errors: list[Exception]) -> None:
         try:
