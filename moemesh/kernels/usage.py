@@ -6,21 +6,20 @@ from contextvars import ContextVar
 
 type Usage = dict[str, set[str]]  # the versions of each operation
 
-_usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
+_usages: ContextVar[tuple[Usage, ...]] = ContextVar("usages", default=())  # one for each open `recording`
 
 
 @contextmanager
 def recording(usage: Usage) -> Iterator[None]:
     """Adds to `usage` each operation that this thread traces inside the `with` block."""
-    token = _usage.set(usage)
+    token = _usages.set((*_usages.get(), usage))
     try:
         yield
     finally:
-        _usage.reset(token)
+        _usages.reset(token)
 
 
 def record(operation: str, version: str) -> None:
     """Each operation calls this as it is traced, once it knows which version takes its shapes."""
-    usage = _usage.get()
-    if usage is not None:
+    for usage in _usages.get():
         usage.setdefault(operation, set()).add(version)

@@ -65,7 +65,7 @@ def automatic_bytes(model: Decoder) -> float:
 
 
 def bytes_of_one_expert(model: Decoder, lora_rank: int) -> list[int]:
-    """For each MoE layer, all that moves with an expert: its codes, its scales, and its factors in a pool this large."""
+    """For each MoE layer, all that moves with an expert: its codes, its scales, and its adapters' factors."""
     assert model.moe is not None
     mesh = model.target.mesh
     factor_bytes = 0
