@@ -154,7 +154,7 @@ def test_a_drafter_that_does_not_fit_is_refused(tmp_path):
 
 @pytest.mark.gpu_compile
 @pytest.mark.matrix("compiled steps")
-@pytest.mark.parametrize("flags", [["--speculate=mtp"], ["--speculate=draft", f"--draft-model={MODELS / 'qwen3_moe'}"]])
+@pytest.mark.parametrize("flags", [["--speculate=mtp"], ["--speculate=draft", f"--draft-model={MODELS / 'mixtral'}"]])
 def test_a_gpu_guesses_without_asking_its_host(flags, capsys):
     assert main(["plan", str(MODELS / "glm4_moe"), "--devices=2", "--tp=2", "--compile", *flags]) == 0
     figures = re.findall(

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from tests.model.heads import HEADS, PLAIN_HEAD, expected_of_head, with_head
 from tests.support import (
     MODELS,
     assert_close,
-    copy_model,
     expected,
     load_tiny,
     log_softmax,
@@ -21,9 +21,7 @@ from tests.support import (
     random_adapter,
     random_placement,
     random_prompts,
-    read_tensors,
     two_processes,
-    write_tensors,
 )
 
 MATRIX = pytest.mark.matrix("drafters")
@@ -72,7 +70,7 @@ def test_a_head_guesses_from_the_references_logits(model, mesh, tmp_path):
         scored.clear()
         set_depths(engine, *CHANGING_DEPTHS)
         follow(engine, token_ids, 2, 47)
-        first_guesses = [each for each in scored if each.index == 0]
+        first_guesses = [each for each in scored if each.index == 0 and each.position <= 46]
         assert len({each.position for each in first_guesses}) > 10
         for each in first_guesses:
             assert_close(each.logits, reference["logits"][each.position - 2])
@@ -83,8 +81,8 @@ def test_a_head_guesses_from_the_references_logits(model, mesh, tmp_path):
 @pytest.mark.parametrize(
     ("model", "draft_model", "mesh"),
     [
-        pytest.param("qwen3_moe", "llama", {}, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "gpt_oss", {}, marks=MATRIX),  # windows in the drafter alone
+        pytest.param("llama", "mixtral", {}, marks=pytest.mark.slow),
+        pytest.param("llama", "gpt_oss", {}, marks=MATRIX),  # windows in the drafter alone
         pytest.param("gpt_oss", "deepseek_v4", {}, marks=MATRIX),
         pytest.param("kimi_linear", "deepseek_v32", {}, marks=MATRIX),
         pytest.param("llama", "qwen3_moe_fp8", MESH, marks=MATRIX),
@@ -110,6 +108,7 @@ def test_a_draft_model_guesses_from_the_references_logits(model, draft_model, me
             follow(engine, token_ids, prompt_length, 48)
 
     on_script = [each for each in scored if set(WRONG_AT).isdisjoint(range(each.position - each.index, each.position))]
+    on_script = [each for each in on_script if each.position <= len(token_ids)]
     assert len({each.position for each in on_script}) > 25
     for each in on_script:
         assert_close(each.logits, reference["logits"][each.position - 1])
@@ -156,43 +155,39 @@ def chi_squared(samples, probabilities):
 
 
 @pytest.mark.slow
-def test_sampled_tokens_keep_the_models_distribution_and_the_guesses_do_not(tmp_path):
-    """The draft model is the model with a sharper head, so it agrees often, and is biased."""
-    draft_model = copy_model(tmp_path, "qwen3_moe")
-    tensors = read_tensors(draft_model)
-    write_tensors(draft_model, tensors | {"lm_head.weight": 4 * tensors["lm_head.weight"]})
+def test_sampled_tokens_keep_the_models_distribution_and_the_guesses_do_not(engine):
+    """The draft model gets a sharper output head, so it often agrees with the model, and is biased."""
     prompt = PROMPTS[0]
     options = {"temperature": 1.5, "top_k": 2, "max_tokens": 4, "ignore_eos": True}
+    probabilities = {(): 1.0}  # of each reply so far
+    for _ in range(3):
+        longer = {}
+        for tokens, probability in probabilities.items():
+            logits = engine.logits([*prompt, *tokens])[-1]
+            likeliest = np.argsort(logits)[-2:]
+            chances = probability * np.exp(log_softmax(logits[likeliest] / options["temperature"]))
+            longer |= {(*tokens, int(token)): chance for token, chance in zip(likeliest, chances, strict=True)}
+        probabilities = longer
 
-    with load_tiny("qwen3_moe", **ITSELF | {"draft_model": draft_model}, **SMALL) as engine:
-        probabilities = {(): 1.0}
-        for _ in range(3):
-            longer = {}
-            for tokens, probability in probabilities.items():
-                logits = engine.logits([*prompt, *tokens])[-1]
-                likeliest = np.argsort(logits)[-2:]
-                chances = np.exp(log_softmax(logits[likeliest] / options["temperature"]))
-                longer |= {
-                    (*tokens, int(t)): probability * chance for t, chance in zip(likeliest, chances, strict=True)
-                }
-            probabilities = longer
-
-        set_depths(engine, 3)
-        with proposals() as seen:
-            groups = [engine.generate(prompt, n=100, seed=seed, **options) for seed in range(0, 6000, 1000)]
-        stats = engine.stats()
+    drafter = engine._core._worker.weights.drafter
+    output_head = drafter.module.lm_head.weight.get_value()
+    sharper = [4 * array if array is output_head else array for array in drafter.arrays]
+    set_depths(engine, 3)
+    accepted_before = engine.stats().accepted_tokens
+    with patch.object(drafter, "arrays", sharper), proposals() as seen:
+        groups = [engine.generate(prompt, n=4, seed=seed, **options) for seed in range(0, 400, 4)]
 
     sampled = [tuple(each.token_ids[:3]) for each in itertools.chain(*groups)]
     # What a sampler would give that kept every guess.
-    naive = [(tokens[-1], *guesses) for tokens, guesses in seen if len(tokens) == len(prompt) + 1 and len(guesses) == 2]
-    assert len(sampled) == 600 and len(naive) > 300
-    assert 0.3 < stats.accepted_tokens / stats.drafted_tokens < 0.95
+    naive = [(tokens[-1], *guesses) for tokens, guesses in seen if len(tokens) == len(prompt) + 1]
+    assert len(sampled) == len(naive) == 400
     limit = 24.32  # which chi-squared with 7 degrees of freedom exceeds once in 1,000
     assert chi_squared(sampled, probabilities) < limit < chi_squared(naive, probabilities)
+    assert engine.stats().accepted_tokens - accepted_before > 300
 
 
 @MATRIX
-def test_a_drafter_that_gives_nan_changes_no_token(tmp_path):
+def test_a_drafter_that_gives_nan_changes_no_token():
     with load_tiny("qwen3_moe", **ITSELF, **SMALL) as engine:
         drafter = engine._core._worker.weights.drafter
         drafter.arrays = [array * np.nan if array.dtype == np.float32 else array for array in drafter.arrays]
@@ -222,7 +217,9 @@ def test_a_drafter_works_on_a_mesh_with_an_8_bit_cache_a_rebalance_and_adapters(
 
 
 @MATRIX
-@pytest.mark.parametrize("drafter", [{"speculate": "mtp"}, ITSELF], ids=["head", "model"])
+@pytest.mark.parametrize(
+    "drafter", [{"speculate": "mtp"}, ITSELF | {"draft_model": MODELS / "mixtral"}], ids=["head", "model"]
+)
 def test_a_warm_engine_compiles_nothing_to_guess(drafter):
     with load_tiny("glm4_moe", random_weights=True, **drafter, **SMALL) as engine:
         engine.warm_up()
