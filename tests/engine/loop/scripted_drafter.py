@@ -94,7 +94,7 @@ def scripted(engine, prompts, completions, **script):
     usual = runner.verifier, worker.loop.depths
     worker.call(lambda: use(Verifier(runner.compiler, drafter), drafter))
     try:
-        with patch.object(GenerationRequest, "most_guesses", MOST_GUESSES):
+        with patch.object(GenerationRequest, "most_guesses", property(lambda self: MOST_GUESSES * self.may_guess)):
             yield drafter
     finally:
         worker.call(lambda: use(*usual))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from moemesh import MoemeshError
+from moemesh.engine.loop import grammar_masks
 from moemesh.engine.loop.launched_step import LaunchedStep
 from moemesh.engine.loop.model_runner import ModelRunner
 from tests.engine.loop.scripted_drafter import MOST_GUESSES, scripted
@@ -73,6 +74,37 @@ def test_a_reply_ends_at_any_place_in_a_run(engine, place):
         with scripted(engine, [prompt], [plain if "min_tokens" in ending else whole], right=MOST_GUESSES) as drafter:
             assert_same([engine.generate(prompt, **options | ending)], [plain])
         assert MOST_GUESSES in drafter.kept
+
+
+@pytest.mark.parametrize("place", range(MOST_GUESSES + 1))
+@pytest.mark.parametrize("right", [MOST_GUESSES, None])
+def test_a_grammar_changes_its_phase_and_ends_at_any_place_in_a_run(engine, place, right):
+    """Where a digit or the brace is due, a wrong guess may be allowed or not."""
+    options = {"temperature": 1, "seed": 0, "logprobs": 1, "regex": rf"[a-z]{{{9 + place}}}\{{[1-8]{{9}}\}}"}
+    assert sum(guess_and_compare(engine, PROMPTS, options, right=right).kept) > 10
+
+
+def test_a_grammar_that_turns_slow_inside_a_run_is_held_and_goes_on(engine, monkeypatch):
+    options = {"temperature": 1, "seed": 0, "regex": "[a-z]{20}[0-9]{20}"}
+    plain = engine.generate(PROMPTS, **options)
+    steps = itertools.count()
+
+    def slow_down():
+        if next(steps) == 3:
+            monkeypatch.setattr(grammar_masks, "SLOW_SECONDS", -1)
+
+    with scripted(engine, PROMPTS, plain, right=MOST_GUESSES) as drafter:
+        monkeypatch.setattr(engine._core._worker.loop, "after_step", slow_down)
+        assert_same(engine.generate(PROMPTS, **options), plain)
+    assert MOST_GUESSES in drafter.kept and not drafter.runs[-1]
+
+
+def test_a_stream_has_the_same_deltas_as_its_request_leaves_and_joins_the_decode_batch(engine):
+    options = SAMPLED | {"max_tokens": 60}
+    plain = list(engine.stream(PROMPTS[0], **options))
+    with scripted(engine, PROMPTS[:1], [plain[-1].completion], depths=CHANGING_DEPTHS) as drafter:
+        assert list(engine.stream(PROMPTS[0], **options)) == plain
+    assert sum(drafter.kept)
 
 
 def test_a_reply_fills_the_context(engine):
