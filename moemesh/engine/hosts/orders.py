@@ -1,7 +1,7 @@
 """What process 0 tells the other processes to do.
 
 Every process must launch the same programs in the same order. So each thing that the devices do is an order, which
-process 0 sends to the others before it does the same itself. `ModelRunner.execute` carries them out.
+process 0 sends to the others before it does the same itself. `Executor.execute` carries them out.
 """
 
 from dataclasses import dataclass

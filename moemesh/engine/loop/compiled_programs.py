@@ -1,4 +1,4 @@
-"""The programs that `ModelRunner` launches, and the names under which they are kept."""
+"""The programs that `Executor` launches, and the names under which they are kept."""
 
 from collections.abc import Sequence
 

@@ -75,7 +75,7 @@ class _OpenStep(NamedTuple):
 
 
 class Verifier:
-    """A part of `ModelRunner`, which every process has. Each method takes the state, and returns the new one."""
+    """A part of `Executor`, which every process has. Each method takes the state, and returns the new one."""
 
     def __init__(self, compiler: Compiler, drafter: DeviceDrafter | None) -> None:
         self.drafter = drafter

@@ -31,7 +31,7 @@ from moemesh.kernels.usage import Usage, recording
 from moemesh.kernels.zeros import zeros
 from moemesh.model.adapters import Factors
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import Decoder, LayeredModel
 from moemesh.model.drafter import Drafter
 from moemesh.model.heads.head import DraftHead
 from moemesh.model.runs import pending_buffers
@@ -247,7 +247,7 @@ class Programs:
             return lowered.compile(gpu_options())
         return lowered.compile(self._cpu_options)
 
-    def model(self, weights: list[Array]) -> Decoder:
+    def model(self, weights: list[Array] | list[ShapeDtypeStruct]) -> Decoder:
         """Rebuilds the model around the arrays that a program was given, in the order of `weight_arrays`."""
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
@@ -268,7 +268,7 @@ class Programs:
         return P(DATA) if sharding is self.for_host else sharding.spec
 
 
-def weight_arrays(model: Decoder) -> list[Array]:
+def weight_arrays(model: LayeredModel) -> list[Array]:
     """The model's arrays as a flat list, which is the quickest tree to pass to a program."""
     return jax.tree.leaves(nnx.state(model))
 
