@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from tests.support import (
     ADAPTERS,
     MODELS,
-    assert_close,
+    TOLERANCE,
     copy_model,
     load_tiny,
     no_compilations,
@@ -19,7 +20,16 @@ from tests.support import (
     write_tensors,
 )
 
-PROMPTS = [[3], [*range(20)], [*range(19), 7]]
+TOOL = {"name": "f", "parameters": {"type": "object", "properties": {"n": {"enum": [1, 22]}}, "required": ["n"]}}
+# Each is a prompt and its options.
+PLAIN_REQUESTS = [([3], {}), ([*range(20)], {}), ([*range(19), 7], {})]
+AGENT_REQUESTS = [
+    ([*range(50)], {"temperature": 1, "seed": 1, "repetition_penalty": 1.2}),
+    ([*range(40), 7], {"regex": "[a-c]{2}x[0-9]{30}", "ignore_eos": False}),
+    ([{"role": "user", "content": "Hi"}], {"tools": [TOOL], "tool_choice": "required", "ignore_eos": False}),
+]
+# Batches differ in a last bit, which can round an entry of an FP8 cache the other way, by an eighth of its size.
+FP8_TOLERANCE = 0.02
 SOURCES = [None, "fused", "down_only"]
 OPTIONS = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0}
 TENSORS = [first := read_tensors(MODELS / "granitemoe"), other_weights(first, 0)]
@@ -29,17 +39,19 @@ def summary(completion):
     return [number for step in completion.logprobs for number in (step.token_id, step.logprob)]
 
 
-def fresh_replies(folder):
-    """[weights][adapter][prompt]. It also writes the two checkpoints."""
+def fresh_replies(folder, requests=PLAIN_REQUESTS, **arguments):
+    """[weights][adapter][request]. It also writes the two checkpoints."""
     replies = []
     for number, tensors in enumerate(TENSORS):
-        write_tensors(own := copy_model(Path(folder, str(number))), tensors)
+        own = copy_model(Path(folder, str(number)), tokenizer="byte_level", max_position_embeddings=512)
+        write_tensors(own, tensors)
         replies.append([])
         for source in SOURCES:
-            with load_tiny(own, lora_rank=3, max_batch_tokens=1, prefix_cache=False) as fresh:
+            with load_tiny(own, lora_rank=3, max_batch_tokens=1, prefix_cache=False, **arguments) as fresh:
                 if source:
                     fresh.load_adapter(source, ADAPTERS / source)
-                replies[-1].append([summary(c) for c in fresh.generate(PROMPTS, adapter=source, **OPTIONS)])
+                streams = [fresh.stream(prompt, adapter=source, **OPTIONS | options) for prompt, options in requests]
+                replies[-1].append([summary(list(stream)[-1].completion) for stream in streams])
     return replies
 
 
@@ -54,19 +66,29 @@ def harmless_options(choose, replies):
     }
 
 
-def interleave(engine, folder, replies, seed, actions):
+def harmless_agent_options(choose, replies):
+    """The same for requests that sample or have a grammar. Each salt needs room of its own in the cache."""
+    return {
+        "priority": choose.choice([-30, 0, 0, 1, 40]),
+        "cache_salt": choose.choice([None, "a"]),
+        "speculate": choose.choice([0, 1, True, True]),
+    }
+
+
+def interleave(engine, folder, replies, seed, actions, requests=PLAIN_REQUESTS, tolerance=TOLERANCE):
     choose = random.Random(seed)
+    is_plain = requests is PLAIN_REQUESTS
     weights_of = {engine.stats().weight_version: 0}
     adapters = {None: 0}
     streams = []
     moves = []
 
     def generate():
-        prompt = choose.randrange(len(PROMPTS))
+        prompt = choose.randrange(len(requests))
         name = choose.choice(list(adapters))
-        tokens = PROMPTS[prompt]
-        options = OPTIONS | harmless_options(choose, replies)
-        if choose.random() < 0.3:
+        tokens, own_options = requests[prompt]
+        options = OPTIONS | own_options | (harmless_options if is_plain else harmless_agent_options)(choose, replies)
+        if is_plain and choose.random() < 0.3:
             options["truncate_prompt_tokens"] = len(tokens)
             tokens = [9, 9, *tokens]
         next(stream := engine.stream(tokens, adapter=name, **options))
@@ -97,10 +119,12 @@ def interleave(engine, folder, replies, seed, actions):
 
     on_device = jax.device_put(TENSORS, jax.local_devices()[0])
     with no_compilations(), ThreadPoolExecutor(1) as pool:
-        for action in choose.choices([generate, cancel, rebalance, update, change_adapter], [6, 1, 2, 1, 2], k=actions):
+        shares = [6 if is_plain else 24, 1, 2, 1, 2]  # a prefix needs time to leave for the host and to come back
+        for action in choose.choices([generate, cancel, rebalance, update, change_adapter], shares, k=actions):
             action()
         for stream, adapter, prompt in streams:
             completion = list(stream)[-1].completion
-            assert_close(summary(completion), replies[weights_of[completion.weight_version]][adapter][prompt])
+            reply = replies[weights_of[completion.weight_version]][adapter][prompt]
+            np.testing.assert_allclose(summary(completion), reply, atol=tolerance, rtol=0, equal_nan=False)
     assert len(weights_of) > 2 and sum(move.result().moved_slots for move in moves)
     assert len({(adapter, prompt) for _, adapter, prompt in streams}) > 4

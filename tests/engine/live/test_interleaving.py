@@ -1,8 +1,8 @@
 import pytest
 
 from tests.engine.live.conftest import MESH
-from tests.engine.live.interleaving import fresh_replies, interleave
-from tests.support import two_processes
+from tests.engine.live.interleaving import AGENT_REQUESTS, FP8_TOLERANCE, fresh_replies, interleave
+from tests.support import TOLERANCE, load_tiny, two_processes
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +15,28 @@ def fresh(tmp_path_factory):
 @pytest.mark.slow
 def test_in_one_process(engine, fresh, seed):
     interleave(engine, *fresh, seed, actions=100)
+
+
+@pytest.mark.parametrize(
+    ("speculate", "cache_dtype"),
+    [
+        pytest.param("draft", "fp8", marks=pytest.mark.slow),
+        pytest.param("draft", "auto", marks=pytest.mark.matrix("pool")),
+        pytest.param("ngram", "fp8", marks=pytest.mark.matrix("pool")),
+    ],
+)
+def test_with_speculation_and_a_cache_that_spills_to_the_host(tmp_path, speculate, cache_dtype):
+    """The draft model has the first weights, so it is right until an update or an adapter, and then seldom."""
+    replies = fresh_replies(tmp_path, AGENT_REQUESTS, cache_dtype=cache_dtype)
+    model = tmp_path / "0"
+    guessing = {"speculate": speculate, "draft_model": model if speculate == "draft" else None}
+    caches = {"cache_dtype": cache_dtype, "cache_tokens": 640, "host_cache_tokens": 2048}
+    tolerance = FP8_TOLERANCE if cache_dtype == "fp8" else TOLERANCE
+    with load_tiny(model, one_bucket=True, **MESH | {"max_batch_tokens": 16}, **guessing, **caches) as engine:
+        engine.warm_up()
+        interleave(engine, tmp_path, replies, seed=0, actions=150, requests=AGENT_REQUESTS, tolerance=tolerance)
+        stats = engine.stats()
+    assert stats.host_cached_tokens and stats.drafted_tokens > stats.accepted_tokens > 0
 
 
 @pytest.mark.slow
