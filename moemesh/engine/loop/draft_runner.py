@@ -15,7 +15,7 @@ from moemesh.engine.live.weights import LiveWeights
 from moemesh.engine.loop.verifier import Drafted, PlainStep
 from moemesh.engine.planning.sizing import Sizes
 from moemesh.engine.requests.request import Request
-from moemesh.engine.scheduling.draft_gaps import DraftGaps, in_launches
+from moemesh.engine.scheduling.draft_gaps import DraftGaps, PageGaps, StateGaps, in_launches
 from moemesh.engine.scheduling.sequences import Chunk, Decodes, RowBatch
 from moemesh.engine.step.compiler import Compiler
 from moemesh.engine.step.draft_programs import DraftPrograms, guess_sizes, without_caches
@@ -55,8 +55,8 @@ class DraftRunner(ABC):
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
             self._start_program(bucket)
-        for sequences, is_greedy in itertools.product(self._guess_sizes, (False, True)):
-            self._guess_program(sequences, is_greedy=is_greedy)
+        for sequences, is_greedy, is_first in itertools.product(self._guess_sizes, (False, True), (False, True)):
+            self._guess_program(sequences, is_greedy=is_greedy, is_first=is_first)
 
     def draft(
         self, bucket: Bucket, order: AcceptRuns, state: State, guesses: jax.Array, step: DraftInput[jax.Array]
@@ -64,13 +64,13 @@ class DraftRunner(ABC):
         if not order.depth:
             return Drafted(state, guesses, None)
 
-        guess = self._guess_program(order.guessing, is_greedy=order.is_greedy)
         guessing = self._start_program(bucket)(step)
         weights = (self._weights.arrays, self._drafter.arrays)
         tables = without_caches(state)
         cache = state.draft_cache
         for_host = None
-        for _ in range(order.depth):
+        for made in range(order.depth):
+            guess = self._guess_program(order.guessing, is_greedy=order.is_greedy, is_first=not made)
             cache, guessing, guesses, for_host = guess(*weights, cache, guessing, guesses, tables)
         return Drafted(state._replace(draft_cache=cache), guesses, for_host)
 
@@ -83,12 +83,15 @@ class DraftRunner(ABC):
     def _start_program(self, bucket: Bucket) -> Compiled:
         return self._compiler.get(f"the start of guesses after {bucket.tokens}", self._programs.lower_start, bucket)
 
-    def _guess_program(self, sequences: int, *, is_greedy: bool) -> Compiled:
+    def _guess_program(self, sequences: int, *, is_greedy: bool, is_first: bool) -> Compiled:
         size = next(size for size in self._guess_sizes if size >= sequences)
-        name = f"the guess for {size}"
+        takes_in_kept = is_first and self._programs.is_recurrent
+        name = f"the first guess for {size}" if takes_in_kept else f"the guess for {size}"
+        stages = Stages.FILTERS
         if is_greedy and self._has_greedy_program:
-            return self._compiler.get(f"{name} (greedy)", self._programs.lower_guess, size, Stages.GREEDY)
-        return self._compiler.get(name, self._programs.lower_guess, size, Stages.FILTERS)
+            name += " (greedy)"
+            stages = Stages.GREEDY
+        return self._compiler.get(name, self._programs.lower_guess, size, stages, takes_in_kept)
 
 
 class HeadRunner(DraftRunner):
@@ -138,8 +141,9 @@ class DraftModelRunner(DraftRunner):
         super().__init__(weights, compiler, sizes, most_guesses)
         capacity = sizes.capacity
         self._page_size = capacity.page_size
-        self._gaps = [
-            DraftGaps[Request](capacity.pages, capacity.page_size) for _ in range(compiler.programs.shape.rows)
+        self._gaps: list[DraftGaps[Request]] = [
+            StateGaps() if self._programs.is_recurrent else PageGaps(capacity.pages, capacity.page_size)
+            for _ in range(compiler.programs.shape.rows)
         ]
         lengths = sorted({min(_SHORT_FILL, sizes.step_tokens), sizes.step_tokens})
         self._buckets = [Bucket(tokens, min(tokens, sizes.sequences)) for tokens in lengths]

@@ -31,7 +31,7 @@ class DraftCounts:
     """What a drafter adds to a step."""
 
     fill: Counts  # of its cache. A draft model needs none after a decode
-    guess: Counts  # each one, sampled with filters
+    guess: Counts  # the first, which no later one exceeds, sampled with filters
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ def compile_steps(plan: Plan, config: Config) -> Iterator[CompiledStep]:
     draft_counts: dict[Phase, DraftCounts] = {}
     if blueprint is not None and drafter is not None:
         draft_programs = DraftPrograms(programs, drafter, blueprint.most_guesses, sizes.entries)
-        guess = count(draft_programs.lower_guess(guess_sizes(sizes.sequences, is_gpu=True)[-1], Stages.FILTERS))
+        sequences = guess_sizes(sizes.sequences, is_gpu=True)[-1]
+        guess = count(draft_programs.lower_guess(sequences, Stages.FILTERS, takes_in_kept=drafter.is_recurrent))
         for phase, bucket in bucket_by_phase.items():
             if isinstance(drafter, DraftHead):
                 fill = count(draft_programs.lower_head_fill(bucket))

@@ -69,10 +69,6 @@ class DrafterBlueprint:
                 f"{self.name} has another vocabulary than the model: {drafter.vocab_size:,} tokens, and not "
                 f"{model.vocab_size:,}"
             )
-        if drafter.is_recurrent:
-            raise CheckpointError(
-                f"{self.name} has recurrent layers, which a draft model may not have, though the model itself may"
-            )
         return drafter
 
 

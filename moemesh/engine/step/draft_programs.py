@@ -38,6 +38,7 @@ class DraftPrograms:
         self._runs = RunPrograms(programs, most_guesses)
         self._sequences = max(sequences, SMALLEST_GPU_BUCKET)  # the room in a `Guessing`
         self._state_width = drafter.state_width if isinstance(drafter, DraftHead) else None
+        self.is_recurrent = drafter.is_recurrent
         self._state = without_caches(programs.state)
         self._cache = programs.state.draft_cache
 
@@ -87,12 +88,14 @@ class DraftPrograms:
         def start(step: DraftInput[Array]) -> Guessing[Array]:
             step = jax.tree.map(lambda array: array[0], step)
             model_states = None if self._state_width is None else step.hidden
-            guessing = start_guessing(bucket.unpack(step.packed), step.accepted, model_states, self._sequences)
+            guessing = start_guessing(
+                bucket.unpack(step.packed), step.accepted, model_states, self._sequences, is_recurrent=self.is_recurrent
+            )
             return add_row_axis(guessing)
 
         return self._programs.lower(start, (self._runs.draft_input(bucket),), self._programs.by_row)
 
-    def lower_guess(self, sequences: int, stages: Stages) -> Lowered:
+    def lower_guess(self, sequences: int, stages: Stages, takes_in_kept: bool = False) -> Lowered:
         """Makes the next guess. It consumes the cache, the `Guessing` and the table, and gives that table twice."""
         programs = self._programs
 
@@ -113,6 +116,7 @@ class DraftPrograms:
                 sequences=sequences,
                 sampled_vocab=programs.sampled_vocab,
                 stages=stages,
+                takes_in_kept=takes_in_kept,
             )
             return cache, add_row_axis(guessing), table, table
 

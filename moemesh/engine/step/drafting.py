@@ -2,16 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from moemesh.engine.cache.buffers import DeviceState
+from moemesh.engine.step.draft_batches import Entries, batch_of_step, chunk_batch, decode_batch, with_earlier_tokens
 from moemesh.engine.step.forward import set_unless_padding
 from moemesh.engine.step.inputs import ON_DEVICE, RowInput
 from moemesh.engine.step.runs import Accepted
 from moemesh.engine.step.sampler import SamplerInput, Stages, sample
-from moemesh.kernels.sequences import Sequences
-from moemesh.model.batch import Batch
+from moemesh.model.cache import CacheKind, Capacity
 from moemesh.model.decoder import Decoder
 from moemesh.model.drafter import Drafter
 from moemesh.model.heads.head import DraftHead
@@ -29,6 +30,7 @@ class Guessing[Leaf](NamedTuple):
     tokens: Leaf  # int32 [sequences]: that token, and then the latest guess
     # What comes before `tokens`. For a head, float32 [sequences, state_width]: the state.
     # For a draft model, int32 [sequences]: the token before the sampled one.
+    # For one with recurrent layers, int32 [sequences]: how many tokens its states lack, the sampled one included.
     before: Leaf
 
 
@@ -51,30 +53,43 @@ def fill_head(
     following = jnp.where(is_last, state.last_tokens[inputs.request_slots][owners], jnp.roll(inputs.token_ids, -1))
     token_ids = jnp.where(next_tokens == ON_DEVICE, following, next_tokens)
 
-    batch = _batch_of(inputs, state.page_table)._replace(token_ids=token_ids)
+    batch = batch_of_step(inputs, state)._replace(token_ids=token_ids)
     return head.forward(model, batch, model_states, state.draft_cache).cache
 
 
 def fill_model(drafter: Decoder, state: DeviceState[Array], inputs: RowInput[Array]) -> Cache:
     """Adds chunks of tokens, which the model has run already, to a draft model's cache."""
-    return drafter.forward(_batch_of(inputs, state.page_table), state.draft_cache).cache
+    return drafter.forward(batch_of_step(inputs, state), state.draft_cache).cache
 
 
 def start_guessing(
-    inputs: RowInput[Array], accepted: Accepted[Array], model_states: Array | None, sequences: int
+    inputs: RowInput[Array],
+    accepted: Accepted[Array],
+    model_states: Array | None,
+    sequences: int,
+    *,
+    is_recurrent: bool,
 ) -> Guessing[Array]:
     """Gathers what the first guess needs of a step. Only a head needs the `model_states` [tokens, state_width]."""
     padding = (0, sequences - len(accepted.entries))
     entries = jnp.pad(accepted.entries, padding)
     last_kept = (inputs.query_starts + inputs.query_lens - 1)[entries]  # [sequences], among the step's tokens
+    request_slots = inputs.request_slots[entries]
+    if model_states is not None:
+        before = model_states[last_kept]
+    elif is_recurrent:
+        is_in_run = (inputs.request_slots == request_slots[:, None]) & accepted.is_kept  # [sequences, step's entries]
+        before = is_in_run.sum(1, dtype=jnp.int32)
+    else:
+        before = inputs.token_ids[last_kept]
     return Guessing(
         made=jnp.int32(0),
         depths=jnp.pad(accepted.depths, padding),
-        request_slots=inputs.request_slots[entries],
+        request_slots=request_slots,
         settings=inputs.settings[entries],
         positions=inputs.seq_lens[entries],
         tokens=accepted.next_tokens[last_kept],
-        before=inputs.token_ids[last_kept] if model_states is None else model_states[last_kept],
+        before=before,
     )
 
 
@@ -94,30 +109,36 @@ def guess_next(
     sequences: int,
     sampled_vocab: int,
     stages: Stages,
+    takes_in_kept: bool,
 ) -> Guess:
     """Guesses one more token for each of the first `sequences`, which must include all that have a depth.
 
     A guess is drawn with the very noise that the sampler will have at its position. So the nearer the drafter's
     probabilities are to the model's, the likelier it is to be the token that is sampled.
+
+    Args:
+        takes_in_kept: true for the first guess of a recurrent draft model, which has a program of its own.
     """
     own = Guessing(guessing.made, *(field[:sequences] for field in guessing[1:]))
     count = jnp.count_nonzero(own.depths).astype(jnp.int32)
     is_wanted = own.made < own.depths  # [sequences]
     # A sequence that has all its guesses stays where it is, since it may have no further page.
     positions = own.positions + jnp.minimum(own.made, own.depths - 1)
-    decodes = _Decodes(own.request_slots, positions, own.tokens, is_wanted)
+    entries = Entries(own.request_slots, positions, own.tokens, is_wanted)
 
     before = guessing.before
     if isinstance(drafter, DraftHead):
-        batch = _decode_batch(decodes._replace(positions=positions - 1), count, state)
-        output = drafter.forward(model, batch, own.before, state.draft_cache)
-        before = before.at[:sequences].set(output.state)
-        cache = output.cache
-        logits = model.logits(output.hidden, count)
+        batch = decode_batch(entries._replace(positions=positions - 1), count, state)
+        hidden, head_states, cache = drafter.forward(model, batch, own.before, state.draft_cache)
+        before = before.at[:sequences].set(head_states)
+    elif not drafter.is_recurrent:
+        hidden, cache = _run_draft_model(drafter, entries, own, count, state)
+    elif takes_in_kept:
+        tokens = min(sequences * (1 + table.shape[1]), len(guessing.tokens))  # as they were entries of one step
+        hidden, cache = _take_in_kept(drafter, entries, own.before, count, state, tokens)
     else:
-        batch = _batch_of_draft_model(decodes, own, count, state)
-        hidden, cache, _ = drafter.forward(batch, state.draft_cache)
-        logits = drafter.logits(hidden[:sequences], count)
+        hidden, cache = _run_on_scratch(drafter, entries, count, state)
+    logits = (model if isinstance(drafter, DraftHead) else drafter).logits(hidden, count)
 
     lacking = max(sampled_vocab - logits.shape[1], 0)  # two models may pad one vocabulary differently
     logits = jnp.pad(logits[:, :sampled_vocab], ((0, 0), (0, lacking)), constant_values=-jnp.inf)
@@ -132,65 +153,46 @@ def guess_next(
     return Guess(guessing, cache, table)
 
 
-class _Decodes(NamedTuple):
-    """Entries that each run one token. Each field is [entries]."""
-
-    request_slots: Array
-    positions: Array
-    token_ids: Array
-    is_written: Array  # to the cache
-
-
-def _batch_of_draft_model(decodes: _Decodes, own: Guessing[Array], count: Array, state: DeviceState[Array]) -> Batch:
-    """For its first guess, a draft model also runs the token before each of these `count`, in further entries.
-
-    It lacks that token if it was its own last guess, which it never ran.
-    """
-    entries = jnp.arange(2 * len(own.tokens))
-    is_earlier = entries >= count
-    owners = jnp.where(is_earlier, entries - count, entries)
-    both = _Decodes(
-        request_slots=decodes.request_slots[owners],
-        positions=decodes.positions[owners] - is_earlier,
-        token_ids=jnp.where(is_earlier, own.before[owners], decodes.token_ids[owners]),
-        is_written=decodes.is_written[owners],
-    )
-    return _decode_batch(both, jnp.where(own.made == 0, 2 * count, count), state)
+def _run_draft_model(
+    drafter: Decoder, entries: Entries, own: Guessing[Array], count: Array, state: DeviceState[Array]
+) -> tuple[Array, Cache]:
+    """For the first guess it also runs the token before each entry. If that was its own last guess, it never ran it."""
+    both = with_earlier_tokens(entries, own.before, count)
+    batch = decode_batch(both, jnp.where(own.made == 0, 2 * count, count), state)
+    hidden, cache, _ = drafter.forward(batch, state.draft_cache)
+    return hidden[: len(own.tokens)], cache
 
 
-def _decode_batch(decodes: _Decodes, count: Array, state: DeviceState[Array]) -> Batch:
-    """A batch of the first `count` entries."""
-    entries = jnp.arange(len(decodes.positions))
-    is_real = entries < count
-    positions = jnp.where(is_real, decodes.positions, 0)
-    request_slots = jnp.where(is_real, decodes.request_slots, -1)
-    page_table = state.page_table[request_slots]  # [entries, pages]
-    page_size = state.history.shape[1]
-    places = page_table[entries, positions // page_size] * page_size + positions % page_size
-
-    sequences = Sequences(
-        sequence_count=count,
-        decode_count=count,
-        query_starts=jnp.where(is_real, entries, 0),
-        query_lens=is_real.astype(jnp.int32),
-        seq_lens=jnp.where(is_real, positions + 1, 0),
-        request_slots=request_slots,
-        page_table=page_table,
-        sequence_ids=jnp.where(is_real, entries, 0),
-    )
-    return Batch(count, decodes.token_ids, positions, jnp.where(is_real & decodes.is_written, places, -1), sequences)
+def _take_in_kept(
+    drafter: Decoder, entries: Entries, lengths: Array, count: Array, state: DeviceState[Array], tokens: int
+) -> tuple[Array, Cache]:
+    """Brings a recurrent draft model's own states through the kept guesses and the sampled token."""
+    batch = chunk_batch(entries, lengths, count, state, tokens)
+    hidden, cache, _ = drafter.forward(batch, state.draft_cache)
+    last_queries = batch.sequences.query_starts + batch.sequences.query_lens - 1
+    return hidden[last_queries], _copy_to_scratch(drafter, cache, entries.request_slots, count, len(state.last_tokens))
 
 
-def _batch_of(inputs: RowInput[Array], page_table: Array) -> Batch:
-    """Without window pages, since a drafter's windowed layers use the full ones."""
-    sequences = Sequences(
-        sequence_count=inputs.sequence_count,
-        decode_count=inputs.decode_count,
-        query_starts=inputs.query_starts,
-        query_lens=inputs.query_lens,
-        seq_lens=inputs.seq_lens,
-        request_slots=inputs.request_slots,
-        page_table=page_table[inputs.request_slots],
-        sequence_ids=inputs.sequence_ids,
-    )
-    return Batch(inputs.token_count, inputs.token_ids, inputs.positions, inputs.places, sequences)
+def _run_on_scratch(drafter: Decoder, entries: Entries, count: Array, state: DeviceState[Array]) -> tuple[Array, Cache]:
+    batch = decode_batch(entries, count, state)
+    request_slots = batch.sequences.request_slots
+    scratch_slots = jnp.where(request_slots < 0, -1, len(state.last_tokens) + request_slots)
+    batch = batch._replace(sequences=batch.sequences._replace(request_slots=scratch_slots))
+    hidden, cache, _ = drafter.forward(batch, state.draft_cache)
+    return hidden, cache
+
+
+def _copy_to_scratch(drafter: Decoder, cache: Cache, request_slots: Array, count: Array, first_scratch: int) -> Cache:
+    """Gives the first `count` sequences a copy of their recurrent states, which their guesses may spoil."""
+    buffers = drafter.cache_buffers(Capacity(pages=1, page_size=1, request_slots=1, context=1))
+    leaves, structure = jax.tree.flatten(cache)
+    places = [place for place, buffer in enumerate(jax.tree.leaves(buffers)) if buffer.kind is CacheKind.STATE]
+
+    def copy(sequence: Array, states: list[Array]) -> list[Array]:
+        slot = request_slots[sequence]
+        return [lax.dynamic_update_index_in_dim(array, array[:, slot], first_scratch + slot, 1) for array in states]
+
+    copied = lax.fori_loop(0, count, copy, [leaves[place] for place in places])
+    for place, array in zip(places, copied, strict=True):
+        leaves[place] = array
+    return jax.tree.unflatten(structure, leaves)

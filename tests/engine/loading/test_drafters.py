@@ -47,7 +47,6 @@ def assert_has(saved, tensors):
         ("llama", {"speculate": "mtp", "draft_model": PLAIN_HEAD}, "draft_model: .* the head has"),
         ("granitemoe", {"speculate": "draft", "draft_model": PLAIN_HEAD}, 'draft_model: .* use speculate="mtp"'),
         ("granitemoe", {"speculate": "draft", "draft_model": MODELS / "llama"}, "another vocabulary .* 64 tokens"),
-        ("llama", {"speculate": "draft", "draft_model": MODELS / "kimi_linear"}, "draft_model: .* recurrent layers"),
         ("llama", {"speculate": "draft", "draft_model": MODELS / "absent"}, "draft_model: .* is not a folder"),
     ],
 )

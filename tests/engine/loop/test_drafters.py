@@ -85,6 +85,9 @@ def test_a_head_guesses_from_the_references_logits(model, mesh, tmp_path):
         pytest.param("llama", "gpt_oss", {}, marks=MATRIX),  # windows in the drafter alone
         pytest.param("gpt_oss", "deepseek_v4", {}, marks=MATRIX),
         pytest.param("kimi_linear", "deepseek_v32", {}, marks=MATRIX),
+        pytest.param("llama", "kimi_linear", {}, marks=MATRIX),
+        pytest.param("qwen3_next", "nemotron_h", {}, marks=MATRIX),
+        pytest.param("llama", "qwen3_next", MESH, marks=MATRIX),
         pytest.param("llama", "qwen3_moe_fp8", MESH, marks=MATRIX),
     ],
 )
