@@ -1,15 +1,28 @@
 """Whole recurrent models through runs of guesses, with every number of them kept."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moemesh.engine.planning.step_counts import count_program
+from moemesh.engine.planning.xla_dump import compile_and_dump
+from moemesh.engine.runtime.gpus import absent_gpus
+from moemesh.engine.step.inputs import Bucket
 from moemesh.engine.step.programs import Programs, shardings_of, weight_arrays
+from moemesh.engine.step.run_programs import RunPrograms
+from moemesh.kernels.selection import select_kernels
 from moemesh.model.batch import Batch
 from moemesh.model.cache import PAGE_SIZE, CacheKind, Capacity
+from moemesh.model.config import Config
+from moemesh.model.families import build_model
 from moemesh.model.runs import begin_runs, commit_runs, end_runs, pending_buffers
+from moemesh.model.weights import Target
+from moemesh.sharding.mesh import MeshShape
 from tests import k3_oracle
+from tests.engine.planning import published_shapes
 from tests.runs import sequences_of
 from tests.support import assert_close, expected, load_tiny, random_prompts
 
@@ -111,7 +124,7 @@ def assert_runs_equal_plain_decoding(model, text, reference):
     assert position == len(plain_logits)
 
 
-@pytest.mark.matrix
+@pytest.mark.matrix("runs")
 @pytest.mark.parametrize(
     ("name", "tp", "dtype"),
     [
@@ -130,10 +143,40 @@ def test_each_recurrent_family(name, tp, dtype):
         assert_runs_equal_plain_decoding(engine.model, reference["token_ids"], logits)
 
 
-@pytest.mark.matrix
+@pytest.mark.matrix("runs")
 @pytest.mark.optimised
 def test_kimi_k3_on_two_devices_against_its_oracle(tmp_path):
     k3_oracle.write_checkpoint(tmp_path, num_layers=4)
     (text,) = random_prompts([32], vocab=512)
     with load_tiny(tmp_path, devices=2, tp=2) as engine:
         assert_runs_equal_plain_decoding(engine.model, text, k3_oracle.logits(tmp_path, text))
+
+
+@pytest.mark.matrix("runs")
+@pytest.mark.gpu_compile
+@pytest.mark.parametrize(
+    ("shapes", "commits"), [(published_shapes.kimi_k3, 2), (published_shapes.glm_5_3_flash, 3)], ids=["k3", "glm"]
+)
+def test_on_h100s_a_commit_is_a_launch_for_each_array_and_no_state_is_copied(shapes, commits):
+    devices = absent_gpus(8)
+    shape = MeshShape(8, tp=8)
+    model = build_model(Config(shapes(12)), Target(jnp.bfloat16, shape, select_kernels(devices[0], jnp.bfloat16)))
+    programs = Programs(model, shape.build(devices), Capacity(4096, PAGE_SIZE, 80, 8192), model.vocab_size)
+    log_bytes = sum(buffer.shard_bytes(shape) for buffer in jax.tree.leaves(pending_buffers(model, 64)))
+
+    def costs(lowered):
+        compiled, dump = compile_and_dump(lowered)
+        counts = count_program(dump, shape.devices)
+        memory = compiled.memory_analysis()
+        assert counts.host_syncs == counts.loops_of_unknown_length == 0
+        return np.array([counts.launches, memory.temp_size_in_bytes])
+
+    plain = Bucket(64, 64)
+    runs = replace(plain, has_runs=True)
+    accept = RunPrograms(programs, GUESSES).lower_accept
+    forward_launches, forward_bytes = costs(programs.lower_forward(runs)) - costs(programs.lower_forward(plain))
+    commit_launches, commit_bytes = costs(accept(runs)) - costs(accept(plain))
+    print(f"runs add {forward_launches} + {commit_launches} launches, and logs of {log_bytes} bytes")
+    assert forward_launches < 9  # the recurrent layers
+    assert commit_launches == commits
+    assert forward_bytes + commit_bytes < log_bytes / 4

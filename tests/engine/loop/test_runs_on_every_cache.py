@@ -3,7 +3,6 @@
 import itertools
 import random
 from contextlib import contextmanager
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -30,17 +29,6 @@ MODELS = {
     "glm_moe_dsa": {},
     "hy_v4": {},
 }
-
-
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.matrix("runs")) for name in MODELS])
-def loaded(request, tmp_path_factory):
-    """An engine that was loaded without `speculate`, and the reference. A row has no room for two long replies."""
-    model = request.param
-    arguments = {"max_batch_tokens": 8, "cache_tokens": 128, "one_bucket": True} | MODELS[model]
-    if model == "kimi_k3":
-        model = k3_oracle.write_checkpoint(tmp_path_factory.mktemp("k3"), num_layers=4)
-    with load_tiny(model, **arguments) as engine:
-        yield engine, partial(k3_oracle.logits, model) if request.param == "kimi_k3" else engine.logits
 
 
 @contextmanager
@@ -90,9 +78,7 @@ def assert_matches(reference, prompt, completion):
         assert_close([step.logprob, *step.top.values()], row[[step.token_id, *step.top]])
 
 
-@pytest.mark.parametrize("guessing", [by_ngrams, by_a_drafter])
-def test_every_kept_length_amid_preemptions(loaded, guessing):
-    engine, reference = loaded
+def assert_every_kept_length_amid_preemptions(engine, reference, guessing):
     prompts = random_prompts([1, 18, 21, 13])
     plain = engine.generate(prompts, max_tokens=80, **OPTIONS)
     engine.flush_cache()
@@ -108,10 +94,8 @@ def test_every_kept_length_amid_preemptions(loaded, guessing):
         assert_matches(reference, prompt, completion)
 
 
-@pytest.mark.parametrize("guessing", [by_ngrams, by_a_drafter])
-def test_the_next_turn_resumes_after_a_reply_that_was_guessed(loaded, guessing):
+def assert_the_next_turn_resumes(engine, reference, guessing):
     """The replies end on both sides of a page's edge, with guesses written beyond them."""
-    engine, reference = loaded
     (prompt,) = random_prompts([20])
     whole = engine.generate(prompt, max_tokens=50, **OPTIONS)
     for length in range(42, 47):
@@ -124,3 +108,16 @@ def test_the_next_turn_resumes_after_a_reply_that_was_guessed(loaded, guessing):
         resumed = engine.generate(next_turn, max_tokens=3, **OPTIONS)
         assert resumed.cached_tokens >= 48
         assert_matches(reference, next_turn, resumed)
+
+
+@pytest.mark.matrix("runs")
+@pytest.mark.parametrize("guessing", [by_ngrams, by_a_drafter])
+@pytest.mark.parametrize("name", MODELS)
+def test_rejected_guesses_leave_no_trace(name, guessing, tmp_path):
+    """The engine is loaded without `speculate`, and a data row has no room for two long replies."""
+    is_k3 = name == "kimi_k3"
+    model = k3_oracle.write_checkpoint(tmp_path, num_layers=4) if is_k3 else name
+    with load_tiny(model, **{"max_batch_tokens": 8, "cache_tokens": 128} | MODELS[name], one_bucket=True) as engine:
+        reference = k3_oracle.Oracle(model) if is_k3 else engine.logits
+        assert_every_kept_length_amid_preemptions(engine, reference, guessing)
+        assert_the_next_turn_resumes(engine, reference, guessing)
