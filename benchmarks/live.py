@@ -1,6 +1,7 @@
 """What changes to a running model cost: a rebalance, an update, planning, and with --hand-over an adapter."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from moemesh.defaults import DEFAULT_MODEL
 from moemesh.sharding import plan_placement
 
 DECODE_STEPS = 16
+QUIET_STEPS = 40
+MESH = {"devices": 4, "redundant_experts": 4}
 
 
 def seconds[**P, T](function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> tuple[T, float]:
@@ -22,22 +25,39 @@ def seconds[**P, T](function: Callable[P, T], *arguments: P.args, **options: P.k
     return function(*arguments, **options), time.perf_counter() - start
 
 
-def gaps_during_a_rebalance(engine: moemesh.Engine, prompt: list[int]) -> str:
-    stream = engine.stream(prompt, max_tokens=1000, ignore_eos=True)
-    times = []
-    for _ in zip(range(30), stream, strict=False):
-        times.append(time.perf_counter())
-    usual = statistics.median(np.diff(times))
-    times = times[-1:]
+def gap_during_a_rebalance(engine: moemesh.Engine, text: list[int]) -> float:
+    """Rebalances for the load of a new text while one reply streams. Gives the longest gap, in median steps."""
+    engine.expert_load(reset=True)
+    engine.generate(text, max_tokens=2)
+    stream = engine.stream(text[:1], max_tokens=2000, ignore_eos=True)
+    quiet = [time.perf_counter() for _ in itertools.islice(stream, QUIET_STEPS)]
+    times = quiet[-1:]
     with ThreadPoolExecutor() as pool:
         rebalance = pool.submit(engine.rebalance)
         while not rebalance.done():
             next(stream)
             times.append(time.perf_counter())
+    times += [time.perf_counter() for _ in itertools.islice(stream, 2)]  # the steps that were behind the last move
     stream.close()
-    moved = rebalance.result().moved_slots
-    longest = np.diff(times).max()
-    return f"{moved} slots moved; the longest gap was {longest / usual:.2f}x the median step of {usual * 1e3:.0f} ms"
+
+    usual = statistics.median(np.diff(quiet))
+    gaps = np.diff(times) / usual
+    print(
+        f"{rebalance.result().moved_slots} slots moved over {len(gaps)} steps. In steps of {usual * 1e3:.0f} ms, the "
+        f"longest gap was {gaps.max():.2f} (gap {gaps.argmax()}) and the 90th percentile {np.quantile(gaps, 0.9):.2f}; "
+        f"before it began, the longest was {np.diff(quiet)[2:].max() / usual:.2f}",
+        flush=True,
+    )
+    return float(gaps.max())
+
+
+def gaps(model: str, rounds: int, bytes_per_step: int | None) -> None:
+    """The first rebalance is not counted, since it compiles or loads the move, as `warm_up` would have."""
+    text = english_tokens(model, 64 * (rounds + 1))
+    with moemesh.load(model, **MESH, eplb_rebalance_bytes_per_step=bytes_per_step) as engine:
+        first, *later = [gap_during_a_rebalance(engine, list(part)) for part in itertools.batched(text, 64)]
+    print(f"the longest gap is {statistics.median(later):.2f}x a step at the median (the target is 1.5x)")
+    print(f"and {first:.2f}x in the first rebalance, with no warm-up")
 
 
 def hand_over(model: str, rounds: int) -> None:
@@ -76,22 +96,25 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--hand-over", action="store_true", help="measure only the hand-over of an adapter")
+    parser.add_argument("--gap", action="store_true", help="measure only the gap between tokens in a rebalance")
+    parser.add_argument("--bytes-per-step", type=int, help="its budget; by default the automatic one")
     arguments = parser.parse_args()
     if arguments.hand_over:
         hand_over(arguments.model, arguments.rounds)
         return
 
-    text = english_tokens(arguments.model, 2000)
-    ratios = []
+    if arguments.gap:
+        gaps(arguments.model, arguments.rounds, arguments.bytes_per_step)
+        return
 
-    for turn in range(arguments.rounds):
-        engine, loading = seconds(moemesh.load, arguments.model, devices=4, redundant_experts=4)
+    ratios = []
+    for _ in range(arguments.rounds):
+        engine, loading = seconds(moemesh.load, arguments.model, **MESH)
         with engine:
-            engine.generate(text[400 * turn :][:64], max_tokens=2)
-            print(gaps_during_a_rebalance(engine, text[:1]), "(the target is 3x)", flush=True)
             ratios.append(seconds(engine.update_weights, arguments.model)[1] / loading)
     print(f"a whole update from disk takes {ratios[0]:.2f}x the first load (the target is 1x)")
     print(f"and {statistics.median(ratios):.2f}x a load at the median, where later ones find the process warm")
+    gaps(arguments.model, arguments.rounds, arguments.bytes_per_step)
 
     first, second = np.random.default_rng(0).lognormal(sigma=0.8, size=(2, 58, 256))
     current, fresh = seconds(plan_placement, first, 32, 32)

@@ -3,18 +3,19 @@
 The public API is the names in `__all__`, here, in `moemesh.sharding` and in `moemesh.plot`. All else may change.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from moemesh.engine.results import Completion, Delta, Rebalance, Stats, TokenLogprob
 from moemesh.errors import AsleepError, CapacityError, CheckpointError, InputError, LimitError, MoemeshError
+from moemesh.importing import import_lightly
 from moemesh.text.reply import ToolCall
 
 if TYPE_CHECKING:
     from moemesh.convert.saving import save_model
     from moemesh.engine.default_engine import generate
     from moemesh.engine.engine import Engine
-    from moemesh.engine.loading.load import load, load_model
+    from moemesh.engine.loading.entry import load
+    from moemesh.engine.loading.load import load_model
     from moemesh.engine.training.lora import Lora
     from moemesh.model.function import Model, ModelOutput
     from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
@@ -62,7 +63,7 @@ _IMPORTED_ON_USE = {
     "ModelOutput": "moemesh.model.function",
     "Placement": "moemesh.sharding",
     "generate": "moemesh.engine.default_engine",
-    "load": "moemesh.engine.loading.load",
+    "load": "moemesh.engine.loading.entry",
     "load_model": "moemesh.engine.loading.load",
     "save_model": "moemesh.convert.saving",
 }
@@ -71,7 +72,7 @@ _IMPORTED_ON_USE = {
 def __getattr__(name: str) -> Any:
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'moemesh' has no attribute {name!r}")
-    module = importlib.import_module(_IMPORTED_ON_USE[name])
+    module = import_lightly(_IMPORTED_ON_USE[name])
     return getattr(module, name)
 
 

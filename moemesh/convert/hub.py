@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from moemesh.convert.model_files import ModelFiles
+from moemesh.convert.model_files import CONFIG_FILE, ModelFiles
 from moemesh.errors import CheckpointError, brief, one_line
 from moemesh.progress import bar_class
 from moemesh.redaction import redact_logs
@@ -73,6 +73,14 @@ def is_hub_id(model: object) -> bool:
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         return False
     return not os.path.lexists(model)
+
+
+def cached_folder(hub_id: str, revision: str | None) -> Path | None:
+    """The folder of the commit that this revision was when it was last downloaded. It does not ask the hub."""
+    import huggingface_hub
+
+    config = huggingface_hub.try_to_load_from_cache(hub_id, CONFIG_FILE, revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _download(hub_id: str, names: Collection[str], revision: str | None, progress: bool | None) -> Path:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from moemesh.convert.matching import Binding
 from moemesh.convert.shard_memory import aligned_zeros, device_zeros
-from moemesh.convert.shards import Read, Reader, group_reads, plan_reads, run_reads
+from moemesh.convert.shards import Read, Reader, group_reads, plan_reads, run_task, tasks_of
 from moemesh.model.decoder import Decoder
 from moemesh.model.weights import Buffer, PlacementTable, Target
 from moemesh.progress import bar_class
@@ -110,7 +110,7 @@ def read_shards(
 
         if only is not None:
             reads = [read for read in reads if read.name in only]
-        futures = [pool.submit(run_reads, reader, group) for group in group_reads(reads)]
+        futures = [pool.submit(run_task, reader, task) for task in tasks_of(group_reads(reads), reader.concurrency)]
         for binding, (arrays, in_place) in zip(siblings, arrays_of_weights, strict=True):
             yield Shards(binding, devices, arrays, in_place, futures, shares_reads=binding is not siblings[0])
 

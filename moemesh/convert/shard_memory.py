@@ -8,6 +8,7 @@ from functools import cache, partial
 import jax
 import numpy as np
 
+from moemesh.convert.reserve import current_reserve
 from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.zeros import zeros
 
@@ -15,9 +16,12 @@ ALIGNMENT = 64  # at which a CPU device adopts NumPy's memory without a copy
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """NumPy asks Linux for huge pages for a large one."""
+    """A large one is in huge pages, whether it comes from the load's reserve or from NumPy."""
     size = math.prod(shape) * dtype.itemsize
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    reserve = current_reserve.get()
+    raw = reserve.take(size) if reserve else None
+    if raw is None:
+        raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 

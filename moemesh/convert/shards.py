@@ -17,6 +17,7 @@ from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.placement import EMPTY, Placement
 
 ELEMENTS_PER_READ = 2**23
+BYTES_PER_TASK = 2**24  # threads that fill one huge page at once would each have it cleared
 
 
 class Reader(Protocol):
@@ -98,6 +99,28 @@ def group_reads(reads: Iterable[Read]) -> list[list[Read]]:
     for read in reads:
         groups[read.name, read.start, read.shape].append(read)
     return list(groups.values())
+
+
+def tasks_of(groups: list[list[Read]], threads: int) -> Iterator[list[list[Read]]]:
+    """Joins neighbouring groups into tasks of a thread, while enough remain to keep every thread busy."""
+    sizes = [group[0].into.nbytes for group in groups]
+    task_bytes = min(BYTES_PER_TASK, sum(sizes) // threads)
+    task = []
+    filled = 0
+    for group, size in zip(groups, sizes, strict=True):
+        task.append(group)
+        filled += size
+        if filled >= task_bytes:
+            yield task
+            task = []
+            filled = 0
+    if task:
+        yield task
+
+
+def run_task(reader: Reader, task: list[list[Read]]) -> int:
+    """Returns the number of bytes read."""
+    return sum(run_reads(reader, group) for group in task)
 
 
 def run_reads(reader: Reader, group: list[Read]) -> int:

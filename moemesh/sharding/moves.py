@@ -35,10 +35,6 @@ class _Copy(NamedTuple):
     target: int
 
 
-def most_rounds(slots_per_device: int) -> int:
-    return slots_per_device**2
-
-
 def split_move(old: NDArray, new: NDArray, devices: int) -> Iterator[Part]:
     """The parts that turn one layer's row of a placement into another. Splitting one of them gives only itself."""
     row = old.copy()

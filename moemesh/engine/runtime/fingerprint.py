@@ -34,6 +34,8 @@ _FIXED_PACKAGES = (sys.stdlib_module_names - {"unittest"}) | {*LIBRARIES}  # a m
 _PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, range}
 _KNOWN_BY_REPR = (np.dtype, PartitionSpec, GenericAlias, UnionType)
 _ANNOTATIONS = (TypeAliasType, TypeVar, TypeVarTuple, ParamSpec)
+# JAX's values cannot change, but cache things as they are used. Watching a variable would keep its array alive.
+_UNWATCHED = (Mesh, NamedSharding, jax.ShapeDtypeStruct, jax.Device, nnx.Variable)
 _BOOKKEEPING = {"_abc_impl", "_pytree__state", "_value2member_map_"}  # of abc, Flax and enum, which changes with use
 
 type Parts = tuple[object, ...]
@@ -62,8 +64,7 @@ class Fingerprints:
         known = self._known
         if known is None or not known[1].is_current:
             walk = self._new_walk(self._common)
-            # Watching a variable would keep its array alive.
-            changeable = [value for value in walk.met if not isinstance(value, nnx.Variable)]
+            changeable = [value for value in walk.met if not issubclass(type(value), _UNWATCHED)]
             known = (walk, Snapshot([*changeable, *walk.modules]))
             self._known = known
         return self._new_walk(call, after=known[0]).digest

@@ -3,18 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import jax
 
 from moemesh import checks
+from moemesh.convert.reserve import current_reserve
 from moemesh.engine.runtime.gpu_shares import jax_share_for
 from moemesh.engine.runtime.gpus import GPUS
+from moemesh.engine.runtime.host_memory import total_host_memory, unused_host_memory
 from moemesh.errors import InputError, brief
 from moemesh.type_aliases import PyTree
-
-CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory(devices: Sequence[jax.Device]) -> int:
@@ -27,7 +25,7 @@ def free_memory(devices: Sequence[jax.Device]) -> int:
 def total_memory(devices: Sequence[jax.Device]) -> int:
     """The bytes of the smallest GPU, with those outside JAX's share. For CPU devices, the host's or its container's."""
     if devices[0].platform == "cpu":
-        return _total_host_memory()
+        return total_host_memory()
     return min(_total_gpu_memory(device) for device in devices)
 
 
@@ -56,27 +54,9 @@ def bytes_per_device(arrays: PyTree) -> int:
 
 
 def free_host_memory() -> int:
-    import psutil  # not at the top: the self-test runs without it
-
-    free = psutil.virtual_memory().available
-    container_limit = _container_limit()
-    if container_limit is None:
-        return free
-    in_use = psutil.Process().memory_info().rss
-    return min(free, container_limit - in_use)
-
-
-def _total_host_memory() -> int:
-    import psutil
-
-    total = psutil.virtual_memory().total
-    return min(total, _container_limit() or total)
-
-
-def _container_limit() -> int | None:
-    with suppress(OSError, ValueError):  # the file reads "max" when there is no limit
-        return int((CGROUP / "memory.max").read_text())
-    return None
+    """What a load has reserved for its weights counts as free until they are in it."""
+    reserve = current_reserve.get()
+    return unused_host_memory() + (reserve.spare_bytes if reserve else 0)
 
 
 def _total_gpu_memory(device: jax.Device) -> int:
