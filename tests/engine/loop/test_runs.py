@@ -11,7 +11,7 @@ from moemesh.engine.loop import grammar_masks
 from moemesh.engine.loop.launched_step import LaunchedStep
 from moemesh.engine.loop.model_runner import ModelRunner
 from tests.engine.loop.scripted_drafter import MOST_GUESSES, scripted
-from tests.support import ADAPTERS, assert_close, load_tiny, random_prompts
+from tests.support import ADAPTERS, assert_close, load_tiny, printed, random_prompts, two_processes
 
 EVERY_LENGTH = set(range(MOST_GUESSES + 1))
 PROMPTS = random_prompts([5, 14])
@@ -226,3 +226,29 @@ def test_runs_with_and_without_an_adapter_share_a_step():
         engine.load_adapter("tuned", ADAPTERS / "per_expert")
         options = SAMPLED | {"max_tokens": 30, "logprobs": 1, "options": [{"adapter": "tuned"}, {}]}
         assert set(guess_and_compare(engine, PROMPTS, options).kept) == EVERY_LENGTH
+
+
+@matrix
+def test_each_host_commits_its_own_rows_guesses_to_recurrent_states():
+    prompts = [[5] * 9, [7, 7, 7, 7, 8] * 4]
+    own_options = [{"logit_bias": {token: 4.0}} for token in (5, 7)]  # so that the two rows repeat different tokens
+    options = {"max_tokens": 20, "temperature": 0, "ignore_eos": True, "logprobs": 0, "options": own_options}
+    script = f"""
+import json, sys
+from moemesh.engine.loop.depths import Depths
+from tests.support import load_tiny
+Depths.forced = 3
+hosts = dict(coordinator=sys.argv[1], num_processes=2, process_id=int(sys.argv[2]))
+engine = load_tiny("qwen3_next", devices=2, tp=1, max_batch_tokens=8, one_bucket=True, **hosts)
+for speculate in False, True:
+    engine.flush_cache()
+    done = engine.generate({prompts}, speculate=speculate, **{options})
+    logprobs = [[step.logprob for step in each.logprobs] for each in done]
+    print(json.dumps([[each.token_ids for each in done], logprobs, engine.stats().accepted_tokens]))
+"""
+    with two_processes(script) as processes:
+        (first, log), _ = (process.communicate(timeout=400) for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], log
+    (plain_tokens, plain_logprobs, _), (tokens, logprobs, accepted) = printed(first)
+    assert tokens == plain_tokens and accepted > 0
+    assert_close(logprobs, plain_logprobs)
