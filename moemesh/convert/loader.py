@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from moemesh.convert.matching import Binding
 from moemesh.convert.shard_memory import aligned_zeros, device_zeros
 from moemesh.convert.shards import Read, Reader, group_reads, plan_reads, run_task, tasks_of
-from moemesh.model.decoder import Decoder
+from moemesh.model.decoder import LayeredModel
 from moemesh.model.weights import Buffer, PlacementTable, Target
 from moemesh.progress import bar_class
 from moemesh.sharding.mesh import MeshShape, note_as_owned, put
@@ -55,7 +55,7 @@ def held_experts(mesh: Mesh, placement: Placement) -> list[set[int]]:
 
 
 def load_weights(
-    model: Decoder,
+    model: LayeredModel,
     bindings: list[Binding],
     reader: Reader,
     mesh: Mesh,
@@ -81,7 +81,7 @@ def load_weights(
 
 
 def read_shards(
-    model: Decoder,
+    model: LayeredModel,
     bindings: list[Binding],
     reader: Reader,
     mesh: Mesh,
@@ -135,7 +135,7 @@ def read_shards(
         pool.shutdown(cancel_futures=True)
 
 
-def place_shards(model: Decoder, all_shards: Iterable[Shards], mesh: Mesh) -> None:
+def place_shards(model: LayeredModel, all_shards: Iterable[Shards], mesh: Mesh) -> None:
     """Puts shards on their devices. Each weight lets go of its old array first, so the devices never hold both."""
     placed: dict[int, list[jax.Array]] = defaultdict(list)  # for each weight that is under way
     for shards in all_shards:
@@ -155,7 +155,7 @@ def place_shards(model: Decoder, all_shards: Iterable[Shards], mesh: Mesh) -> No
                 note_as_owned(weight.get_value())
 
 
-def set_placement(model: Decoder, mesh: Mesh, placement: Placement) -> None:
+def set_placement(model: LayeredModel, mesh: Mesh, placement: Placement) -> None:
     """Tells the routers where the experts are."""
     tables = [node for _, node in nnx.iter_graph(model) if isinstance(node, PlacementTable)]
     if not tables:

@@ -42,9 +42,9 @@ def test_each_device_reads_exactly_the_experts_that_the_placement_gives_it(model
     table = np.array([random.permutation([*range(count), 0, 0, 3, *[-1] * (13 - count)]) for _ in layers])
     reads = []
     read = Checkpoint.read
-    allocate = loader._aligned_zeros
+    allocate = loader.aligned_zeros
     monkeypatch.setattr(Checkpoint, "read", lambda self, *args: (reads.append(args), read(self, *args)))
-    monkeypatch.setattr(loader, "_aligned_zeros", lambda *args: allocate(*args) + np.float32("nan").astype(args[1]))
+    monkeypatch.setattr(loader, "aligned_zeros", lambda *args: allocate(*args) + np.float32("nan").astype(args[1]))
 
     with load_tiny(model, devices=4, dtype="bfloat16", placement=Placement(table)) as engine:
         experts = engine.model.feed_forwards[-1].experts

@@ -27,7 +27,7 @@ class CodeFacts(NamedTuple):
 @functools.lru_cache(maxsize=8192)
 def code_facts(code: CodeType) -> CodeFacts:
     names = set(code.co_names)
-    strings = set()
+    strings: set[str] = set()
     imports = _imports(code)
     constants = []
     for constant in code.co_consts:

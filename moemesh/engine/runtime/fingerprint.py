@@ -277,7 +277,7 @@ def _contents(cell: CellType) -> Parts:
 def _library_name(function: Callable[..., object]) -> str | None:
     """The name under which a library's module has this very function, if one does."""
     name = getattr(function, "__name__", "")
-    for module in (getattr(function, "__module__", None), "jax.numpy"):  # JAX's ufuncs do not say where they are
+    for module in (getattr(function, "__module__", ""), "jax.numpy"):  # JAX's ufuncs do not say where they are
         if _is_fixed(module) and getattr(sys.modules.get(module), "__dict__", {}).get(name) is function:
             return f"{module}.{name}"
     return None

@@ -97,7 +97,7 @@ class TracedPrograms:
         has_arrays = not all(isinstance(constant, np.ndarray) for constant in constants)
         if has_arrays or unloaded.host_callbacks or unloaded.keepalive or unloaded.mut:
             raise ValueError("it refers to objects of this process")
-        constants = [constant.view(np.ndarray) for constant in constants]  # JAX's subclass is not pickled whole
+        constants = [np.asarray(constant) for constant in constants]  # JAX's subclass is not pickled whole
 
         arguments, in_tree = jax.tree.flatten(compiled.args_info)
         content = io.BytesIO()

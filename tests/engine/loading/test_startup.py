@@ -22,15 +22,18 @@ def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
 import collections, json, sys, jax, moemesh
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+jax.monitoring.register_event_duration_secs_listener(lambda event, _, **details: events.update([event.split("/")[-1]]))
 engine = moemesh.load(sys.argv[1], devices=2, max_batch_tokens=4)  # also makes the devices
 engine.warm_up()
 checks = sum(name.startswith("the check of") for name in engine._core._worker.runner.compiler.compiled)
 counts = [engine.stats().compilations, events["cache_hits"]]
-print(json.dumps([*counts, engine.generate([5], max_tokens=4).token_ids, checks]))
+tokens = engine.generate([5], max_tokens=4).token_ids
+print(json.dumps([*counts, tokens, checks, events["jaxpr_to_mlir_module_duration"]]))
 """
     first, second = (run_script(script, GRANITE, MOEMESH_CACHE=str(tmp_path)) for _ in range(2))
     assert first[1] <= 5  # weights of one shape, such as K's and V's, have equal programs under other names
     assert first[0] == second[0] == second[1] and first[2] == second[2]
+    assert first[4] >= first[0] and second[4] == 0  # the programs that were traced
     checks = first[3]  # for NaN in updates: small programs, one for each shape of tensor and for each of 12 weights
     assert first[0] - checks <= 13 + 12 and checks < 10 + 12  # besides the steps and the like, a write for each weight
 

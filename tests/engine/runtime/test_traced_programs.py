@@ -37,9 +37,9 @@ def lowerings():
 def lower_scaling(gain):
     def scale(x):
         record("route", f"times {gain}")
-        return {"scaled": gain * x + np.arange(64)}
+        return {"scaled": gain * x + np.arange(4096)}
 
-    return jax.jit(scale, donate_argnums=0).lower(jax.ShapeDtypeStruct((64,), jnp.int32))
+    return jax.jit(scale, donate_argnums=0).lower(jax.ShapeDtypeStruct((4096,), jnp.int32))
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,8 @@ def is_traced(programs, tmp_path, monkeypatch):
         compiler = Compiler(programs, progress=False)
         with lowerings() as lowered:
             program = compiler.get("a program", lower_scaling, gain)
-        given = jax.device_put(np.ones(64, np.int32), may_alias=False)
-        assert (program(given)["scaled"] == gain + np.arange(64)).all() and given.is_deleted()
+        given = jax.device_put(np.ones(4096, np.int32), may_alias=False)
+        assert (program(given)["scaled"] == gain + np.arange(4096)).all() and given.is_deleted()
         assert compiler.kernels_run()["route"] == f"times {gain}"
         return bool(lowered)
 
