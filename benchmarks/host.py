@@ -1,13 +1,20 @@
-"""What the host spends on a step of 256 sequences, and how costs grow at ten times each size. On a tiny model."""
+"""What the host spends on a step of 256 sequences, and how costs grow at ten times each size. On a tiny model.
 
+With --count it counts Python's instructions and calls in place of timing, which gives the same on any machine.
+"""
+
+import argparse
 import json
 import shutil
 import statistics
+import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from compare import TEXT
@@ -65,26 +72,72 @@ def time_parts() -> Counter[str]:
     return spent
 
 
-def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
-    """Prints the host's time for a step, part by part, in the cheapest kind of request and in the dearest."""
+def engine_seconds() -> float:
+    """The CPU time of the engines' threads."""
+    threads = [thread.ident for thread in threading.enumerate() if thread.name == "moemesh-engine"]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in threads if thread)
+
+
+def workloads(engine: moemesh.Engine) -> dict[str, Callable[[], object]]:
+    """The cheapest kind of request, and the dearest."""
     options = {"max_tokens": STEPS, "ignore_eos": True, "temperature": 1, "n": SEQUENCES}
     messages = [{"role": "user", "content": "Hi"}]
-    workloads = {
+    return {
         "whole completions": lambda: engine.generate("The", **options),
         "streamed chats with a stop string": lambda: deque(engine.stream(messages, stop="\n\nUser:", **options), 0),
     }
-    for title, run in workloads.items():
+
+
+def host_time(engine: moemesh.Engine, text: str, spent: Counter[str]) -> None:
+    """Prints the host's time for a step, part by part. Then that of both threads, which share the interpreter."""
+    for title, run in workloads(engine).items():
         run()  # compiles
         spent.clear()
         before = engine.stats()
+        engine_start = engine_seconds()
+        caller_start = time.thread_time()
         for _ in range(RUNS):
             run()
+        of_caller = time.thread_time() - caller_start
+        of_engine = engine_seconds() - engine_start
         after = engine.stats()
 
-        steps = after.steps - before.steps
+        scale = 1e3 / (after.steps - before.steps)
         share = spent.total() / (after.busy_seconds - before.busy_seconds)
-        parts = ", ".join(f"{part} {1e3 * seconds / steps:.2f}" for part, seconds in spent.items())
-        print(f"{title}, in {text}: {1e3 * spent.total() / steps:.2f} ms a step ({parts}), {share:.0%} of it")
+        parts = ", ".join(f"{part} {scale * seconds:.2f}" for part, seconds in spent.items())
+        print(f"{title}, in {text}: {scale * spent.total():.2f} ms a step ({parts}), {share:.0%} of it")
+        print(
+            f"  all of Python's threads: {scale * (of_engine + of_caller):.2f} ms (the engine's, with its launches, "
+            f"{scale * of_engine:.2f}; the caller's, with admission, {scale * of_caller:.2f})"
+        )
+
+
+def count_python(engine: moemesh.Engine, text: str) -> None:
+    """Prints the instructions and calls that each thread runs for a token."""
+    monitoring = sys.monitoring
+    caller = threading.get_ident()
+    instructions: Counter[str] = Counter()  # by thread
+    calls: Counter[str] = Counter()
+
+    def count(counter: Counter[str], *_: object) -> None:
+        counter["caller" if threading.get_ident() == caller else "engine"] += 1
+
+    monitoring.use_tool_id(monitoring.PROFILER_ID, "host")
+    monitoring.register_callback(monitoring.PROFILER_ID, monitoring.events.INSTRUCTION, partial(count, instructions))
+    monitoring.register_callback(monitoring.PROFILER_ID, monitoring.events.PY_START, partial(count, calls))
+    for title, run in workloads(engine).items():
+        run()  # compiles
+        instructions.clear()
+        calls.clear()
+        before = engine.stats().generated_tokens
+        monitoring.set_events(monitoring.PROFILER_ID, monitoring.events.INSTRUCTION | monitoring.events.PY_START)
+        run()
+        monitoring.set_events(monitoring.PROFILER_ID, 0)
+        tokens = engine.stats().generated_tokens - before
+        for thread in "engine", "caller":
+            counts = f"{instructions[thread] / tokens:.0f} instructions and {calls[thread] / tokens:.2f} calls"
+            print(f"{title}, in {text}: {counts} a token on the {thread}'s thread")
+    monitoring.free_tool_id(monitoring.PROFILER_ID)
 
 
 def growth(title: str, run: Callable[[int], object]) -> None:
@@ -112,6 +165,13 @@ def growth(title: str, run: Callable[[int], object]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", action="store_true")
+    if parser.parse_args().count:
+        count_python(tiny_engine(), "English")
+        count_python(tiny_engine(writes_english=False), "random bytes")
+        return
+
     engines = {1: tiny_engine(experts=90), 10: tiny_engine(experts=900)}
     engine = tiny_engine()
     options = {"ignore_eos": True, "stop": "never"}

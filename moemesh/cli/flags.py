@@ -47,7 +47,7 @@ def add_flags(
             group.add_argument(*names, action="store_true", help=help_text)
         elif flag.may_be_bare:
             group.add_argument(*names, type=number_or_name, nargs="?", const=True, metavar=flag.metavar, help=help_text)
-        elif value_type is int:
+        elif value_type is int or flag.metavar == "N":
             group.add_argument(*names, type=int, metavar="N", help=help_text)
         elif value_type is float:
             group.add_argument(*names, type=float, metavar="X", help=help_text)

@@ -78,6 +78,21 @@ class _OneOfDtypes(OneOf):
         return _AUTO_DTYPE if chosen == "auto" else chosen
 
 
+@dataclass(frozen=True)
+class HostCacheSize:
+    """What a peer's flags give in place of `host_cache_tokens`, which follows once the model is known."""
+
+    amount: float
+    unit: Literal["times the devices' cache", "bytes for each device", "bytes for each data row"]
+
+    def __repr__(self) -> str:
+        return f"{self.amount:g} {self.unit}"
+
+
+def _check_host_cache(name: str, value: object) -> int | HostCacheSize:
+    return value if isinstance(value, HostCacheSize) else checks.integer(name, value, 0)
+
+
 def _check_text_or_path(name: str, value: object) -> object:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise InputError(f"{name} must be a string or a path, and not empty; got {brief(value)}")
@@ -167,15 +182,16 @@ class EngineArgs:
     )
     cache_dtype: str = declare(
         "auto",
-        '`"fp8"` keeps keys and values in 8 bits, so twice as many tokens fit',
+        '`"fp8"` keeps keys and values [in 8 bits](cache.md), so twice as many tokens fit',
         default_help="`dtype`",
         check=OneOf(("auto", "fp8")),
         flag=Flag(),
     )
     speculate: int | Speculation = declare(
         False,
-        'how to guess tokens ahead: `"ngram"` from earlier text, `"mtp"` with the model\'s draft head, or `"draft"` '
-        'with `draft_model`. `True` is `"ngram"`, and so is a number, which stands for `draft_tokens`',
+        'how to [guess tokens ahead](speculation.md): `"ngram"` from earlier text, `"mtp"` with the model\'s draft '
+        'head, or `"draft"` with `draft_model`. `True` is `"ngram"`, and so is a number, which stands for '
+        "`draft_tokens`",
         default_help="off",
         check=_check_way_to_speculate,
         accepts="bool | int | str | None",
@@ -225,12 +241,13 @@ class EngineArgs:
         check=Integer(1),
         flag=Flag(),
     )
-    host_cache_tokens: int = declare(
+    host_cache_tokens: int | HostCacheSize = declare(
         0,
-        "tokens of evicted prefixes to keep in host memory, over all data rows",
+        "tokens of evicted prefixes to [keep in host memory](cache.md#host-memory), over all data rows",
         default_help="off",
-        check=Integer(0),
-        flag=Flag(),
+        check=_check_host_cache,
+        accepts="int",
+        flag=Flag("N"),
     )
     memory_fraction: float | None = declare(
         None,

@@ -144,6 +144,7 @@ class Stats:
     generated_tokens: int
     drafted_tokens: int  # guesses of `speculate`
     accepted_tokens: int  # of those, the right ones
+    draft_depth: int = 0  # the most guesses of a sequence, as last chosen
     busy_seconds: float  # spent with requests in hand, compiling excluded
     is_paused: bool
     is_sleeping: bool = False

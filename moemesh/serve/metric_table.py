@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from moemesh.engine.views import Glance
+from moemesh.serve.sglang_terms import accept_length
 
 type Labelled = list[tuple[dict[str, str], float]]
 
@@ -162,6 +163,8 @@ ENGINE_ROWS: list[Row] = [
     _stat("cached_pages", "moemesh_cached_pages", "Free pages that still hold a prefix"),
     _stat("total_window_pages", "moemesh_total_window_pages", "Pages of the windowed layers' cache"),
     _stat("free_window_pages", "moemesh_free_window_pages", "Window pages that no request uses"),
+    _stat("total_host_pages", "moemesh_total_host_pages", "Pages of the cache in host memory"),
+    _stat("cached_host_pages", "moemesh_cached_host_pages", "Pages in host memory that hold a prefix"),
     Row("vllm:cache_config_info", "The size of a page, and their number", _cache_config),
     Row(
         "sglang:max_total_num_tokens",
@@ -183,6 +186,23 @@ ENGINE_ROWS: list[Row] = [
         "cached_tokens",
         "moemesh_cached_tokens_total vllm:prefix_cache_hits_total sglang:cached_tokens_total",
         "Tokens of prompts that the prefix cache had",
+    ),
+    _stat("host_cached_tokens", "moemesh_host_cached_tokens_total", "Cached tokens that came back from host memory"),
+    _stat(
+        "drafted_tokens",
+        "moemesh_drafted_tokens_total vllm:spec_decode_num_draft_tokens_total",
+        "Guesses that were verified",
+    ),
+    _stat(
+        "accepted_tokens",
+        "moemesh_accepted_tokens_total vllm:spec_decode_num_accepted_tokens_total",
+        "Guesses that were kept",
+    ),
+    _stat("draft_depth", "moemesh_draft_depth", "The most guesses of a sequence, as last chosen"),
+    Row(
+        "sglang:spec_accept_length",
+        "Tokens that a sequence has gained in a step, on average",
+        lambda state: accept_length(state.glance.stats),
     ),
     _stat(
         "generated_tokens",

@@ -39,4 +39,7 @@ def throughput_line(before: Stats, now: Stats, seconds: float) -> str:
         f"prefix_hits={cached_tokens / prompt_tokens:.1%}" if prompt_tokens else "prefix_hits=-",
         f"preemptions={now.preemptions - before.preemptions}",
     ]
+    drafted_tokens = now.drafted_tokens - before.drafted_tokens
+    if drafted_tokens:
+        fields.append(f"guesses_kept={(now.accepted_tokens - before.accepted_tokens) / drafted_tokens:.1%}")
     return f"Throughput {' '.join(fields)}"

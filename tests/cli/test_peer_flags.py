@@ -13,7 +13,7 @@ from moemesh.cli.flags import given_keywords
 from moemesh.cli.parsing.readers import TOOL_PARSERS
 from moemesh.cli.parsing.rows import Idle, Refused, Takes
 from moemesh.cli.parsing.table import TABLE
-from moemesh.engine.arguments import ENGINE_ARGS, EngineArgs
+from moemesh.engine.arguments import ENGINE_ARGS, EngineArgs, HostCacheSize
 from moemesh.serve.settings import SETTINGS, Settings
 from moemesh.text.tools import FORMATS
 from tests.cli.parsing import error, meaning, notes, parse
@@ -39,10 +39,10 @@ LAUNCH_LINES = {
     ),
     "sglang-kimi": (
         "--model-path nvidia/Kimi-K2.6-NVFP4 --quantization modelopt_fp4 --tp-size 8 --context-length 65536 "
-        "--tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --enable-hierarchical-cache --hicache-size 200 "
+        "--tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --kv-cache-dtype fp8_e4m3 "
         "--enable-metrics --page-size 64 --host 0.0.0.0 --port 30000",
         "nvidia/Kimi-K2.6-NVFP4 --devices 8 --tp 8 --max-context 65536 --tool-format kimi_k2 --host 0.0.0.0 "
-        "--port 30000",
+        "--port 30000 --cache-dtype fp8",
     ),
     "sglang-qwen": (
         f"--model-path Qwen/Qwen3-235B-A22B --attn-dp-size 2 --tp-size 8 --tool-call-parser qwen25 "
@@ -52,8 +52,11 @@ LAUNCH_LINES = {
     ),
     "sglang-glm": (
         "--model zai-org/GLM-5 --tp 8 --tool-call-parser glm47 --reasoning-parser glm45 --nsa-decode-backend trtllm "
-        "--chunked-prefill-size 131072 --mem-fraction-static 0.80 --watchdog-timeout 1200",
-        "zai-org/GLM-5 --tp 8 --tool-format glm --max-batch-tokens 65536 --memory-fraction 0.8",
+        "--chunked-prefill-size 131072 --mem-fraction-static 0.80 --watchdog-timeout 1200 "
+        "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
+        "--speculative-num-draft-tokens 4 --speculative-draft-model-path zai-org/GLM-5",
+        "zai-org/GLM-5 --tp 8 --tool-format glm --max-batch-tokens 65536 --memory-fraction 0.8 "
+        "--speculate mtp --draft-tokens 3",
     ),
     "sglang-gpt-oss": (
         "--model-path openai/gpt-oss-120b --load-format dummy --tp-size 4 --nnodes 1 --node-rank 0 "
@@ -83,7 +86,7 @@ LAUNCH_LINES = {
         "--model zai-org/GLM-5-FP8 -tp 16 --nnodes 2 --master-addr node0 --no-enable-prefix-caching "
         "--speculative-config.method ngram --speculative-config.num_speculative_tokens 3",
         "zai-org/GLM-5-FP8 --devices 16 --tp 16 --num-processes 2 --process-id 0 --coordinator node0:29501 "
-        "--no-prefix-cache --speculate 3",
+        "--no-prefix-cache --speculate ngram --draft-tokens 3",
     ),
     "vllm-gpt-oss": (
         "openai/gpt-oss-20b --async-scheduling --tool-call-parser openai --api-key token --disable-log-stats "
@@ -116,7 +119,25 @@ def test_a_launch_line_means_what_ours_does(theirs, ours):
         ("--dtype float -q experts_int8", {"dtype": "float32", "quantize": "int8"}),
         ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
         ("--ssl-certfile c --ssl-keyfile k --admin-api-key a", {"tls_cert": "c", "tls_key": "k", "admin_key": "a"}),
-        ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 7", {"speculate": 7}),
+        ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 7", {"speculate": "ngram", "draft_tokens": 6}),
+        ("--speculative-algo NEXTN --speculative-draft-model-path h", {"speculate": "mtp", "draft_model": "h"}),
+        (
+            "--speculative-algo STANDALONE --speculative-draft-model d --speculative-num-steps 4 "
+            "--speculative-eagle-topk 2 --speculative-num-draft-tokens 7",
+            {"speculate": "draft", "draft_model": "d", "draft_tokens": 4},
+        ),
+        ("-sc.method deepseek_mtp -sc.num_speculative_tokens 1", {"speculate": "mtp", "draft_tokens": 1}),
+        ("-sc.model d -sc.num_speculative_tokens 99", {"speculate": "draft", "draft_model": "d", "draft_tokens": 63}),
+        ("--speculative-model [ngram] --num-speculative-tokens 2", {"speculate": "ngram", "draft_tokens": 2}),
+        ("--speculate mtp --speculative-num-steps 2", {"speculate": "mtp", "draft_tokens": 2}),
+        ("--speculate 7 --speculative-num-steps 2 --hicache-size 9", {"speculate": 7}),
+        ("--enable-hierarchical-cache", {"host_cache_tokens": HostCacheSize(2, "times the devices' cache")}),
+        ("--enable-hierarchical-cache --host-cache-tokens 64", {"host_cache_tokens": 64}),
+        (
+            "--enable-hierarchical-cache --hicache-ratio 3 --hicache-size 200",
+            {"host_cache_tokens": HostCacheSize(2e11, "bytes for each device")},
+        ),
+        ("--kv-offloading-size 0.5", {"host_cache_tokens": HostCacheSize(2**29, "bytes for each data row")}),
         ("""--eplb-config '{"num_redundant_experts": 8, "window_size": 5}'""", {"redundant_experts": 8}),
         ("--hf-overrides.a.b 1e6 --hf-overrides.a.c='x y'", {"hf_overrides": {"a": {"b": 1e6, "c": "x y"}}}),
         ("--hf-overrides.a False", {"hf_overrides": {"a": False}}),
@@ -156,10 +177,11 @@ def test_values_are_converted(line, values):
     ("line", "cause"),
     [
         ("--dtype half", "does not compute in float16"),
-        ("--kv-cache-dtype fp8", "the cache has the model's type"),
+        ("--kv-cache-dtype fp8_e5m2", "the cache has the model's type"),
         ("-pp 2", "-pp '2' is not supported"),
-        ("--speculative-algorithm EAGLE", "no draft model"),
-        ("""--speculative-config '{"method": "mtp"}'""", "'mtp' is not supported"),
+        ("--speculative-algorithm EAGLE3", "'EAGLE3' is not supported"),
+        ("--speculate mtp --speculative-algorithm NGRAM", "disagree on speculate"),
+        ("""--speculative-config '{"method": "eagle"}'""", "'eagle' is not supported"),
         ("--quantization awq", "'awq' is not supported"),
         ("--load-format gguf", "'gguf' is not supported"),
         ("--tool-call-parser xlam", "qwen_coder"),
@@ -197,7 +219,7 @@ def test_a_line_is_refused_with_its_cause(line, cause):
 
 
 def test_one_error_names_every_flag_that_must_go():
-    message = error("m --pp-size 2 --kv-cache-dtype fp8_e4m3 --bogus 1 --enable-metrics")
+    message = error("m --pp-size 2 --kv-cache-dtype fp8_e5m2 --bogus 1 --enable-metrics")
     assert all(flag in message for flag in ("--pp-size", "--kv-cache-dtype", "--bogus"))
 
 

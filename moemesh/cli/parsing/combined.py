@@ -4,11 +4,12 @@ from moemesh.cli.flags import flag_name
 from moemesh.cli.parsing.choices import Choice, Choices
 from moemesh.declarations import Integer
 from moemesh.defaults import MAX_RANK
-from moemesh.engine.arguments import DEFAULT_DRAFT_TOKENS, ENGINE_ARGS, MAX_DRAFT_TOKENS
+from moemesh.engine.arguments import ENGINE_ARGS, MAX_DRAFT_TOKENS, HostCacheSize
 from moemesh.engine.runtime.gpu_shares import memory_fraction_within
 from moemesh.errors import InputError
 
 _FIRST_PORT = 29501  # vLLM's default for --master-port
+_HOST_CACHE_RATIO = 2.0  # SGLang's default for --hicache-ratio
 _USUAL_SEQUENCES = 256  # in a data row, on a GPU
 
 
@@ -22,6 +23,7 @@ def combine(choices: Choices) -> None:
     _set_sizes(choices, attention_rows)
     _set_overrides(choices)
     _set_adapter_pool(choices)
+    _set_host_cache(choices)
     _set_speculation(choices)
     _set_server(choices)
 
@@ -151,14 +153,55 @@ def _set_adapter_pool(choices: Choices) -> None:
         choices.pass_over(count.flag, "without --max-lora-rank, --lora-rank sizes the adapters' pool")
 
 
+def _set_host_cache(choices: Choices) -> None:
+    switch = choices.take("has_host_cache")
+    ratio = choices.take("host_cache_ratio")
+    gigabytes = choices.take("host_cache_gb")
+    if not (switch and switch.value):
+        for size in filter(None, (ratio, gigabytes)):
+            choices.pass_over(size.flag, "it goes with --enable-hierarchical-cache")
+    elif gigabytes and gigabytes.value:
+        choices.derive("host_cache_tokens", HostCacheSize(gigabytes.value * 1e9, "bytes for each device"), gigabytes)
+        if ratio:
+            choices.pass_over(ratio.flag, f"{gigabytes.flag} gives the size")
+    elif ratio or "host_cache_tokens" not in choices.by_name:
+        multiple = ratio.value if ratio else _HOST_CACHE_RATIO
+        choices.derive("host_cache_tokens", HostCacheSize(multiple, "times the devices' cache"), ratio or switch)
+
+    offloaded = choices.take("offloaded_gib")
+    if offloaded and offloaded.value:
+        choices.derive(
+            "host_cache_tokens", HostCacheSize(offloaded.value * 2**30, "bytes for each data row"), offloaded
+        )
+
+
 def _set_speculation(choices: Choices) -> None:
-    algorithm = choices.take("guesses_ngrams")
-    tokens = choices.take("guess_count")
-    if algorithm:
-        count = min(tokens.value, MAX_DRAFT_TOKENS) if tokens else DEFAULT_DRAFT_TOKENS
-        choices.derive("speculate", count, algorithm)
-    elif tokens:
-        choices.pass_over(tokens.flag, "no speculative algorithm is named")
+    way = choices.take("way_to_guess")
+    draft_model = choices.by_name.get("draft_model")
+    if not way and draft_model and draft_model.flag in ("--speculative-model", "--spec-model"):
+        way = draft_model._replace(value="ngram" if draft_model.value == "[ngram]" else "draft")  # as vLLM takes it
+    if draft_model and way and way.value != "draft" and draft_model.value in (choices.value("model"), "[ngram]"):
+        choices.take("draft_model")  # SGLang's scripts name the model again for its own head
+    if way:
+        choices.derive("speculate", way.value, way)
+
+    guesses = choices.take("guess_count")
+    steps = choices.take("drafter_steps")
+    run = choices.take("run_length")
+    name = choices.value("speculate")
+    if not isinstance(name, str):
+        for count in filter(None, (guesses, steps, run)):
+            choices.pass_over(count.flag, "no speculative algorithm is named")
+        return
+
+    if steps and name == "ngram":
+        choices.pass_over(steps.flag, "n-grams need no drafter")
+        steps = None
+    if steps and run and run.value != steps.value + 1:
+        choices.pass_over(run.flag, f"guesses form a chain, whose length {steps.flag} gives")
+    of_sglang = steps or (run and run._replace(value=max(run.value - 1, 1)))
+    for count in filter(None, (guesses, of_sglang)):
+        choices.derive("draft_tokens", min(count.value, MAX_DRAFT_TOKENS), count)
 
 
 def _set_server(choices: Choices) -> None:

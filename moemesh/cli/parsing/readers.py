@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any
 
 from moemesh import checks
 from moemesh.cli.parsing.rows import Many, NoEffect
@@ -128,10 +128,16 @@ def device(flag: str, text: str) -> str:
     return text
 
 
-def cache_dtype(flag: str, text: str) -> NoReturn:
+def cache_dtype(flag: str, text: str) -> str:
     if text in ("auto", "bf16", "bfloat16"):
         raise NoEffect("the cache has the model's type, which --dtype sets")
-    raise InputError(f"{flag} {brief(text)} is not supported: the cache has the model's type; use auto")
+    if text not in ("fp8", "fp8_e4m3"):
+        raise InputError(f"{flag} {brief(text)} is not supported: the cache has the model's type, or fp8_e4m3")
+    return "fp8"
+
+
+def amount(flag: str, text: str) -> float:
+    return checks.number(flag, _number(text), 0, 1e6)
 
 
 def load_format(flag: str, text: str) -> bool:
@@ -198,25 +204,6 @@ def eplb_config(flag: str, text: str) -> Many:
         if field in fields:
             chosen[name] = _check_as(name, f"{flag}.{field}", fields[field])
     chosen.idle_fields = [field for field in fields if field not in _EPLB_FIELDS]
-    return chosen
-
-
-def speculative_algorithm(flag: str, text: str) -> bool:
-    if text.lower() != "ngram":
-        raise InputError(
-            f"{flag} {brief(text)} is not supported: moemesh runs no draft model or MTP layer. Leave it out, or give "
-            "--speculate to guess from earlier text"
-        )
-    return True
-
-
-def speculative_config(flag: str, text: str) -> Many:
-    fields = json_object(flag, text)
-    method = fields.get("method") or fields.get("model") or "without a method"
-    chosen = Many(guesses_ngrams=speculative_algorithm(flag, str(method)))
-    if "num_speculative_tokens" in fields:
-        chosen["guess_count"] = checks.integer(f"{flag}.num_speculative_tokens", fields["num_speculative_tokens"], 1)
-    chosen.idle_fields = [field for field in fields if field not in ("method", "model", "num_speculative_tokens")]
     return chosen
 
 

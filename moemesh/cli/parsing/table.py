@@ -5,6 +5,7 @@ explains their suffixes.
 """
 
 from moemesh.cli.parsing import readers as read
+from moemesh.cli.parsing import speculation
 from moemesh.cli.parsing.rows import Idle, Refused, Renamed, Row
 
 SECRET_FLAGS = ("--api-key", "--admin-key", "--admin-api-key", "--hf-token", "--ssl-keyfile-password")
@@ -26,8 +27,8 @@ TABLE: tuple[Row, ...] = (
     Renamed("--rope-scaling={}", "that field of `--hf-overrides`", "rope_scaling", read.json_object),
     Renamed("--rope-theta=", "likewise", "rope_theta", read.positive),
     Renamed("--dtype=", "also takes `bf16`, `float` and `fp32`. `half` and `float16` are refused", "dtype", read.dtype),
-    Renamed("--kv-cache-dtype=", "`auto` and `bfloat16` have no effect: the cache has the model's type. Others are "
-            "refused", "cache_dtype", read.cache_dtype),
+    Renamed("--kv-cache-dtype=", "`fp8` and `fp8_e4m3` are `--cache-dtype fp8`. `auto` and `bfloat16` have no effect, "
+            "and others are refused", "cache_dtype", read.cache_dtype),
     Renamed("--quantization= -q=", "`experts_int8` is `--quantize int8`. A [format that moemesh reads]"
             "(models.md#quantised-formats) has no effect, so a checkpoint of floats stays one. Others are refused",
             "quantize", read.quantization),
@@ -43,12 +44,18 @@ TABLE: tuple[Row, ...] = (
     Renamed("--max-lora-rank=", "`--lora-rank`, multiplied by [the number of adapters](#adapters)", "rank_of_each",
             read.count),
     Renamed("--max-loras= --max-loras-per-batch= --max-device-loras=", "that number", "adapter_count", read.count),
-    Renamed("--speculative-algorithm= --speculative-algo= --spec-method=", "`ngram` is `--speculate`. Draft models, "
-            "EAGLE and MTP are refused", "guesses_ngrams", read.speculative_algorithm),
-    Renamed("--speculative-num-draft-tokens= --num-speculative-tokens= --spec-tokens=", "the value of `--speculate`",
-            "guess_count", read.count),
-    Renamed("--speculative-config={} -sc={}", "those two, from `method` and `num_speculative_tokens`", "guesses_ngrams",
-            read.speculative_config),
+    Renamed("--speculative-algorithm= --speculative-algo= --spec-method=", "`--speculate`, by [these names]"
+            "(#speculation)", "way_to_guess", speculation.algorithm),
+    Renamed("--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
+            "`--draft-model`", "draft_model"),
+    Renamed("--num-speculative-tokens= --spec-tokens=", "`--draft-tokens`", "guess_count", read.count),
+    Renamed("--speculative-config={} -sc={}", "those three, from `method`, `model` and `num_speculative_tokens`",
+            "way_to_guess", speculation.config),
+    Renamed("--speculative-num-steps=", "`--draft-tokens`, but for n-grams", "drafter_steps", read.count),
+    Renamed("--speculative-num-draft-tokens=", "one more than `--draft-tokens`, since it counts the real token",
+            "run_length", read.count),
+    Renamed("--speculative-eagle-topk=", "guesses form a chain, as with 1. Other values have no effect", "branches",
+            speculation.branches),
 
     # The mesh and the hosts
     Renamed("--device=", "`cpu` is `$JAX_PLATFORMS`. `auto`, `cuda` and `gpu` have no effect, and others are refused",
@@ -85,6 +92,14 @@ TABLE: tuple[Row, ...] = (
     Renamed("--max-total-tokens=", "`--cache-tokens`, multiplied by the data rows", "row_cache_tokens", read.size),
     Renamed("--enable-prefix-caching", "`--prefix-cache`", "prefix_cache"),
     Renamed("--disable-radix-cache", "`--no-prefix-cache`", "prefix_cache", read.opposite),
+    Renamed("--enable-hierarchical-cache --enable-hicache", "`--host-cache-tokens`, sized by the next two",
+            "has_host_cache"),
+    Renamed("--hicache-ratio=", "that many times the tokens of the devices' cache; 2 by default", "host_cache_ratio",
+            read.amount),
+    Renamed("--hicache-size=", "in its place, the tokens that fit this many GB for each device", "host_cache_gb",
+            read.amount),
+    Renamed("--kv-offloading-size=", "`--host-cache-tokens`: those that fit this many GiB for each data row",
+            "offloaded_gib", read.amount),
 
     # The server
     Renamed("--served-model-name=+", "further names are `--model-aliases`", "served_model_name", read.model_names),
@@ -162,14 +177,16 @@ TABLE: tuple[Row, ...] = (
          "--swa-full-tokens-ratio= --disable-hybrid-swa-memory --disable-hybrid-kv-cache-manager "
          "--disable-chunked-prefix-cache --radix-eviction-policy= --prefix-caching-hash-algo=",
          "moemesh lays out the cache from the model and `--max-sequences`"),
-    Idle("--swap-space= --enable-hierarchical-cache --enable-hicache --hicache-ratio= --hicache-size= "
-         "--hicache-write-policy= --hicache-io-backend= --hicache-mem-layout= --kv-offloading-size= "
-         "--kv-offloading-backend=", "the cache stays on the devices, and what it drops is computed again"),
+    Idle("--swap-space=", "a preempted request is computed again, but for what the prefix cache still has"),
+    Idle("--hicache-write-policy= --hicache-io-backend= --hicache-mem-layout= --kv-offloading-backend=",
+         "there is one way to keep prefixes on the host; see `--host-cache-tokens`"),
+    Idle("--calculate-kv-scales", "an 8-bit cache has the checkpoint's scales, or else scales of 1"),
     Idle("--max-loaded-loras= --max-host-loras= --max-cpu-loras= --lora-dtype= --fully-sharded-loras",
          "loaded adapters share one pool on the devices; see `--lora-rank`"),
-    Idle("--speculative-num-steps= --speculative-eagle-topk= --speculative-attention-mode= "
-         "--speculative-dspark-block-size=",
-         "it tunes a draft model, and none runs"),
+    Idle("--speculative-attention-mode= --speculative-dspark-block-size= --speculative-draft-attention-backend= "
+         "--speculative-moe-runner-backend= --speculative-moe-a2a-backend= --enable-multi-layer-eagle",
+         "moemesh has one way to run a drafter"),
+    Idle("--speculative-adaptive", "the depth always follows the acceptance and the batch"),
     Idle("--model-loader-extra-config={} --safetensors-load-strategy= --weight-loader-disable-mmap "
          "--weight-loader-prefetch-checkpoints --max-parallel-loading-workers= --enable-ep-weight-filter "
          "--use-tqdm-on-load", "each device reads its own part of the checkpoint"),
@@ -199,8 +216,6 @@ TABLE: tuple[Row, ...] = (
     Refused("--kv-transfer-config={} --kv-events-config={} --disaggregation-transfer-backend= "
             "--disaggregation-bootstrap-port= --disaggregation-ib-device= --hicache-storage-backend= --enable-lmcache",
             "the cache is not shared with other processes"),
-    Refused("--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
-            "moemesh runs no draft model. `--speculate` guesses from earlier text"),
     Refused("--lora-target-modules=...", "an adapter applies to every module that it has. Leave it out",
             unless=("all",)),
     Refused("--cpu-offload-gb=", "weights stay on the devices; `moemesh plan` says how many it takes", unless=("0",)),

@@ -21,11 +21,11 @@ class Depths:
     forced: int | None = None  # a depth in place of the policy's, for tests and benchmarks, which cannot go by times
 
     def __init__(self, scheduler: Scheduler[Request], runner: ModelRunner) -> None:
+        self.chosen = 0  # the policy's latest depth
         self._scheduler = scheduler
         self._runner = runner
         self._policy = DepthPolicy()
         self._odds = DrafterOdds()
-        self._chosen = 0
         self._last_passes = 0
         self._programs = 0  # that had been compiled by the last step
         self._is_warm = False  # whether none was compiled in that step, for the one that followed
@@ -35,7 +35,7 @@ class Depths:
     @property
     def depth(self) -> int:
         """The most guesses of a sequence in the next step."""
-        return self._chosen if self.forced is None else self.forced
+        return self.chosen if self.forced is None else self.forced
 
     def observe(self, launched: LaunchedStep, seconds: float) -> None:
         """Takes a step that has been processed, and chooses anew."""
@@ -46,8 +46,12 @@ class Depths:
         passes = max((run.depth for run in runs), default=0)
         guesses = sum(run.count for run in runs)
         kept = sum(run.kept or 0 for run in runs)
-        is_typical = self._is_typical(launched, passes)
-        self._policy.observe(len(running), guesses, passes, kept, seconds if is_typical else None)
+        is_timed = self._is_warm_decode(launched)
+        if is_timed and passes and not self._last_passes:
+            self._policy.observe_restart(len(running), passes, seconds)
+        is_steady = passes == self._last_passes  # or it verified the guesses of one depth, and drafted another
+        self._policy.observe(len(running), guesses, passes, kept, seconds if is_timed and is_steady else None)
+        self._last_passes = passes
 
         drafter = self._runner.verifier.drafter
         if drafter is None:
@@ -55,14 +59,14 @@ class Depths:
         else:
             self._choose_depth(runs, running, drafter.most_guesses)
 
-    def _is_typical(self, launched: LaunchedStep, passes: int) -> bool:
-        """Whether a step only decoded, ran programs that had run before, and drafted as far as the one before it."""
+    def _is_warm_decode(self, launched: LaunchedStep) -> bool:
+        """Whether a step only decoded, with programs that had run before."""
         programs = len(self._runner.compiler.compiled)
-        is_steady = self._is_warm and programs == self._programs and passes == self._last_passes
+        was_warm = self._is_warm
         self._is_warm = programs == self._programs
         self._programs = programs
-        self._last_passes = passes
-        return is_steady and all(chunk.stop - chunk.start == 1 for batch in launched.step for chunk in batch.chunks)
+        only_decodes = all(chunk.stop - chunk.start == 1 for batch in launched.step for chunk in batch.chunks)
+        return was_warm and self._is_warm and only_decodes
 
     def _choose_depth(self, runs: list[Run[Request]], running: list[Request], most: int) -> None:
         # A guess that could not be kept, such as one that a grammar forbids, counts as a miss.
@@ -73,7 +77,7 @@ class Depths:
             self._steps_to_recount = RECOUNT_STEPS
 
         choices = self._odds.choices(self._limits, self._room(len(running)))
-        self._chosen = self._policy.choose(len(running), choices).passes
+        self.chosen = self._policy.choose(len(running), choices).passes
 
     def _cut_drafts(self, launched: LaunchedStep, sequences: int) -> None:
         """Only the requests that have just had a token have new drafts, and no launched step holds those."""
@@ -91,7 +95,7 @@ class Depths:
             counts = offers.shares(self._policy.choose(sequences, offers.choices(sequences, self._room(sequences))))
         for request, count in zip(chances, counts, strict=True):
             request.drafts = request.drafts[:count]
-        self._chosen = max(counts, default=0)
+        self.chosen = max((len(request.drafts) for request in chances), default=0)
 
     def _room(self, sequences: int) -> int:
         """The guesses that a step could hold."""

@@ -38,6 +38,7 @@ class DepthPolicy:
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the size class of the batch
         self._step = 0
         self._credit = MOST_CREDIT
+        self._debt = 0.0  # plain steps, which leave the credit only when guessing stops
         self._speedup = 1.0  # that is expected of the best known choice
         self._probed_passes = 0
         self._probe_ends = 0  # a drafter's probe lasts until this step, since its first step only drafts
@@ -62,7 +63,21 @@ class DepthPolicy:
             self._credit += GAIN_SHARE * (self._speedup - 1) * multiple
         if self._step <= self._charged_until and shape != PLAIN:
             self._credit -= multiple - (1 + kept / sequences) / self._speedup
+        if shape == PLAIN:
+            self._credit -= self._debt
+            self._debt = 0.0
+        elif guesses:
+            self._debt = max(self._debt - (self._speedup - 1) * multiple, 0.0)
         self._credit = min(self._credit, MOST_CREDIT)
+
+    def observe_restart(self, sequences: int, passes: int, seconds: float) -> None:
+        """Takes the time of a drafter's first step after plain ones, in which it catches up on what it has missed.
+
+        What is spent is spent, so it does not end this probe. It puts off the next, unless guessing pays it back.
+        """
+        plain_seconds = self._costs[size_class(sequences)].plain_seconds
+        if plain_seconds:
+            self._debt += max(seconds / plain_seconds - _worst_cost(sequences, 0, passes), 0.0)
 
     def choose(self, sequences: int, choices: Sequence[Choice]) -> Choice:
         """Picks `NO_GUESSES` or one of the choices, which start with the least, for a batch of this size."""

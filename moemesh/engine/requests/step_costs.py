@@ -63,6 +63,11 @@ class StepCosts:
         self._repeats = 0  # of that shape, in a row
         self._last_step = 0
 
+    @property
+    def plain_seconds(self) -> float:
+        """Of a plain step, as last measured; 0 before that."""
+        return self._plain_seconds.value
+
     def is_ready(self, step: int) -> bool:
         """Whether it can measure a shape now."""
         return len(self._plain_seconds.samples) >= ENOUGH_SAMPLES and step - self._last_step <= FRESH_STEPS

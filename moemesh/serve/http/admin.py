@@ -26,7 +26,7 @@ def _update_from_disk(core: EngineCore, body: JsonObject) -> JsonObject:
 
 
 def _update_from_tensors(core: EngineCore, body: JsonObject) -> JsonObject:
-    checks.choice("selector", body.get("selector", "all"), ("all", "target"))  # there is no draft model
+    checks.choice("selector", body.get("selector", "all"), ("all", "target"))  # names tell a draft head's tensors
     return _update(core, body[TENSORS_FIELD], body)
 
 

@@ -9,6 +9,7 @@ from moemesh.checks import MAX_INT32
 from moemesh.engine.core import EngineCore
 from moemesh.engine.results import Stats
 from moemesh.engine.views import LoadSnapshot
+from moemesh.serve.sglang_terms import accept_length
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 THROUGHPUT_SECONDS = 1.0  # of work, at least, over which the throughput is taken
@@ -78,11 +79,6 @@ class Loads:
     def _memory(self, capacity: int) -> proto.MemoryMetrics:
         use = self._core.memory_use()
         return proto.MemoryMetrics(weight_gb=use.weights / GIB, kv_cache_gb=use.cache / GIB, token_capacity=capacity)
-
-
-def accept_length(stats: Stats) -> float:
-    """The mean number of tokens that a sequence gains in a step, which is above 1 if guesses were right."""
-    return stats.generated_tokens / max(stats.generated_tokens - stats.accepted_tokens, 1)
 
 
 def _queues(snapshot: LoadSnapshot) -> proto.QueueMetrics:

@@ -29,14 +29,14 @@ class Steps:
         self.seconds = 0.0
         self.plain_seconds = 0.0  # that plain steps would have taken for the same tokens
         self._cost = COSTS[cost]
-        self._drift = 1.0
+        self.drift = 1.0
 
     def run(self, batch, guesses, passes, kept):
-        self._drift *= self.random.lognormvariate(0.0003, 0.005)
+        self.drift *= self.random.lognormvariate(0.0003, 0.005)
         cost = self._cost(batch + guesses, passes)
         self.seconds += cost
         self.plain_seconds += self._cost(batch, 0) * (1 + kept / batch)
-        seen = cost * self._drift * self.random.lognormvariate(0, 0.05) * (8 if self.random.random() < 0.01 else 1)
+        seen = cost * self.drift * self.random.lognormvariate(0, 0.05) * (8 if self.random.random() < 0.01 else 1)
         self.policy.observe(batch, guesses, passes, kept, None if self.random.random() < 0.05 else seen)
 
     @property
@@ -44,7 +44,7 @@ class Steps:
         return self.plain_seconds / self.seconds
 
 
-def draft(cost, phases, most=3, seed=0):
+def draft(cost, phases, most=3, seed=0, catching_up=0):
     """Each phase has its steps, batch and acceptance. As in the engine, a choice is drafted two steps later."""
     steps = Steps(cost, seed)
     odds = DrafterOdds()
@@ -58,7 +58,10 @@ def draft(cost, phases, most=3, seed=0):
             if passes == drafted:
                 steps.run(batch, batch * depth, passes, sum(kept))
             else:
-                steps.seconds += COSTS[cost](batch * (1 + depth), passes)
+                seconds = COSTS[cost](batch * (1 + depth), passes) + (0 if drafted else catching_up)
+                if not drafted:
+                    steps.policy.observe_restart(batch, passes, seconds * steps.drift)
+                steps.seconds += seconds
                 steps.plain_seconds += COSTS[cost](batch, 0) * (1 + sum(kept) / batch)
                 steps.policy.observe(batch, batch * depth, passes, sum(kept), None)
             drafted = passes
@@ -76,7 +79,7 @@ def best_fixed_depth(cost, batch, acceptance, most):
 
 
 @pytest.mark.parametrize("cost", COSTS)
-@pytest.mark.parametrize("batch", [1, 6, 64])
+@pytest.mark.parametrize("batch", [1, 6, pytest.param(64, marks=pytest.mark.matrix)])
 def test_a_drafter_loses_under_3_percent_and_gains_most_of_what_it_can(cost, batch):
     for seed, acceptance in enumerate([0, 0.3, 0.55, 0.8, 0.95]):
         speedup = draft(cost, [(800, batch, acceptance)], most=5, seed=seed)
@@ -91,6 +94,11 @@ def test_the_depth_follows_the_acceptance_and_the_batch(cost):
     assert draft(cost, phases) > 1
     restless = [(25, batch, 0.1) for batch in random.Random(0).choices(range(1, 40), k=60)]
     assert draft(cost, restless) > 0.97
+
+
+def test_a_draft_models_catching_up_counts_against_its_probes_but_does_not_end_one():
+    assert draft("gpu", [(3000, 1, 0.0)], catching_up=15) > 0.97
+    assert draft("gpu", [(300, 1, 0.8)], catching_up=15) > 2
 
 
 def test_steps_that_cannot_be_timed_still_bound_the_probes():

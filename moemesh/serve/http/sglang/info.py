@@ -10,9 +10,9 @@ from moemesh.engine.views import ModelFacts
 from moemesh.redaction import without_secrets
 from moemesh.serve.http.route import GET, Route
 from moemesh.serve.http.sglang.errors import sglang_error
-from moemesh.serve.rpc.sglang_loads import GIB, SECTIONS, Loads, accept_length
+from moemesh.serve.rpc.sglang_loads import GIB, SECTIONS, Loads
 from moemesh.serve.service import Service
-from moemesh.serve.sglang_terms import DP_SIZE, weight_version_name
+from moemesh.serve.sglang_terms import DP_SIZE, accept_length, weight_version_name
 from moemesh.type_aliases import JsonObject
 
 
@@ -47,6 +47,7 @@ async def server_info(service: Service, request: web.Request) -> web.Response:
         "dp_size": DP_SIZE,
         "pp_size": 1,
         "enable_lora": snapshot.lora_rank > 0,
+        "enable_hierarchical_cache": stats.total_host_pages > 0,
         "disaggregation_mode": "null",
         "incremental_streaming_output": False,
     }
