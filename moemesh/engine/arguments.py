@@ -182,7 +182,7 @@ class EngineArgs:
     )
     cache_dtype: str = declare(
         "auto",
-        '`"fp8"` keeps keys and values [in 8 bits](cache.md), so twice as many tokens fit',
+        '`"fp8"` keeps keys and values [in 8 bits](cache.md#fp8), so twice as many tokens fit',
         default_help="`dtype`",
         check=OneOf(("auto", "fp8")),
         flag=Flag(),

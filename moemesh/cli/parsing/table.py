@@ -180,7 +180,6 @@ TABLE: tuple[Row, ...] = (
     Idle("--swap-space=", "a preempted request is computed again, but for what the prefix cache still has"),
     Idle("--hicache-write-policy= --hicache-io-backend= --hicache-mem-layout= --kv-offloading-backend=",
          "there is one way to keep prefixes on the host; see `--host-cache-tokens`"),
-    Idle("--calculate-kv-scales", "an 8-bit cache has the checkpoint's scales, or else scales of 1"),
     Idle("--max-loaded-loras= --max-host-loras= --max-cpu-loras= --lora-dtype= --fully-sharded-loras",
          "loaded adapters share one pool on the devices; see `--lora-rank`"),
     Idle("--speculative-attention-mode= --speculative-dspark-block-size= --speculative-draft-attention-backend= "
