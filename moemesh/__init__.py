@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from moemesh.engine.engine import Engine
     from moemesh.engine.loading.entry import load
     from moemesh.engine.loading.load import load_model
+    from moemesh.engine.training.head import TrainableHead
     from moemesh.engine.training.lora import Lora
     from moemesh.model.function import Model, ModelOutput
     from moemesh.serve.rpc.client import Client, ModelInfo, RpcError
@@ -45,6 +46,7 @@ __all__ = [
     "Stats",
     "TokenLogprob",
     "ToolCall",
+    "TrainableHead",
     "generate",
     "load",
     "load_model",
@@ -62,6 +64,7 @@ _IMPORTED_ON_USE = {
     "Model": "moemesh.model.function",
     "ModelOutput": "moemesh.model.function",
     "Placement": "moemesh.sharding",
+    "TrainableHead": "moemesh.engine.training.head",
     "generate": "moemesh.engine.default_engine",
     "load": "moemesh.engine.loading.entry",
     "load_model": "moemesh.engine.loading.load",

@@ -12,7 +12,8 @@ DEEPER = 2  # the last rows, for each of which the head read its own state of th
 def with_head(model, folder):
     """Copies a tiny model, and adds its head's tensors as a published checkpoint has them."""
     copy_model(folder, model)
-    write_tensors(folder, read_tensors(folder) | read_tensors(HEADS / model))
+    own = {name: x for name, x in read_tensors(folder).items() if "mtp" not in name}  # some have a stub of a head
+    write_tensors(folder, own | read_tensors(HEADS / model))
     return folder
 
 

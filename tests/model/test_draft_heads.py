@@ -1,4 +1,4 @@
-"""Draft heads against transformers' layers: through a cache, at three depths, and as published checkpoints name them."""
+"""Draft heads against transformers' layers: through a cache, at three depths, and under their published names."""
 
 import jax
 import jax.numpy as jnp
