@@ -32,6 +32,7 @@ HELD_OUT = 8  # the last essays
 CONTEXT = 16  # tokens of a prompt's end that the head reads. A chat's preamble would teach it nothing
 BATCH = 2  # essays
 LEARNING_RATE = 1e-3
+RIDGE = 0.02
 DROPOUT = 0.1  # of the model's states, since the text is scarce
 
 type Params = dict[str, Array]
@@ -60,6 +61,18 @@ def read_essays(model: moemesh.Model, prompts: list[list[int]], replies: list[li
     return essays
 
 
+def linear_start(head: moemesh.TrainableHead, essays: Essays, embedded: np.ndarray) -> Params:
+    """Starts from the best linear guess, by ridge regression, with a layer that adds nothing to it yet."""
+    params = head.init()
+    is_reply = essays.is_reply[:, 1:]
+    halves = embedded[:, 1:][is_reply], essays.states[:, :-1][is_reply]
+    inputs = np.hstack([x / np.sqrt(np.mean(x**2, axis=1, keepdims=True)) for x in halves])  # [tokens, 2 * hidden]
+    products = inputs.T @ inputs + RIDGE * len(inputs) * np.eye(inputs.shape[1])
+    projection = np.linalg.solve(products, inputs.T @ essays.states[:, 1:][is_reply]).T  # [hidden, 2 * hidden]
+    params["mtp.eh_proj.weight"] = jnp.float32(projection) / params["mtp.norm.weight"][:, None]
+    return {name: 0 * x if "o_proj" in name or "down_proj" in name else x for name, x in params.items()}
+
+
 def train(head: moemesh.TrainableHead, essays: Essays, steps: int) -> Params:
     """Distils over only the tokens that occur in the essays. Matching the states themselves keeps the others down."""
     vocabulary, indices = np.unique(essays.ids, return_inverse=True)
@@ -81,7 +94,7 @@ def train(head: moemesh.TrainableHead, essays: Essays, steps: int) -> Params:
         updates, state = optimiser.update(jax.grad(loss)(params, *batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    params = head.init()
+    params = linear_start(head, essays, embeddings[indices])
     state = optimiser.init(params)
     output = jnp.asarray(output)
     random = np.random.default_rng(0)
@@ -110,7 +123,7 @@ def main() -> None:
     parser.add_argument("folder", help="a new folder for the head")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--essays", type=int, default=len(PROMPTS), help=f"of which {HELD_OUT} are held out")
-    parser.add_argument("--tokens", type=int, default=256, help="in each essay")
+    parser.add_argument("--tokens", type=int, default=176, help="in each essay")
     parser.add_argument("--steps", type=int, default=600)
     args = parser.parse_args()
     if args.essays <= HELD_OUT or args.steps < 1:

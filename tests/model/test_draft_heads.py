@@ -93,16 +93,15 @@ def assert_matches_reference(name, folder, head_folder, shape):
     assert_close(drafted_logits(model, head, reference["token_ids"], shape), reference["logits"])
 
 
-@pytest.mark.slow
-def test_deepseeks_head_on_a_mesh(tmp_path):
-    assert_matches_reference("deepseek_v3", with_head("deepseek_v3", tmp_path), tmp_path, TWO_BY_TWO)
+def test_deepseeks_head(tmp_path):
+    assert_matches_reference("deepseek_v3", with_head("deepseek_v3", tmp_path), tmp_path, ONE_DEVICE)
 
 
 def test_the_first_format_of_a_head_in_its_own_folder():
     assert_matches_reference("granitemoe", MODELS / "granitemoe", PLAIN_HEAD, ONE_DEVICE)
 
 
-@pytest.mark.matrix
+@pytest.mark.matrix("draft heads")
 @pytest.mark.parametrize("shape", [ONE_DEVICE, TWO_BY_TWO], ids=["one_device", "mesh"])
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_head(tmp_path, name, shape):
