@@ -21,7 +21,7 @@ class Depths:
     forced: int | None = None  # a depth in place of the policy's, for tests and benchmarks, which cannot go by times
 
     def __init__(self, scheduler: Scheduler[Request], runner: ModelRunner) -> None:
-        self.chosen = 0  # the policy's latest depth
+        self._chosen = 0  # the policy's latest depth
         self._scheduler = scheduler
         self._runner = runner
         self._policy = DepthPolicy()
@@ -35,7 +35,7 @@ class Depths:
     @property
     def depth(self) -> int:
         """The most guesses of a sequence in the next step."""
-        return self.chosen if self.forced is None else self.forced
+        return self._chosen if self.forced is None else self.forced
 
     def observe(self, launched: LaunchedStep, seconds: float) -> None:
         """Takes a step that has been processed, and chooses anew."""
@@ -77,7 +77,7 @@ class Depths:
             self._steps_to_recount = RECOUNT_STEPS
 
         choices = self._odds.choices(self._limits, self._room(len(running)))
-        self.chosen = self._policy.choose(len(running), choices).passes
+        self._chosen = self._policy.choose(len(running), choices).passes
 
     def _cut_drafts(self, launched: LaunchedStep, sequences: int) -> None:
         """Only the requests that have just had a token have new drafts, and no launched step holds those."""
@@ -95,7 +95,7 @@ class Depths:
             counts = offers.shares(self._policy.choose(sequences, offers.choices(sequences, self._room(sequences))))
         for request, count in zip(chances, counts, strict=True):
             request.drafts = request.drafts[:count]
-        self.chosen = max((len(request.drafts) for request in chances), default=0)
+        self._chosen = max((len(request.drafts) for request in chances), default=0)
 
     def _room(self, sequences: int) -> int:
         """The guesses that a step could hold."""

@@ -67,7 +67,7 @@ class StatsReader:
             generated_tokens=worker.outputs.generated_tokens,
             drafted_tokens=worker.outputs.drafted_tokens,
             accepted_tokens=worker.outputs.accepted_tokens,
-            draft_depth=worker.loop.depths.chosen,
+            draft_depth=worker.loop.depths.depth,
             busy_seconds=worker.busy_seconds,
             is_paused=worker.pause_state.is_paused,
             is_sleeping=bool(worker.pause_state.asleep),
