@@ -81,7 +81,7 @@ class RunPlanner[S: Sequence]:
         is_drafters_prompt = self.depth is not None and not chunk.is_decode
         if not (count or slack or depth or is_drafters_prompt):
             return None
-        return Run(sequence, sequence.request_slot, chunk.start, count, slack, depth)
+        return Run(sequence, sequence.request_slot, count, slack, depth)
 
 
 def _with_guesses[S: Sequence](chunk: Chunk[S]) -> list[Chunk[S]]:

@@ -91,7 +91,6 @@ class Run[S: Sequence]:
 
     sequence: S
     request_slot: int
-    start: int  # of its chunk, as it was scheduled
     count: int  # its guesses
     slack: int  # the guesses of the step before that may be kept. Each one that is moves this run on by a position
     depth: int  # the guesses that the drafter makes after it
