@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import jax
@@ -128,7 +129,7 @@ def pack_step(step: Step, bucket: Bucket, page_size: int) -> np.ndarray:
         if batch.chunks:
             _add_chunks(inputs, batch.chunks, page_size)
 
-        settings = [request.settings for request in batch.decodes.sequences]
+        settings = list(map(attrgetter("settings"), batch.decodes.sequences))  # no Python runs for each of hundreds
         settings += [chunk.sequence.settings if chunk.samples else _NO_SETTINGS for chunk in batch.chunks]
         words = np.frombuffer(b"".join(settings), np.int32)
         inputs.settings[: len(settings)] = words.reshape(-1, SETTINGS_WORDS)
