@@ -31,9 +31,10 @@ def mark_first_token() -> None:
 
 def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
-    from moemesh.engine.engine import core_of
 
     engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, "kernels": KERNELS, **settings})
+    from moemesh.engine.engine import core_of  # only now, so that the start imports what a user's would
+
     _moemesh_engines.append(engine)
     core = core_of(engine)
 

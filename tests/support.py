@@ -28,6 +28,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 MODELS = FIXTURES / "models"
 ADAPTERS = FIXTURES / "adapters"
 TOLERANCE = 1e-4  # of float32 logits, against the reference
+PROGRAM_EVENTS = ("jaxpr_to_mlir_module_duration", "traced_program_load_duration")
 WIDE_MESH = {"devices": 8, "tp": 2, "max_batch_tokens": 4, "max_sequences": 2}
 
 needs_wgmma_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret it")
@@ -221,11 +222,11 @@ def other_weights(tensors, seed):
 
 @contextmanager
 def no_compilations():
-    """JAX reports each program that it lowers, on any thread, even one that its cache then has."""
+    """JAX reports each program that it lowers, on any thread, and the compiler each that it finds already traced."""
     lowered = []
 
     def listen(event, seconds, **details):
-        lowered.extend([details] if event.endswith("jaxpr_to_mlir_module_duration") else [])
+        lowered.extend([details] if event.endswith(PROGRAM_EVENTS) else [])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
