@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from jax.stages import Compiled, Lowered
 
@@ -21,6 +22,15 @@ from moemesh.progress import bar_class
 UNUSED = "unused"
 
 logger = logging.getLogger(__name__)
+
+
+class _Key(NamedTuple):
+    objects: str  # the fingerprint of all that tracing reads
+    surroundings: str
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256((self.objects + self.surroundings).encode()).hexdigest()
 
 
 class Compiler:
@@ -69,7 +79,7 @@ class Compiler:
         self, name: str, lower: Callable[[], Lowered], on_lowered: Callable[[], object]
     ) -> TracedProgram:
         key = self._key(name, lower)
-        kept = None if key is None else self._traced.get(key)
+        kept = None if key is None else self._traced.get(key.digest)
         if kept is not None:
             return kept
 
@@ -79,20 +89,27 @@ class Compiler:
         on_lowered()
         with noting_lookups() as lookups:
             program = TracedProgram(self.programs.compile(lowered), usage)
-        if key is not None and len(lookups) == 1:
-            self._traced.put(key, program, lookups[0])
+        if key is not None and len(lookups) == 1 and self._is_unchanged(name, lower, key):
+            self._traced.put(key.digest, program, lookups[0])
         return program
 
-    def _key(self, name: str, lower: Callable[[], Lowered]) -> str | None:
+    def _key(self, name: str, lower: Callable[[], Lowered]) -> _Key | None:
         """None if the program is not to be kept."""
         if not self._traced.is_on:
             return None
         try:
-            facts = self._fingerprints.of(lower) + surroundings(self.programs.mesh.devices.flatten().tolist())
+            return _Key(self._fingerprints.of(lower), surroundings(self.programs.mesh.devices.flatten().tolist()))
         except Exception as error:
             logger.debug("Tracing %s cannot be saved, because of %s", name, one_line(error))
             return None
-        return hashlib.sha256(facts.encode()).hexdigest()
+
+    def _is_unchanged(self, name: str, lower: Callable[[], Lowered], before: _Key) -> bool:
+        """If tracing has an effect on the side, a start that skipped it would lack that."""
+        after = self._key(name, lower)
+        if after is None or after.objects != before.objects:
+            logger.debug("Tracing %s cannot be saved, because what it reads changed meanwhile", name)
+            return False
+        return True
 
 
 # What programs depend on, of the objects that also hold other things.

@@ -129,6 +129,16 @@ def test_a_program_that_calls_back_into_python_is_not_kept(programs, is_traced, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_program_whose_tracing_has_an_effect_is_not_kept(programs, is_traced):
+    def lower(notes):
+        notes.append("traced")
+        return lower_scaling(2)
+
+    for notes in ([], []):
+        Compiler(programs, progress=False).get("a program", lower, notes)
+        assert notes == ["traced"]
+
+
 def test_a_second_engine_traces_nothing_unless_its_model_is_another(monkeypatch):
     with load_tiny(**SMALL) as engine:
         assert_matches_reference(engine, "granitemoe")
