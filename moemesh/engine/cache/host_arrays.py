@@ -52,6 +52,8 @@ class HostArrays:
         self._groups = row_groups(mesh)
         self._shards = list(_local_shards(arrays, mesh, shape))
         self._stored: dict[tuple[int, int, int], np.ndarray] = {}  # by array, group and part: [count, *entry]
+        # By array, row and part: what stands in for the batch of a row that fetches nothing, so that none is sent.
+        self._blanks: dict[tuple[int, int, int], list[jax.Array]] = {}
 
     def start_save(self, batches: list[jax.Array], host_indices: np.ndarray) -> list[tuple[_Shard, jax.Array]]:
         """Has the devices send their batches to the host once they have made them, for `finish_save`."""
@@ -81,9 +83,15 @@ class HostArrays:
 
         def send(shard: _Shard, stored: np.ndarray) -> list[jax.Array]:
             indices = _without_padding(host_indices[shard.row])
+            blank = self._blanks.get((shard.array, shard.row, shard.part))
+            if blank is not None and not len(indices):
+                return blank
             batch = _aligned_empty((host_indices.shape[1], *stored.shape[1:]), stored.dtype)
             np.take(stored, indices, axis=0, out=batch[: len(indices)], mode="clip")  # which needs no buffer
-            return jax.device_put([batch] * len(shard.devices), shard.devices)
+            copies = jax.device_put([batch] * len(shard.devices), shard.devices)
+            if not len(indices):
+                self._blanks[shard.array, shard.row, shard.part] = copies
+            return copies
 
         on_devices: list[list[jax.Array]] = [[] for _ in self._batch_shapes]
         sources = [self._stored_for(shard) for shard in self._shards]
@@ -102,6 +110,7 @@ class HostArrays:
 
     def free(self) -> None:
         self._stored.clear()
+        self._blanks.clear()
 
     def _stored_for(self, shard: _Shard) -> np.ndarray:
         key = (shard.array, self._groups[shard.row], shard.part)

@@ -25,4 +25,5 @@ class HostCacheSizes:
 
     @property
     def staging_bytes(self) -> int:
-        return self.save_bytes + self.fetch_bytes
+        """With a blank batch of each kind, for the fetches in which a row has no part."""
+        return self.save_bytes + self.fetch_bytes + sum(pool.batch_bytes for pool in self.pools.values())

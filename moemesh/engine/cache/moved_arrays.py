@@ -46,8 +46,9 @@ class MovedArray:
     def parts(self, mesh: MeshShape) -> list[int]:
         """For each device of a row, the first that has the same shard. The host keeps one copy for all of those."""
         split = [axis for axis in self.entry_axes if MESH_AXES.get(axis.name) == TENSOR]
-        spans = [[axis.span(mesh, rank) for axis in split] for rank in range(mesh.tp)]
-        return [spans.index(span) for span in spans]
+        held = [axis.stored_indices(mesh).reshape(mesh.tp, -1).tolist() for axis in split]  # [axes][ranks][places]
+        shards = [[of_axis[rank] for of_axis in held] for rank in range(mesh.tp)]
+        return [shards.index(shard) for shard in shards]
 
 
 def moved_arrays(state_buffers: PyTree) -> dict[EntryKind, list[MovedArray]]:

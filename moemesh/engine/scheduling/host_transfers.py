@@ -61,6 +61,8 @@ class HostTransfers:
 
     def start_copies(self, restores: Collection[Restore]) -> tuple[list[HostCopy], list[HostEntry]]:
         """Returns the orders that must precede the scheduled step, and the entries that it will destroy unsaved."""
+        if not restores and not any(any(row.unsaved.values()) for row in self._rows):
+            return [], []
         fetches = self._choose_fetches(restores)
         sources = {load.entry for _, loads in fetches for _, load in chain(*loads)}
         needs_saves = any(sources & unsaved.keys() for row in self._rows for unsaved in row.unsaved.values())

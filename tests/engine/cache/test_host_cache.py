@@ -7,9 +7,12 @@ import pytest
 
 from moemesh import CapacityError, InputError, MoemeshError
 from moemesh.engine.cache.host_arrays import HostArrays
+from moemesh.engine.planning.host_cache import plan_host_cache
 from tests.engine.cache.evicting import evict_everything, held_up, spoil_devices, worker_of
+from tests.model.heads import with_head
 from tests.support import (
     MODELS,
+    assert_close,
     load_tiny,
     no_compilations,
     other_weights,
@@ -31,7 +34,8 @@ matrix = pytest.mark.matrix("pool")
 
 
 def case(model, *marks, **arguments):
-    return pytest.param(model, arguments, marks=marks, id="-".join(map(str, [model, *arguments.values()])))
+    named = [f"{name}={value}" for name, value in arguments.items()]
+    return pytest.param(model, arguments, marks=marks, id="-".join([model, *named]))
 
 
 EACH_KIND = [
@@ -43,7 +47,6 @@ ROUND_TRIPS = [
     case("granitemoe", matrix, devices=8, tp=4, cache_tokens=512),
     case("granitemoe", matrix, dtype="bfloat16"),
     case("granitemoe", matrix, cache_dtype="fp8"),
-    case("granitemoe", matrix, speculate="draft", draft_model=MODELS / "granitemoe"),
     case("deepseek_v3", matrix, devices=2, tp=2, cache_dtype="fp8"),
     case("glm5_next", matrix),
     case("nemotron_h", matrix, devices=2, tp=2),
@@ -69,6 +72,14 @@ def assert_pools_add_up(engine):
     worker.call(worker.scheduler.check_integrity)
     stats = engine.stats()
     assert (stats.free_pages, stats.free_window_pages) == (stats.total_pages, stats.total_window_pages)
+
+
+def assert_takes_the_planned_bytes(engine):
+    programs = engine._core.programs
+    sizes = {"window": engine._core.model.window, "step_tokens": 16, "sequences": 3}
+    plan = plan_host_cache(SIZES["host_cache_tokens"], programs.state_buffers, programs.shape, **sizes)
+    arrays = worker_of(engine).runner.host_store.arrays
+    assert {kind: arrays[kind].nbytes for kind in arrays} == plan.bytes_by_kind
 
 
 def reply(engine, prompt=PROMPT, **options):
@@ -151,11 +162,31 @@ MOMENTS = ["on the host", "being saved", "being fetched"]
 def test_each_kind_of_cache_comes_back_bit_for_bit_and_never_stale(model, arguments):
     with load_tiny(model, **SIZES | arguments) as engine:
         check_round_trip(engine)
+        assert_takes_the_planned_bytes(engine)
         if not arguments:
             check_slow_copy(engine)
             for moment in MOMENTS:
                 check_nothing_survives(engine, engine.flush_cache, moment)
         assert_pools_add_up(engine)
+
+
+@matrix
+def test_a_drafter_guesses_as_well_after_its_cache_has_come_back():
+    """The model is its own drafter, so every greedy guess is right unless its cache is wrong."""
+    with load_tiny(**SIZES, speculate="draft", draft_model=MODELS / "granitemoe") as engine:
+        check_round_trip(engine)
+        evict_everything(engine)
+        spoil_devices(engine)
+        before = engine.stats()
+        assert engine.generate(PROMPT, max_tokens=20, temperature=0, ignore_eos=True).cached_tokens == 64
+        after = engine.stats()
+    assert after.accepted_tokens - before.accepted_tokens == after.drafted_tokens - before.drafted_tokens > 0
+
+
+@matrix
+def test_a_recurrent_model_with_a_draft_head_comes_back_bit_for_bit(tmp_path):
+    with load_tiny(with_head("qwen3_next", tmp_path), **SIZES, speculate="mtp") as engine:
+        check_round_trip(engine)
 
 
 def test_full_pages_come_back_bit_for_bit_and_compile_nothing_more(engine):
@@ -260,7 +291,8 @@ hosts = dict(coordinator=sys.argv[1], num_processes=2, process_id=int(sys.argv[2
 engine = load_tiny(**{SIZES} | dict(devices=4, tp=TP, host_cache_tokens=2048, cache_tokens=512 // TP), **hosts)
 prompts = {OTHERS}
 turns = [engine.generate(prompts, **{OPTIONS}) for _ in range(2)]
-print(json.dumps([[[each.token_ids for each in turn] for turn in turns], engine.stats().host_cached_tokens]))
+logprobs = [[[step.logprob for step in each.logprobs] for each in turn] for turn in turns]
+print(json.dumps([logprobs, engine.stats().host_cached_tokens]))
 """
 
 
@@ -271,5 +303,6 @@ def test_each_of_two_processes_keeps_its_own_shards(tp):
         (first, log), (_, second_log) = (process.communicate(timeout=400) for process in processes)
         assert [process.returncode for process in processes] == [0, 0], log
     (((cold, again), from_host),) = printed(first)
-    assert cold == again and from_host >= 96
+    assert_close(again, cold)
+    assert from_host >= 96
     assert "Traceback" not in log + second_log
