@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from operator import attrgetter
 
 from moemesh.engine.cache.window_pool import WindowPool
@@ -203,7 +204,7 @@ class Scheduler[S: Sequence]:
         budget = self.step_tokens - len(batched)
 
         chunks = []
-        unbatched = [sequence for sequence in row.running if sequence not in batched]
+        unbatched = list(filterfalse(batched.__contains__, row.running))  # no Python runs for each of hundreds
         if len(self._priorities) > 1:
             unbatched.sort(key=_PRIORITY)  # so that whoever is preempted has no chunk in this step yet
         for sequence in unbatched:
