@@ -14,21 +14,29 @@ constexpr int64_t kStepsPerFetch = 8;  // of a product's depth
 
 // Asks for the next block's entries a few lines at a time, in the order in which they lie in memory. They go to the
 // second cache: a head's entries are a power of two apart, and would evict each other from the first.
-struct BlockPrefetcher {
-  const uint8_t* const* entry;
-  const uint8_t* const* end;
-  int64_t bytes;  // of the tile's KV heads at one position
-  int64_t lines;  // to ask for at a time
-  int64_t offset = 0;
+class BlockPrefetcher {
+ public:
+  // Spreads `bytes` of each of `count` entries evenly over so many calls of `Advance`.
+  void Start(const uint8_t* const* entries, int64_t count, int64_t bytes, int64_t calls) {
+    count_ = done_ = due_ = 0;
+    const int64_t whole = Least(bytes, kMaxPieces / kKeyBlock * kPiece), last = Most(whole - kPiece, 0);
+    for (int64_t key = 0; key < count; key++) {
+      for (int64_t offset = 0; offset < whole; offset += kPiece) pieces_[count_++] = entries[key] + Least(offset, last);
+    }
+    rate_ = (count_ << kFractionBits) / calls + 1;
+  }
 
   void Advance() {
-    for (int64_t left = lines; left > 0 && entry < end;) {
-      const int64_t stop = Least(bytes, offset + 64 * left);
-      const uint8_t* start = *entry;
-      for (; offset < stop; offset += 64, left--) _mm_prefetch(start + offset, _MM_HINT_T1);
-      if (offset >= bytes) entry++, offset = 0;
+    due_ += rate_;
+    for (const int64_t stop = Least(due_ >> kFractionBits, count_); done_ < stop; done_++) {
+      for (int64_t offset = 0; offset < kPiece; offset += 64) _mm_prefetch(pieces_[done_] + offset, _MM_HINT_T1);
     }
   }
+
+ private:
+  static constexpr int64_t kPiece = 256, kMaxPieces = 8 * kKeyBlock, kFractionBits = 16;
+  int64_t count_, done_, due_, rate_;  // in pieces; the last two with a fraction
+  const uint8_t* pieces_[kMaxPieces];
 };
 
 // Transposes eight vectors of 16-bit words, within each 16 bytes.
@@ -76,7 +84,7 @@ class SegmentSoftmax {
   void Attend(int64_t segment) {
     const int64_t start = (FirstSegment(tile_) + segment) * kSegment, length = rows_[tile_.rows - 1].last + 1;
     const int64_t stop = Least(start + kSegment, length), entry_bytes = tile_.entry_width * kItemBytes;
-    const int64_t bytes = tile_.span * entry_bytes, lines = LinesPerFetch();
+    const int64_t fetches = FetchesInBlock();
     const uint8_t* entries[2 * kKeyBlock];  // this block's and the next's, which is usually this thread's too
     for (int64_t first = Most(start, rows_[0].earliest / kKeyBlock * kKeyBlock); first < stop; first += kKeyBlock) {
       const int64_t low = Most(rows_[0].earliest - first, 0), found = Least(length - first, 2 * kKeyBlock);
@@ -85,7 +93,7 @@ class SegmentSoftmax {
       // Keys that no row sees may not be there, so others stand in for them.
       for (int64_t key = 0; key < low; key++) entries[key] = entries[low];
       for (int64_t key = high; key < kKeyBlock; key++) entries[key] = entries[low];
-      ahead_ = {entries + high, entries + found, bytes, lines};
+      ahead_.Start(entries + high, found - high, tile_.span * entry_bytes, fetches);
 
       for (int64_t kv_head = 0; kv_head < tile_.span; kv_head++) {
         Row* rows = rows_ + kv_head * tile_.rows;
@@ -133,12 +141,11 @@ class SegmentSoftmax {
     return HeadOf(tile, tile.first_row + n % tile.rows) + n / tile.rows * tile.heads;
   }
 
-  // Spreads the fetching of a block evenly over the calls of `Advance` in one.
-  int64_t LinesPerFetch() const {
-    const int64_t columns = (tile_.key_width + tile_.value_width) * kKeyBlock / kColumns;
-    const int64_t passes = (tile_.rows + Isa::kRowsAtOnce - 1) / Isa::kRowsAtOnce;
-    const int64_t fetches = passes * columns / kStepsPerFetch + tile_.key_width / kChannels * kKeyBlock / kLanes;
-    return (kKeyBlock * tile_.entry_width * kItemBytes / 64 + fetches - 1) / fetches;
+  // How often a whole block calls `Advance`.
+  int64_t FetchesInBlock() const {
+    const int64_t steps = (tile_.key_width + tile_.value_width) * kKeyBlock / kColumns;
+    const int64_t passes = tile_.rows / Isa::kRowsAtOnce + __builtin_popcount(tile_.rows % Isa::kRowsAtOnce);
+    return tile_.span * (passes * steps / kStepsPerFetch + tile_.key_width / kChannels * kKeyBlock / kLanes);
   }
 
   // Stages `kChannels` channels of `kColumns` keys, as [channel in its half][keys / kLanes][half][kLanes].
