@@ -12,19 +12,18 @@ from compare import TEXT
 
 import moemesh
 
-SETTINGS = {"int8": {"quantize": "int8"}, "fp8-cache": {"cache_dtype": "fp8"}}
+SETTINGS = {"int8": {"quantize": "int8"}, "int8_all": {"quantize": "int8_all"}, "fp8-cache": {"cache_dtype": "fp8"}}
 
 
-def perplexities(texts: dict[str, str], length: int, **settings: str) -> dict[str, float]:
+def token_losses(texts: dict[str, str], length: int, **settings: str) -> dict[str, np.ndarray]:
     results = {}
     with moemesh.load(devices=1, **settings) as engine:
         for kind, text in texts.items():
             tokens = engine.tokenizer.encode(text)[:length]
             logits = engine.logits(tokens[:-1])
             logits -= logits.max(1, keepdims=True)
-            losses = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
-            results[kind] = np.exp(losses.mean())
-    return results
+            results[kind] = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
+    return results | {"all three": np.concatenate(list(results.values()))}
 
 
 def main() -> None:
@@ -36,11 +35,16 @@ def main() -> None:
     prose = {"a licence": TEXT, "our own docs": TEXT.parent / "docs/architecture.md"}
     texts = {kind: " ".join(file.read_text().split()) for kind, file in prose.items()}
     texts["code"] = inspect.getsource(json.decoder)
-    plain = perplexities(texts, args.tokens)
+    plain = token_losses(texts, args.tokens)
     for name in [args.only] if args.only else SETTINGS:
-        for kind, changed in perplexities(texts, args.tokens, **SETTINGS[name]).items():
-            change = f"{changed / plain[kind] - 1:+.2%}; the target is within 1%"
-            print(f"{kind}: {plain[kind]:.3f} plain, {changed:.3f} with {name}, {change}", flush=True)
+        for kind, losses in token_losses(texts, args.tokens, **SETTINGS[name]).items():
+            changes = losses - plain[kind]
+            standard_error = changes.std() / np.sqrt(len(changes))
+            print(
+                f"{kind}: {np.exp(plain[kind].mean()):.3f} plain, {np.exp(losses.mean()):.3f} with {name}, "
+                f"{np.expm1(changes.mean()):+.2%} (standard error {standard_error:.2%}); the target is within 1%",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-import moemesh
 from moemesh import CheckpointError
 from moemesh.convert.conversion import convert_checkpoint
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors, is_quantized_as_stored
+from moemesh.engine.planning.plan import plan
 from moemesh.engine.planning.roofline import Traffic, decode_bytes
 from moemesh.engine.step.inputs import Bucket
 from moemesh.engine.step.programs import Programs
@@ -98,8 +98,11 @@ def test_scales_for_each_layer_and_head_reach_every_path(engine):
 @pytest.mark.parametrize(
     ("model", "mesh"),
     [
-        pytest.param("deepseek_v3", {}, marks=pytest.mark.slow),
-        *(pytest.param(model, {}, marks=matrix) for model in ("gpt_oss_bf16", "deepseek_v32", "deepseek_v4")),
+        pytest.param("mixtral", {}, marks=pytest.mark.slow),
+        *(
+            pytest.param(model, {}, marks=matrix)
+            for model in ("gpt_oss_bf16", "deepseek_v3", "deepseek_v32", "deepseek_v4")
+        ),
         *(pytest.param("granitemoe", {"devices": 4, "tp": tp}, marks=matrix) for tp in (2, 4)),
     ],
 )
@@ -198,7 +201,7 @@ def test_plan_and_the_roofline_count_a_byte_for_each_channel():
     saved = decode_bytes(build("granitemoe", cache_dtype="auto"), traffic) - decode_bytes(build("granitemoe"), traffic)
     assert saved == 3 * 64 * channels
 
-    plans = [moemesh.plan(MODELS / "granitemoe", sequences=3, context=64, cache_dtype=name) for name in ("auto", "fp8")]
+    plans = [plan(MODELS / "granitemoe", sequences=3, context=64, cache_dtype=name) for name in ("auto", "fp8")]
     assert plans[0]["needed_cache_bytes_per_device"] - plans[1]["needed_cache_bytes_per_device"] == saved
 
 

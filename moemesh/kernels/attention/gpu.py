@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moemesh.kernels import mosaic, softmax_gpu
 from moemesh.kernels.attention.base import FP8, EntryLayout
-from moemesh.kernels.attention.merge_gpu import Sinks, merge_spans
+from moemesh.kernels.attention.merge_gpu import Sinks, ValueScales, merge_spans
 from moemesh.kernels.attention.spans import KEYS, ROWS, SHORTEST_SPAN, SpanPlan, Spans, heads_in_tile, padded_rows
 from moemesh.kernels.attention.step_gpu import KeyRange, Mask, ValuePart, clear_unseen_values, empty_state, score_keys
 from moemesh.kernels.attention.widening_gpu import Widening, landing_scratch
@@ -59,6 +59,7 @@ def paged_attention(
     plan: SpanPlan,
     window: int | None,
     sinks: Array | None,
+    value_scales: Array | None,
     version: KernelVersion,
 ) -> Array:
     """See `api.paged_attention`. A *group* is the heads that share a tile."""
@@ -78,7 +79,8 @@ def paged_attention(
 
     max_spans_per_tile = ceil_div(most_keys, SHORTEST_SPAN * KEYS)
     own_sinks = None if sinks is None else Sinks(sinks, mosaic.scalar(layer))
-    merged = merge_spans(outputs, log_sums, plan.merges, own_sinks, heads, max_spans_per_tile, version)
+    own_scales = None if value_scales is None else ValueScales(value_scales, mosaic.scalar(layer))
+    merged = merge_spans(outputs, log_sums, plan.merges, own_sinks, own_scales, heads, max_spans_per_tile, version)
     merged = merged[..., : layout.value_width]  # [tokens, groups, heads, value width]
     return merged.reshape(tokens, kv_heads, heads_per_kv_head, -1).astype(jnp.float32)
 

@@ -1,6 +1,7 @@
 """The second kernel of paged attention. It averages each token's spans, by the softmax of their log-sum-exps.
 
-A head's sink joins that softmax here, so it counts once however many spans there are.
+A head's sink joins that softmax here, so it counts once however many spans there are. The scale of the values
+is applied here too, where it takes no launch.
 """
 
 import math
@@ -25,11 +26,17 @@ class Sinks(NamedTuple):
     layer: Array  # int32 [1]
 
 
+class ValueScales(NamedTuple):
+    scales: Array  # float32 [layers, KV heads or 1]
+    layer: Array  # int32 [1]
+
+
 def merge_spans(
     outputs: Array,
     log_sums: Array,
     merges: Merges,
     sinks: Sinks | None,
+    value_scales: ValueScales | None,
     heads: int,
     max_spans_per_tile: int,
     version: KernelVersion,
@@ -48,6 +55,7 @@ def merge_spans(
         outputs_ref: Ref,  # [spans, groups, rows of a tile, width]
         log_sums_ref: Ref,  # [spans, groups, rows of a tile]
         sink_refs: Sinks | None,
+        scale_refs: ValueScales | None,
         merged_ref: Ref,  # out: [tokens, groups, heads, width]
     ) -> None:
         token, group, part = mosaic.unravel(block, grid)
@@ -76,12 +84,16 @@ def merge_spans(
         turns = mosaic.ceil_div(merge.spans, spans_at_once)
         states = lax.fori_loop(0, turns, add_spans, states)
         for head, state in enumerate(states):
-            merged = (state.value_sum / jnp.maximum(state.weight_sum, 1.0)).astype(jnp.bfloat16)
+            merged = state.value_sum / jnp.maximum(state.weight_sum, 1.0)
+            if scale_refs is not None:
+                kv_head = lax.div(group, groups // scale_refs.scales.shape[1])
+                merged *= scale_refs.scales[scale_refs.layer[0], kv_head]
+            merged = merged.astype(jnp.bfloat16)
             merged_ref[token, group, part * heads_per_block + head] = merged
 
     result = jax.ShapeDtypeStruct((tokens, groups, heads, width), jnp.bfloat16)
     kernel = mosaic.launch(merge_spans, result, blocks=math.prod(grid), version=version, approximate=True)
-    return kernel(merges, outputs, log_sums, sinks)
+    return kernel(merges, outputs, log_sums, sinks, value_scales)
 
 
 def _first_states(sink_refs: Sinks | None, first_head: Array, heads: int, width: int) -> list[SoftmaxState]:

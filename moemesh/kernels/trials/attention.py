@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moemesh.kernels.attention import EntryLayout, paged_attention
+from moemesh.kernels.attention import EntryLayout, paged_attention, round_keys
 from moemesh.kernels.selection import KernelVersion
 from moemesh.kernels.sequences import Sequences
 from moemesh.kernels.trials.trial import (
@@ -26,6 +26,8 @@ from moemesh.kernels.trials.trial import (
 def trials(scale: int) -> Iterator[Trial]:
     yield from _trials(scale, is_fp8=False)
     yield from _trials(scale, is_fp8=True)
+    for width in (64, 128):
+        yield rounding_trial(3 * scale, kv_heads=2, heads=8, width=width)
 
 
 def _trials(scale: int, *, is_fp8: bool) -> Iterator[Trial]:
@@ -63,11 +65,21 @@ def attention_trial(
     queries = noise((tokens, kv_heads, heads, key_width), jnp.bfloat16).astype(np.float32) / 16
     cache = cache_noise((LAYERS, sequences.page_table.size, PAGE_SIZE, kv_heads, entry_width), is_fp8=is_fp8)
     sinks = 4 + noise((LAYERS, kv_heads * heads), np.float32) if has_sinks else None  # as heavy as many keys
+    scales = np.linspace(0.5, 2, LAYERS * kv_heads, dtype=np.float32).reshape(LAYERS, kv_heads) if is_fp8 else None
 
     def attend(
-        queries: Array, cache: Array, layer: Array, sequences: Sequences, sinks: Array | None, *, version: KernelVersion
+        queries: Array,
+        cache: Array,
+        layer: Array,
+        sequences: Sequences,
+        sinks: Array | None,
+        scales: Array | None,
+        *,
+        version: KernelVersion,
     ) -> Array:
-        return paged_attention(queries, cache, layer, sequences, layout, window=window, sinks=sinks, version=version)
+        return paged_attention(
+            queries, cache, layer, sequences, layout, window=window, sinks=sinks, value_scales=scales, version=version
+        )
 
     reach = window or int(sequences.seq_lens.max())
     entries_read = sum(min(seq_len, query_len - 1 + reach) for query_len, seq_len in lengths)
@@ -78,8 +90,17 @@ def attention_trial(
         "fp8_attention" if is_fp8 else "attention",
         case,
         function=attend,
-        arguments=(queries, cache, LAYER, sequences, sinks),
+        arguments=(queries, cache, LAYER, sequences, sinks, scales),
         bytes_moved=entries_read * kv_heads * entry_width * cache.itemsize,
         flops=2 * query_key_pairs * kv_heads * heads * (key_width + layout.value_width),
         tolerance=ROUNDING_TOLERANCE,
+    )
+
+
+def rounding_trial(tokens: int, kv_heads: int, heads: int, width: int) -> Trial:
+    """Few bits make the sums exact, so that both versions choose the same channels."""
+    keys = np.round(128 * noise((tokens, kv_heads, width), np.float32)) / 16
+    queries = np.round(2 * noise((tokens, kv_heads, heads, width), np.float32))
+    return Trial(
+        "fp8_attention", f"rounding keys of {width}", round_keys, (keys, queries), 2 * keys.nbytes, tolerance=0
     )

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moemesh.kernels.attention import EntryLayout, SpanPlan, paged_attention, plan_attention, write_entries
+from moemesh.kernels.attention import (
+    FP8,
+    EntryLayout,
+    SpanPlan,
+    paged_attention,
+    plan_attention,
+    round_keys,
+    write_entries,
+)
 from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.blocks import Mixer, MixerOutput
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity, paged_buffer, window_buffer
@@ -38,6 +46,8 @@ class AttentionPlan(NamedTuple):
 
     rotation: Rotation | None
     kernel_plan: SpanPlan | None  # only the GPU's kernel needs one
+    k_scales: Array | None  # of the cache: [layers, kv_heads or 1]
+    v_scales: Array | None
 
 
 class Attention(Mixer[Array, AttentionPlan]):
@@ -103,7 +113,9 @@ class Attention(Mixer[Array, AttentionPlan]):
 
         rotation = None if self.rope is None else self.rope.rotation(batch.positions)
         kernel_plan = plan_attention(batch.sequences, local_kv_heads, group_size, window=self.window, version=version)
-        return AttentionPlan(rotation, kernel_plan)
+        k_scales = self.k_scale.of_all_layers(batch)
+        v_scales = k_scales if self.v_scale.weight is None else self.v_scale.of_all_layers(batch)
+        return AttentionPlan(rotation, kernel_plan, k_scales, v_scales)
 
     def __call__(self, x: Array, cache: Array, plan: AttentionPlan, context: LayerContext) -> MixerOutput[Array]:
         batch = context.batch if self.window is None else context.batch.in_window()
@@ -112,14 +124,18 @@ class Attention(Mixer[Array, AttentionPlan]):
             q = self.rope.rotate(q, plan.rotation)
             k = self.rope.rotate(k, plan.rotation)
 
-        k_scale = self.k_scale.at(context)
-        v_scale = k_scale if self.v_scale.weight is None else self.v_scale.at(context)
-        entries = jnp.concatenate([divided(k, k_scale), divided(v, v_scale)], axis=-1)  # [tokens, kv_heads, entry]
+        tokens, kv_heads, key_width = k.shape
+        q = self.scale * q.reshape(tokens, kv_heads, -1, key_width)
+        version = attention_version(batch, self.scope.target)
+        if cache.dtype == FP8 and plan.k_scales is None:  # a checkpoint with scales is rounded as its makers tested it
+            k = round_keys(k, q, version=version)
+        k = divided(k, plan.k_scales, context.layer)
+        v = divided(v, plan.v_scales, context.layer)
+        entries = jnp.concatenate([k, v], axis=-1)  # [tokens, kv_heads, key width + value width]
         cache = write_entries(cache, context.layer, batch.places, entries)
 
-        tokens, kv_heads, key_width = k.shape
         attended = paged_attention(
-            multiplied(self.scale * q.reshape(tokens, kv_heads, -1, key_width), k_scale),
+            multiplied(q, plan.k_scales, context.layer),
             cache,
             context.layer,
             batch.sequences,
@@ -127,9 +143,10 @@ class Attention(Mixer[Array, AttentionPlan]):
             plan.kernel_plan,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks[...],
-            version=attention_version(batch, self.scope.target),
+            value_scales=plan.v_scales,
+            version=version,
         )
-        attended = multiplied(attended, v_scale).reshape(tokens, -1)  # [tokens, heads * value width]
+        attended = attended.reshape(tokens, -1)  # [tokens, heads * value width]
         if gate is not None:
             attended *= jax.nn.sigmoid(gate.reshape(tokens, -1))
         return MixerOutput(self.o_proj(attended, context), cache)

@@ -1,6 +1,6 @@
 """How attention keeps its entries with `cache_dtype="fp8"`: as E4M3, divided by the checkpoint's scales.
 
-The kernels know nothing of scales. That of the keys multiplies the queries, and that of the values the result.
+No kernel scales an entry: the scale of the keys multiplies the queries, and that of the values the result.
 """
 
 import logging
@@ -16,7 +16,7 @@ from jax import Array
 
 from moemesh.kernels.attention import FP8
 from moemesh.kernels.selection import KernelVersion
-from moemesh.model.batch import Batch, LayerContext
+from moemesh.model.batch import Batch
 from moemesh.model.cache import CacheBuffer
 from moemesh.model.quantization import StoredTensor
 from moemesh.model.weights import Scope, Source, Target, Weight
@@ -83,17 +83,15 @@ class CacheScale(nnx.Module):
         """Those of the tensors that are its scales, for layers in which it has none."""
         return [name for layer, name in self._names_in(tensors).items() if layer not in self.stored.layers]
 
-    def at(self, context: LayerContext) -> Array | None:
-        """float32 [kv_heads or 1, 1], or None for 1. Training has no cache to round to, so it needs none."""
-        if self.weight is None or context.batch.is_training:
+    def of_all_layers(self, batch: Batch) -> Array | None:
+        """float32 [layers, kv_heads or 1], or None for 1. Training has no cache to round to, so it needs none."""
+        if self.weight is None or batch.is_training:
             return None
-        if self.stored.layers == self.scope.layers:
-            scales = self.weight[context.layer]
-        else:
+        scales = self.weight[...]
+        if self.stored.layers != self.scope.layers:
             is_stored = np.isin(self.scope.layers, self.stored.layers)
-            entry = jnp.asarray(np.cumsum(is_stored) - 1, jnp.int32)[context.layer]
-            scales = jnp.where(jnp.asarray(is_stored)[context.layer], self.weight[entry], 1)
-        return jnp.where(scales > 0, scales, 1)[:, None]  # one that was never calibrated may be 0
+            scales = jnp.where(is_stored[:, None], scales[np.cumsum(is_stored) - 1], 1)
+        return jnp.where(scales > 0, scales, 1)  # one that was never calibrated may be 0
 
     def _names_in(self, tensors: Tensors) -> dict[int, str]:
         """The name of each layer's tensor, for the layers that have one."""
@@ -132,11 +130,14 @@ def warn_of_unused_scales(model: nnx.Module, update: Tensors) -> None:
         )
 
 
-def divided(entries: Array, scale: Array | None) -> Array:
-    """Entries [tokens, kv_heads, width] as the cache takes them."""
-    return entries if scale is None else entries / scale
+def divided(entries: Array, scales: Array | None, layer: Array | int) -> Array:
+    """Entries [tokens, kv_heads, width] as the cache takes them. `scales` are those of `CacheScale.of_all_layers`."""
+    return entries if scales is None else entries / scales[layer][:, None]
 
 
-def multiplied(vectors: Array, scale: Array | None) -> Array:
-    """Undoes `divided`, through the queries or the results [tokens, kv_heads, heads, width] of attention."""
-    return vectors if scale is None else vectors * scale[:, None]
+def multiplied(vectors: Array, scales: Array | None, layer: Array | int) -> Array:
+    """Undoes `divided`, through the queries or the results of attention: [tokens, kv_heads, heads, width].
+
+    With one scale for a layer, they need no axis of KV heads.
+    """
+    return vectors if scales is None else vectors * scales[layer][:, None, None]

@@ -26,6 +26,7 @@ from moemesh.model.mixers.cache_format import (
     attention_version,
     divided,
     in_cache_dtype,
+    multiplied,
 )
 from moemesh.model.rope import Rope, latent_softmax_gain
 from moemesh.model.weights import Scope
@@ -137,19 +138,16 @@ class LatentMixer[Cache, Plan](Mixer[Cache, Plan]):
 
         latent = self.latent_scale * self.kv_norm(latent, context)
         entries = jnp.concatenate([latent, k_rope], axis=-1)  # [tokens, 1, rank + rope_dim]
-        cache_scale = self.k_scale.at(context)
-        pages = write_entries(pages, context.layer, batch.places, divided(entries, cache_scale))
+        scales = self.k_scale.of_all_layers(batch)
+        pages = write_entries(pages, context.layer, batch.places, divided(entries, scales, context.layer))
 
         q_latent = self._queries_to_latent(q_nope, context)  # [tokens, heads, rank]
         q = jnp.concatenate([q_latent, q_rope], axis=-1)  # [tokens, heads, rank + rope_dim]
-        scale = self.scale if cache_scale is None else self.scale * cache_scale
-        return LatentInputs(scale * q, pages, projected.query_latent, projected.output_gate)
+        q = multiplied(self.scale * q, scales, context.layer)
+        return LatentInputs(q, pages, projected.query_latent, projected.output_gate)
 
     def finish(self, attended: Array, inputs: LatentInputs, context: LayerContext) -> Array:
         """The layer's output [tokens, hidden], from each head's mean of the latents, [tokens, heads, rank]."""
-        cache_scale = self.k_scale.at(context)
-        if cache_scale is not None:
-            attended *= cache_scale
         values = self._latent_to_values(attended, context)  # [tokens, heads, value_dim]
         values = values.reshape(len(attended), -1)  # [tokens, heads * value_dim]
         if inputs.output_gate is not None:
@@ -216,7 +214,12 @@ class LatentMixer[Cache, Plan](Mixer[Cache, Plan]):
         return jnp.split(by_head, [self.own], axis=1)
 
 
-class LatentAttention(LatentMixer[Array, SpanPlan | None]):
+class LatentPlan(NamedTuple):
+    kernel_plan: SpanPlan | None  # only the GPU's kernel needs one
+    scales: Array | None  # of the cache: [layers, 1]
+
+
+class LatentAttention(LatentMixer[Array, LatentPlan]):
     """Latent attention in which a token sees all the earlier ones."""
 
     cache_kind = CacheKind.PAGES
@@ -224,16 +227,26 @@ class LatentAttention(LatentMixer[Array, SpanPlan | None]):
     def cache_buffers(self, capacity: Capacity) -> CacheBuffer:
         return self.pages_buffer(capacity)
 
-    def plan(self, batch: Batch) -> SpanPlan | None:
+    def plan(self, batch: Batch) -> LatentPlan:
         target = self.scope.target
         version = attention_version(batch, target)
-        return plan_attention(batch.sequences, 1, self.heads // target.mesh.tp, version=version)
+        kernel_plan = plan_attention(batch.sequences, 1, self.heads // target.mesh.tp, version=version)
+        return LatentPlan(kernel_plan, self.k_scale.of_all_layers(batch))
 
-    def __call__(self, x: Array, cache: Array, plan: SpanPlan | None, context: LayerContext) -> MixerOutput[Array]:
+    def __call__(self, x: Array, cache: Array, plan: LatentPlan, context: LayerContext) -> MixerOutput[Array]:
         batch = context.batch
         inputs = self.prepare(x, cache, context)
         queries = inputs.queries[:, None]  # as for one KV head
         layout = EntryLayout(value_start=0, value_width=self.rank)  # the latent is the value too
         version = attention_version(batch, self.scope.target)
-        attended = paged_attention(queries, inputs.pages, context.layer, batch.sequences, layout, plan, version=version)
+        attended = paged_attention(
+            queries,
+            inputs.pages,
+            context.layer,
+            batch.sequences,
+            layout,
+            plan.kernel_plan,
+            value_scales=plan.scales,
+            version=version,
+        )
         return MixerOutput(self.finish(attended[:, 0], inputs, context), inputs.pages)

@@ -11,7 +11,7 @@ from moemesh.model.batch import Batch, LayerContext, VariesByLayer
 from moemesh.model.blocks import MixerOutput
 from moemesh.model.cache import CacheBuffer, CacheKind, Capacity
 from moemesh.model.config import Config
-from moemesh.model.mixers.cache_format import attention_version
+from moemesh.model.mixers.cache_format import attention_version, multiplied
 from moemesh.model.mixers.indexer import Indexer
 from moemesh.model.mixers.latent_attention import LatentMixer
 from moemesh.model.weights import Scope
@@ -93,6 +93,7 @@ class SparseAttention(LatentMixer[SparseCache[Array], ScoringPlan | None], Varie
         sinks = None if self.sinks is None else self.sinks[context.layer]
         version = attention_version(context.batch, self.scope.target, is_sparse=True)
         attended = attend_to_chosen(inputs.queries, [source], self.rank, sinks, version=version)
+        attended = multiplied(attended, self.k_scale.of_all_layers(context.batch), context.layer)
 
         hidden = self.finish(attended, inputs, context)
         return MixerOutput(hidden, SparseCache(inputs.pages, indexer_cache), choice if self.shares_choices else None)
