@@ -25,6 +25,7 @@ from moemesh.model.cache import PAGE_SIZE
 from moemesh.model.config import MAX_SIZE
 from moemesh.model.function import Model
 from moemesh.model.heads.plain import plain_head, plain_head_config
+from moemesh.model.layers import Vocabulary
 from moemesh.model.weights import Scope, Target
 from moemesh.model.whole_sequences import whole_sequences
 from moemesh.sharding.mesh import MeshShape
@@ -117,7 +118,9 @@ class TrainableHead:
 
 
 @partial(jax.jit, static_argnums=(0, 3))
-def _rows_of(graph: nnx.GraphDef[object], variables: nnx.State, ids: Array, mesh: Mesh) -> tuple[Array, Array]:
+def _rows_of(
+    graph: nnx.GraphDef[tuple[Vocabulary, Vocabulary]], variables: nnx.State, ids: Array, mesh: Mesh
+) -> tuple[Array, Array]:
     """The output head may be quantised, so its rows are read as its products with the identity."""
     arrays, structure = jax.tree.flatten(variables)
 
