@@ -7,6 +7,7 @@ import moemesh
 from moemesh import CheckpointError, InputError
 from moemesh.cli import main
 from moemesh.convert.finding import find_files
+from moemesh.convert.listing import Listing
 from tests.convert.hosting import hub
 from tests.convert.versions import final_norm, scaled_model
 from tests.support import MODELS, read_tensors
@@ -37,6 +38,14 @@ def branches(tmp_path, monkeypatch):
 
 def load(**arguments):
     return moemesh.load("owner/name", devices=1, cache_tokens=256, lora_rank=0, **arguments)
+
+
+def test_a_single_file_without_a_draft_head_is_refused_before_its_download(branches, tmp_path):
+    with pytest.raises(moemesh.CheckpointError, match="draft_model: owner/name holds no draft head"):
+        moemesh.load(MODELS / "llama", devices=1, speculate="mtp", draft_model="owner/name")
+    files = find_files("owner/name")
+    assert Listing(files).tensors_before_download().keys() == read_tensors(MODELS / "llama").keys()
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
 
 
 def test_a_branch_is_resolved_once_for_a_load_and_again_for_an_update(branches, monkeypatch, caplog):

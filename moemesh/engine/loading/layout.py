@@ -1,16 +1,17 @@
 """The stages that decide what goes where: the mesh of devices, the experts' first placement, and the memory."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.sharding import Mesh
 
 from moemesh.defaults import PADDED
-from moemesh.engine.arguments import EngineArgs
+from moemesh.engine.arguments import EngineArgs, HostCacheSize
 from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.hosts.job import Hosts
 from moemesh.engine.planning.expert_placement import PlacementPlanner
+from moemesh.engine.planning.host_cache_size import host_cache_tokens
 from moemesh.engine.planning.memory_budget import note_on_fraction
 from moemesh.engine.planning.sizing import Limits, Sizes, cache_bytes, choose_sizes, weight_bytes
 from moemesh.engine.runtime.compile_cache import enable_compilation_cache
@@ -93,9 +94,13 @@ class FreeMemory:
             lora_rank=args.lora_rank,
             least_lora_rank=adapters_rank,
             memory_bytes=self.allowed_bytes,
-            host_cache_tokens=args.host_cache_tokens,
             draft_tokens=args.most_draft_tokens,
         )
+        host_tokens = args.host_cache_tokens
+        if isinstance(host_tokens, HostCacheSize):
+            without = choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
+            host_tokens = host_cache_tokens(host_tokens, decoder, drafter, without)
+        limits = replace(limits, host_cache_tokens=host_tokens)
         sizes = choose_sizes(decoder, limits, self.free_bytes, on_cpu=self.on_cpu, drafter=drafter)
         if sizes.host_cache is not None:
             sizes.host_cache.check_fits(self._left_on_host(decoder, drafter, sizes))

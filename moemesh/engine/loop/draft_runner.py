@@ -28,7 +28,8 @@ from moemesh.sharding.mesh import put
 type State = DeviceState[jax.Array]
 
 _SHORT_FILL = 64  # tokens; a draft model catches up in launches of this size, or of a whole step's
-_NO_DECODES = Decodes[Request]([], *[np.zeros(0, np.int32)] * 3, None)
+_NONE = np.zeros(0, np.int32)
+_NO_DECODES = Decodes[Request]([], request_slots=_NONE, positions=_NONE, pages=_NONE, window_pages=None)
 
 
 class DraftRunner(ABC):

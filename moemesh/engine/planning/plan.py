@@ -45,7 +45,7 @@ def plan(
     redundant_experts: int = EngineArgs.redundant_experts,
     exchange: str = EngineArgs.exchange,
     memory_fraction: float | None = None,
-    host_cache_tokens: int = EngineArgs.host_cache_tokens,
+    host_cache_tokens: int = 0,
     sequences: int = Traffic.sequences,
     context: int | None = None,
     compile: bool = False,
@@ -96,7 +96,7 @@ def plan(
     drafter = _drafter_blueprint(args, config)
     if drafter is not None and not drafter.is_apart:
         notes.append("The plan has the family's usual draft head. Only loading shows whether this checkpoint has it.")
-    search = MeshSearch(config, target, GPUS[gpu], traffic, tp, args.memory_fraction, drafter, args.host_cache_tokens)
+    search = MeshSearch(config, target, GPUS[gpu], traffic, tp, args.memory_fraction, drafter, int(host_cache_tokens))
     chosen = search.best_on_fewest_devices() if args.devices is None else search.best_on(args.devices)
     notes += _notes_on_tp(search, chosen)
     if args.memory_fraction is not None:

@@ -134,8 +134,8 @@ def guess_next(
     elif not drafter.is_recurrent:
         hidden, cache = _run_draft_model(drafter, entries, own, count, state)
     elif takes_in_kept:
-        tokens = min(sequences * (1 + table.shape[1]), len(guessing.tokens))  # as they were entries of one step
-        hidden, cache = _take_in_kept(drafter, entries, own.before, count, state, tokens)
+        most_kept = min(sequences * (1 + table.shape[1]), len(guessing.tokens))  # they were entries of one step
+        hidden, cache = _take_in_kept(drafter, entries, own.before, count, state, most_kept)
     else:
         hidden, cache = _run_on_scratch(drafter, entries, count, state)
     logits = (model if isinstance(drafter, DraftHead) else drafter).logits(hidden, count)
