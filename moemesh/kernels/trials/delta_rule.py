@@ -110,13 +110,13 @@ def inputs_trial(sequences: int, heads: int, chunk: int, width: int = 128) -> Tr
     return Trial("delta_rule", "inputs", partial(delta_inputs, floor=-5.0), arguments, 8 * forget.nbytes, updates=2)
 
 
-def with_runs(trial: Trial) -> Trial:
-    """Joins the decodes of any trial above into runs, and then commits a part of each."""
+def with_runs(trial: Trial, length: int = RUN) -> Trial:
+    """Joins the decodes of any trial above into runs of this length, and then commits a part of each."""
     *inputs, first_state, _, sequences = trial.arguments
     entry = np.arange(len(sequences.seq_lens))
-    first = np.where(entry < sequences.decode_count, entry - entry % RUN, entry)  # of each entry's run
+    first = np.where(entry < sequences.decode_count, entry - entry % length, entry)  # of each entry's run
     sequences = sequences._replace(request_slots=sequences.request_slots[first])
-    kept = (1 + (2 + entry // RUN) % RUN).astype(np.int32)
+    kept = (1 + (length - 2 + entry // length) % length).astype(np.int32)
 
     if isinstance(inputs[0], DeltaInputs):
         rows: PyTree = DeltaLog(*inputs[0][1:])

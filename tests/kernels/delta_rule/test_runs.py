@@ -201,3 +201,14 @@ def test_real_widths_compile_without_spills(case, spilled_bytes):
     trial = with_runs(REAL_WIDTHS[case]())
     compile_for_h100(partial(trial.function, version=MOSAIC), *trial.arguments)
     assert spilled_bytes() == [0, 0]  # the step's kernel and the commit's
+
+
+@needs_wgmma_interpreter
+@pytest.mark.matrix("kernels")
+@pytest.mark.parametrize(
+    "make", [partial(delta_trial, 20, 1, width=64), partial(inputs_trial, 20, 1, chunk=0)], ids=["rule", "inputs"]
+)
+def test_a_run_longer_than_a_tile_interprets_as_xla_computes(make, no_races):
+    trial = with_runs(make(), length=19)
+    assert trial.error(MOSAIC_INTERPRETED) <= trial.tolerance
+    no_races()
