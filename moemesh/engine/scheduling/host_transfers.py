@@ -83,7 +83,7 @@ class HostTransfers:
         sizes = self._sizes
         fetching = self._bytes(self._fetches)
         saving = self._bytes(self._saves)
-        fetches = []
+        fetches: list[tuple[EntryKind, _Loads]] = []
         for kind, unfetched in chain.from_iterable(restore.unfetched.items() for restore in restores):
             pool = sizes.pools[kind]
             while unfetched:

@@ -27,9 +27,6 @@ class Scheduler[S: Sequence]:
 
     `schedule` may run one step ahead of `Sequence.append_token`. Every sequence must fit an empty row: all its full
     pages, and the window pages that one query sees. All the sizes but `rows` are those of one `DataRow`.
-
-    Args:
-        entries: the most sequences and guesses in a step; None for `request_slots`.
     """
 
     def __init__(
@@ -43,7 +40,6 @@ class Scheduler[S: Sequence]:
         saved_states: int = 0,
         window: int | None = None,
         window_pages: int = 0,
-        entries: int | None = None,
     ) -> None:
         self.page_size = page_size
         self.request_slots = request_slots
@@ -51,9 +47,7 @@ class Scheduler[S: Sequence]:
         self.rows: list[DataRow[S]] = []
         for _ in range(rows):
             windows = None if window is None else WindowPool(window_pages, page_size, window)
-            row = DataRow[S](pages, page_size, request_slots, saved_states, windows)
-            row.runs.entries = entries or request_slots
-            self.rows.append(row)
+            self.rows.append(DataRow(pages, page_size, request_slots, saved_states, windows))
         self.waiting = WaitingQueue[S]()
         self.host_cache: HostCache[S] | None = None  # its owner may set it, before the first step
         self.host_copies: list[HostCopy] = []  # which must precede the step that was scheduled last, and its `copies`
