@@ -39,6 +39,9 @@ class Depths:
 
     def observe(self, launched: LaunchedStep, seconds: float) -> None:
         """Takes a step that has been processed, and chooses anew."""
+        drafter = self._runner.verifier.drafter
+        if drafter is None and not any(batch.chunks for batch in launched.step):
+            return  # a request that guesses by n-grams is never in a decode batch
         running = self._scheduler.running
         if not running:
             return
@@ -53,7 +56,6 @@ class Depths:
         self._policy.observe(len(running), guesses, passes, kept, seconds if is_timed and is_steady else None)
         self._last_passes = passes
 
-        drafter = self._runner.verifier.drafter
         if drafter is None:
             self._cut_drafts(launched, len(running))
         else:

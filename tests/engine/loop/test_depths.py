@@ -5,7 +5,7 @@ import pytest
 from moemesh.engine.loop.depths import Depths
 from tests.engine.loop.scripted_drafter import MOST_GUESSES, scripted
 
-PROMPT = [5] * 9  # which the tiny model goes on repeating
+PROMPT = [5] * 9  # which the tiny model follows with one token over and over, so that n-grams find one guess at a time
 OPTIONS = {"max_tokens": 120, "ignore_eos": True}
 
 
@@ -29,7 +29,7 @@ def guesses_kept(engine, monkeypatch, price, want, **options):
         return engine.stats().accepted_tokens - before.accepted_tokens
 
 
-@pytest.mark.parametrize(("price", "least", "most"), [(0.05, 80, 120), (3, 1, 25)])
+@pytest.mark.parametrize(("price", "least", "most"), [(0.05, 50, 60), (3, 1, 25)])
 def test_ngrams_are_guessed_only_while_they_pay(engine, monkeypatch, price, least, most):
     want = engine.generate(PROMPT, **OPTIONS)
     assert least <= guesses_kept(engine, monkeypatch, price, want, speculate=True) <= most
