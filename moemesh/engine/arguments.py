@@ -6,7 +6,7 @@ After a change to a declaration, run `python scripts/generate_options.py`.
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Self
 
 from moemesh import checks
 from moemesh.declarations import (
@@ -21,103 +21,25 @@ from moemesh.declarations import (
     defaults_of,
 )
 from moemesh.defaults import DEFAULT_MODEL, DTYPES, EXCHANGES, MAX_DEVICES, MAX_RANK, MAX_SLOTS, PADDED
-from moemesh.errors import InputError, brief
-from moemesh.text.values import check_text
+from moemesh.engine.argument_checks import (
+    MAX_DRAFT_TOKENS,
+    USUAL_DRAFT_TOKENS,
+    HostCacheSize,
+    OneOfDtypes,
+    Speculation,
+    check_adapters,
+    check_coordinator,
+    check_host_cache,
+    check_text_or_path,
+    check_way_to_speculate,
+)
+from moemesh.errors import InputError
 from moemesh.type_aliases import JsonObject
 
 if TYPE_CHECKING:  # it would import JAX, which the command line's help does without
     from moemesh.sharding import Placement
 
 MAX_PROCESSES = 4096
-DEFAULT_DRAFT_TOKENS = 15  # for speculate=True
-MAX_DRAFT_TOKENS = 63
-
-type Speculation = Literal["ngram", "mtp", "draft"]
-# The most tokens that each way of guessing drafts at once, without `draft_tokens`.
-USUAL_DRAFT_TOKENS: dict[Speculation, int] = {"ngram": DEFAULT_DRAFT_TOKENS, "mtp": 3, "draft": 5}
-
-_AUTO_DTYPE = "bfloat16"  # whatever the checkpoint holds: the peers too narrow float32 to 16 bits
-_FLOAT16_NAMES = ("float16", "half", "fp16")
-
-
-def check_speculate(name: str, value: object) -> int:
-    """Returns the most tokens to guess at once."""
-    if isinstance(value, bool):
-        return DEFAULT_DRAFT_TOKENS if value else 0
-    return checks.integer(name, value, 0, MAX_DRAFT_TOKENS)
-
-
-def _check_way_to_speculate(name: str, value: object) -> int | Speculation:
-    """To `load`, None and any other false value mean off."""
-    if not value:
-        return 0
-    if not isinstance(value, str):
-        return check_speculate(name, value)
-    for way in USUAL_DRAFT_TOKENS:
-        if value == way:
-            return way
-    raise InputError(
-        f"{name} must be one of {', '.join(USUAL_DRAFT_TOKENS)}, or a number of tokens, not {brief(value)}"
-    )
-
-
-class _OneOfDtypes(OneOf):
-    """Also takes a type in place of its name, such as `jnp.float32`. It turns "auto" into the type that runs."""
-
-    def __call__(self, name: str, value: object) -> str:
-        if hasattr(value, "__name__"):
-            value = value.__name__
-        elif hasattr(value, "name"):
-            value = value.name
-        if isinstance(value, str) and value in _FLOAT16_NAMES:
-            raise InputError(
-                f"{name} must be one of {', '.join(self.choices)}, not {value!r}: moemesh does not compute in float16. "
-                "bfloat16 takes the same memory, and loads float16 checkpoints too"
-            )
-        chosen = super().__call__(name, value)
-        return _AUTO_DTYPE if chosen == "auto" else chosen
-
-
-@dataclass(frozen=True)
-class HostCacheSize:
-    """What a peer's flags give in place of `host_cache_tokens`, which follows once the model is known."""
-
-    amount: float
-    unit: Literal["times the devices' cache", "bytes for each device", "bytes for each data row"]
-
-    def __repr__(self) -> str:
-        return f"{self.amount:g} {self.unit}"
-
-
-def _check_host_cache(name: str, value: object) -> int | HostCacheSize:
-    return value if isinstance(value, HostCacheSize) else checks.integer(name, value, 0)
-
-
-def _check_text_or_path(name: str, value: object) -> object:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise InputError(f"{name} must be a string or a path, and not empty; got {brief(value)}")
-    return value
-
-
-def _check_adapters(name: str, value: object) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"{name} must be a dict from names to folders, hub ids or URLs, not {brief(value)}")
-    adapters = {}
-    for adapter, source in value.items():
-        if not isinstance(adapter, str) or not adapter:
-            raise InputError(f"{name}: an adapter's name must be a string, and not empty; got {brief(adapter)}")
-        check_text(f"{name}: an adapter's name", adapter)
-        _check_text_or_path(f"{name}[{brief(adapter)}]", source)
-        adapters[adapter] = os.fspath(source)
-    return adapters
-
-
-def _check_coordinator(name: str, value: object) -> object:
-    host, _, port = str(value).rpartition(":")
-    is_port = port.isdecimal() and len(port) < 6 and 0 < int(port) < 2**16
-    if not host or not is_port:
-        raise InputError(f"{name} must be HOST:PORT, of process 0, not {brief(value)}")
-    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +64,7 @@ class EngineArgs:
         None,
         "a hub id, folder or URL with [another tokenizer](checkpoints.md#another-tokenizer-or-template)",
         default_help="the model's",
-        check=_check_text_or_path,
+        check=check_text_or_path,
         flag=Flag(),
         is_secret=True,
     )
@@ -150,7 +72,7 @@ class EngineArgs:
         None,
         "a Jinja file, or its text, to [format chats with](checkpoints.md#another-tokenizer-or-template)",
         default_help="the tokenizer's",
-        check=_check_text_or_path,
+        check=check_text_or_path,
         flag=Flag("FILE"),
     )
     devices: int | None = declare(
@@ -169,7 +91,7 @@ class EngineArgs:
     dtype: str = declare(
         "bfloat16",
         'the type of the weights and the cache. `"float32"` is true float32 throughout, and `"auto"` is bfloat16',
-        check=_OneOfDtypes((*DTYPES, "auto")),
+        check=OneOfDtypes((*DTYPES, "auto")),
         accepts="DTypeLike",
         flag=Flag(),
     )
@@ -193,7 +115,7 @@ class EngineArgs:
         'head, or `"draft"` with `draft_model`. `True` is `"ngram"`, and so is a number, which stands for '
         "`draft_tokens`",
         default_help="off",
-        check=_check_way_to_speculate,
+        check=check_way_to_speculate,
         accepts="bool | int | str | None",
         flag=Flag("ngram|mtp|draft|N", may_be_bare=True),
     )
@@ -201,7 +123,7 @@ class EngineArgs:
         None,
         'a hub id, folder or URL: a small model of the same vocabulary for `"draft"`, or for `"mtp"` a head that is '
         "stored apart from its model",
-        check=_check_text_or_path,
+        check=check_text_or_path,
         flag=Flag(),
         is_secret=True,
     )
@@ -245,7 +167,7 @@ class EngineArgs:
         0,
         "tokens of evicted prefixes to [keep in host memory](cache.md#host-memory), over all data rows",
         default_help="off",
-        check=_check_host_cache,
+        check=check_host_cache,
         accepts="int",
         flag=Flag("N"),
     )
@@ -280,7 +202,7 @@ class EngineArgs:
     adapters: Mapping[str, str] | None = declare(
         None,
         "[adapters](adapters.md) to load at the start: for each name, a folder, hub id or URL in PEFT's format",
-        check=_check_adapters,
+        check=check_adapters,
         accepts="Mapping[str, str | os.PathLike[str]] | None",
         is_secret=True,
     )
@@ -337,7 +259,7 @@ class EngineArgs:
     coordinator: str | None = declare(
         None,
         "on [many hosts](gpus.md#many-hosts), the address of process 0",
-        check=_check_coordinator,
+        check=check_coordinator,
         flag=Flag("HOST:PORT"),
     )
     num_processes: int | None = declare(

@@ -4,7 +4,8 @@ from moemesh.cli.flags import flag_name
 from moemesh.cli.parsing.choices import Choice, Choices
 from moemesh.declarations import Integer
 from moemesh.defaults import MAX_RANK
-from moemesh.engine.arguments import ENGINE_ARGS, MAX_DRAFT_TOKENS, HostCacheSize
+from moemesh.engine.argument_checks import MAX_DRAFT_TOKENS, HostCacheSize
+from moemesh.engine.arguments import ENGINE_ARGS
 from moemesh.engine.runtime.gpu_shares import memory_fraction_within
 from moemesh.errors import InputError
 

@@ -3,7 +3,7 @@
 from moemesh import checks
 from moemesh.cli.parsing.readers import json_object
 from moemesh.cli.parsing.rows import Many, NoEffect
-from moemesh.engine.arguments import Speculation
+from moemesh.engine.argument_checks import Speculation
 from moemesh.errors import InputError, brief
 
 # SGLang runs a model's own head under EAGLE. To vLLM, `eagle` is only a head of EAGLE's own.

@@ -1,7 +1,7 @@
 """Turns a host cache's size as SGLang and vLLM give it, in bytes or as a multiple, into `host_cache_tokens`."""
 
 from moemesh.checks import MAX_INT32
-from moemesh.engine.arguments import HostCacheSize
+from moemesh.engine.argument_checks import HostCacheSize
 from moemesh.engine.planning.sizing import Sizes, host_cache_for
 from moemesh.model.cache import PAGE_SIZE
 from moemesh.model.decoder import Decoder

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 
-from moemesh.engine.arguments import MAX_DRAFT_TOKENS
+from moemesh.engine.argument_checks import MAX_DRAFT_TOKENS
 from moemesh.engine.requests.depth import Choice
 
 _DEPTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)  # with its real token, a run of one of these fills a bucket or half

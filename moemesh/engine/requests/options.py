@@ -11,7 +11,7 @@ from typing import Any
 
 from moemesh import checks
 from moemesh.declarations import Flag, Integer, Number, OneOf, declarations_of, declare
-from moemesh.engine.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, check_speculate
+from moemesh.engine.argument_checks import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, check_speculate
 from moemesh.engine.requests.chat_options import CHAT_OPTIONS
 from moemesh.engine.requests.option_checks import (
     LogitBias,
