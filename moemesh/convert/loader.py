@@ -157,9 +157,9 @@ def place_shards(model: LayeredModel, all_shards: Iterable[Shards], mesh: Mesh) 
 
 def set_placement(model: LayeredModel, mesh: Mesh, placement: Placement) -> None:
     """Tells the routers where the experts are."""
-    tables = [node for _, node in nnx.iter_graph(model) if isinstance(node, PlacementTable)]
-    if not tables:
+    if model.moe is None:
         return
+    tables = [node for _, node in nnx.iter_graph(model.moe.router) if isinstance(node, PlacementTable)]
     _, experts = model.moe_shape
     lookup = replica_lookup(placement, experts)
     for table in tables:

@@ -10,7 +10,6 @@ from flax import nnx
 from moemesh.engine.planning.roofline import Traffic, decode_bytes
 from moemesh.engine.step.adapter_buffers import adapter_buffers
 from moemesh.model.decoder import Decoder
-from moemesh.model.matrix import matrices_of
 from moemesh.model.weights import Buffer, Weight
 from moemesh.sharding.mesh import MeshShape
 from moemesh.sharding.moves import split_move
@@ -69,17 +68,21 @@ def bytes_of_one_expert(model: Decoder, lora_rank: int) -> list[int]:
     assert model.moe is not None
     mesh = model.target.mesh
     factor_bytes = 0
-    pool = adapter_buffers(model, lora_rank)
-    for matrix in matrices_of(model):
-        if matrix.is_routed and lora_rank:
-            factor_bytes += _slot_bytes(pool[matrix.name].a, mesh) + _slot_bytes(pool[matrix.name].b, mesh)
+    pool = adapter_buffers(model, lora_rank) if lora_rank else {}
+    for factors in pool.values():
+        if _is_of_experts(factors.a):
+            factor_bytes += _slot_bytes(factors.a, mesh) + _slot_bytes(factors.b, mesh)
 
     by_layer = dict.fromkeys(model.moe_layers, factor_bytes)
     for _, node in nnx.iter_graph(model.moe.experts):
-        if isinstance(node, Weight) and node.buffer.axes[1].name == "slots":
+        if isinstance(node, Weight) and _is_of_experts(node.buffer):
             for layer in node.origin.layers:
                 by_layer[layer] += _slot_bytes(node.buffer, mesh)
     return list(by_layer.values())
+
+
+def _is_of_experts(stack: Buffer) -> bool:
+    return stack.axes[1].name == "slots"
 
 
 def _slot_bytes(stack: Buffer, mesh: MeshShape) -> int:

@@ -127,6 +127,8 @@ def test_the_budgets_in_bytes_and_in_layers_both_bound_a_chunk(engine, monkeypat
     experts = [tensor for name, tensor in tensors.items() if "layers.0." in name and "put_linear" in name]
     expert_bytes = 4 * sum(tensor[0].size for tensor in experts)  # in float32
     assert bytes_of_one_expert(engine.model, lora_rank=0) == [expert_bytes] * 2
+    factor_bytes = 4 * 8 * 3 * (40 + 24)  # of rank 8, for three matrices between these widths
+    assert bytes_of_one_expert(engine.model, lora_rank=8) == [expert_bytes + factor_bytes] * 2
 
     chunks = chunks_moved(engine, monkeypatch, 4, bytes_per_step=3 * expert_bytes, layers_per_step=2)
     assert len(chunks) > 2 and max(slots for _, slots in chunks) in (2, 3)
