@@ -81,7 +81,7 @@ def test_a_head_guesses_from_the_references_logits(model, mesh, tmp_path):
 @pytest.mark.parametrize(
     ("model", "draft_model", "mesh"),
     [
-        pytest.param("llama", "mixtral", {}, marks=pytest.mark.slow),
+        pytest.param("llama", "mixtral", {}, marks=MATRIX),
         pytest.param("llama", "gpt_oss", {}, marks=MATRIX),  # windows in the drafter alone
         pytest.param("gpt_oss", "deepseek_v4", {}, marks=MATRIX),
         pytest.param("kimi_linear", "deepseek_v32", {}, marks=MATRIX),
@@ -136,11 +136,13 @@ def assert_keeps_every_guess(engine, **options):
     assert after.accepted_tokens - before.accepted_tokens == after.drafted_tokens - before.drafted_tokens > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1, "seed": 1}, SAMPLED])
 def test_a_draft_model_that_is_the_model_has_every_guess_kept(engine, options):
     assert_keeps_every_guess(engine, **options)
 
 
+@pytest.mark.slow
 def test_a_drafter_sleeps_on_the_host_and_wakes(engine):
     drafter = engine._core._worker.weights.drafter
     engine.sleep(offload_weights=True)
