@@ -23,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moemesh.kernels import mosaic
 from moemesh.kernels.attention.base import FP8
 from moemesh.kernels.attention.widening_gpu import move_entries
-from moemesh.kernels.hopper import ALIGNMENT, CORES, WGMMA_ROWS
+from moemesh.kernels.hopper import ALIGNMENT, CORES, LANES, WGMMA_ROWS
 from moemesh.kernels.mosaic import SWIZZLE_COLUMNS, Ref
 from moemesh.kernels.rounding import ceil_div, round_up
 from moemesh.kernels.selection import KernelVersion
@@ -50,9 +50,18 @@ def supports(sources: Sequence[Source], value_width: int) -> bool:
     def is_readable(source: Source) -> bool:
         width = source.cache.shape[-1]
         is_tiled = width % SWIZZLE_COLUMNS == 0 and KEYS % source.pool_size == 0
-        return source.cache.dtype in (jnp.bfloat16, FP8) and is_tiled and width <= WIDEST_ENTRY
+        is_copied = not _is_ragged(source) or width > LANES
+        return source.cache.dtype in (jnp.bfloat16, FP8) and is_tiled and is_copied and width <= WIDEST_ENTRY
 
     return value_width % WGMMA_ROWS == 0 and value_width <= WIDEST_VALUE and all(map(is_readable, sources))
+
+
+def _is_ragged(source: Source) -> bool:
+    """A copy must have as many bytes for each lane, which one entry of 576 E4M3 has not.
+
+    Such an entry comes in two copies, which land side by side: its whole runs of 128 columns, and its last 128.
+    """
+    return source.pool_size * source.cache.shape[-1] * source.cache.dtype.itemsize % LANES != 0
 
 
 def attend_to_chosen(
@@ -105,6 +114,9 @@ def _attend_spans(
     _, pages_in_layer, page_size = source.cache.shape[:3]
     pool_size = source.pool_size
     pools_per_step = KEYS // pool_size
+    is_ragged = _is_ragged(source)
+    whole_columns = width - width % LANES if is_ragged else width
+    landing_width = whole_columns + LANES if is_ragged else width
     grid = (tokens, spans, groups)
 
     def sparse_attention(
@@ -117,7 +129,7 @@ def _attend_spans(
         outputs_ref: Ref,  # out: [tokens, spans, groups, heads, value width]
         log_sums_ref: Ref,  # out: [tokens, spans, groups, heads]
         queries_smem: Ref,  # [heads, width]
-        landing_smem: Ref,  # [KEYS, width]
+        landing_smem: Ref,  # [KEYS, landing width]
         entries_smem: Ref,  # [KEYS, width]
         weights_smem: Ref,  # [heads, KEYS]
         queries_barrier: Ref,
@@ -141,12 +153,20 @@ def _attend_spans(
                 for n, place in enumerate(places):
                     pool_ref = cache_ref.at[pl.ds(first_entry + place * pool_size, pool_size)]
                     pool_smem = landing_smem.at[pl.ds((first + n) * pool_size, pool_size)]
-                    _copy_rows(pool_ref, pool_smem, landing_barrier)
+                    if is_ragged:
+                        _copy_rows(pool_ref.at[:, :whole_columns], pool_smem.at[:, :whole_columns], landing_barrier)
+                        _copy_rows(pool_ref.at[:, width - LANES :], pool_smem.at[:, whole_columns:], landing_barrier)
+                    else:
+                        _copy_rows(pool_ref, pool_smem, landing_barrier)
 
         def add_step(step: Array, state: SoftmaxState) -> SoftmaxState:
             keys_left = num_entries - step * KEYS
             plgpu.barrier_wait(landing_barrier)
-            move_entries(landing_smem, entries_smem)
+            if is_ragged:
+                move_entries(landing_smem, entries_smem.at[:, :whole_columns])
+                move_entries(landing_smem.at[:, landing_width - width % LANES :], entries_smem.at[:, whole_columns:])
+            else:
+                move_entries(landing_smem, entries_smem)
             if pool_size > 1:
                 _clear_unseen_entries(entries_smem, keys_left)
             plgpu.commit_smem()
@@ -171,11 +191,11 @@ def _attend_spans(
     ]
     scratch = [
         mosaic.swizzled((heads, width), jnp.bfloat16),
-        plgpu.SMEM((KEYS, width), source.cache.dtype),
+        plgpu.SMEM((KEYS, landing_width), source.cache.dtype),
         mosaic.swizzled((KEYS, width), jnp.bfloat16),
         mosaic.swizzled((heads, KEYS), jnp.bfloat16),
         plgpu.Barrier(),
-        plgpu.Barrier(num_arrivals=pools_per_step),
+        plgpu.Barrier(num_arrivals=2 * pools_per_step if is_ragged else pools_per_step),
     ]
     blocks = math.prod(grid)
     kernel = mosaic.launch(sparse_attention, results, blocks=blocks, scratch=scratch, version=version, approximate=True)
