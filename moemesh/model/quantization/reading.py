@@ -36,7 +36,7 @@ def read_quantization(config: Config) -> Quantization | None:
     return replace(quantization, has_fp8_cache_scales=_has_fp8_cache_scales(settings.fields))
 
 
-def _has_fp8_cache_scales(settings: JsonObject) -> bool:
+def _has_fp8_cache_scales(settings: Mapping[str, object]) -> bool:
     """Scales for four bits would clamp most values. A config may also have scales and not describe them."""
     scheme = settings.get("kv_cache_scheme")
     bits = scheme.get("num_bits", 8) if isinstance(scheme, Mapping) else 8
