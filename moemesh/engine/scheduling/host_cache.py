@@ -79,14 +79,14 @@ class HostCache[S: Sequence]:
             self._restored[restore.sequence] = row, restore.tokens
             yield restore
 
-    def give_way(self, row: DataRow[S], priority: int) -> bool:
-        """Gives up the row's least urgent restore, unless it is more urgent than `priority`. Says if it did."""
+    def give_way(self, row: DataRow[S], running: S) -> S | None:
+        """Gives up the row's least urgent restore, if that comes after a running sequence. Returns whose it was."""
         in_row = [restore for restore in reversed(self._restores.values()) if restore.row is row]
         restore = max(in_row, key=lambda restore: restore.sequence.priority, default=None)
-        if restore is None or restore.sequence.priority < priority:
-            return False
+        if restore is None or not restore.comes_after(running):
+            return None
         self._cancel(restore)
-        return True
+        return restore.sequence
 
     def take_restored_tokens(self, sequence: S, row: DataRow[S], cached_tokens: int) -> int:
         """How many of a starting sequence's cached tokens came back from the host for it."""

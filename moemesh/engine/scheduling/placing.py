@@ -32,6 +32,9 @@ def best_row[S: Sequence](
     sequence: S, plans: list[RowPlan[S]], max_running: int, host_cache: HostCache[S] | None
 ) -> RowChoice[S] | None:
     """Of the rows that have room, the one that has most of the sequence cached, unless it is crowded."""
+    if host_cache is not None and host_cache.is_backed_up:
+        return None
+
     best = None
     lowest_cost = 0.0
     lookup = None if host_cache is None else HostLookup(sequence)
@@ -50,9 +53,6 @@ def best_row[S: Sequence](
         if best is None or cost < lowest_cost:
             best = RowChoice(plan, match, on_host)
             lowest_cost = cost
-
-    if best is not None and host_cache is not None and host_cache.is_backed_up:
-        return None
     return best
 
 

@@ -55,6 +55,12 @@ class Restore[S: Sequence]:
         for load in loads:
             self.unfetched[load.entry.kind].append(load)
 
+    def comes_after(self, running: S) -> bool:
+        """Whether it is less urgent than a running sequence, or as urgent and newer."""
+        if self.sequence.priority == running.priority:
+            return running in self._earlier
+        return self.sequence.priority > running.priority
+
     def untouched(self, kind: EntryKind) -> list[int]:
         """Those of its pages or slots of one kind that no order so far will write."""
         targets = [load.target for load in self.unfetched[kind]]
@@ -83,11 +89,10 @@ class Restore[S: Sequence]:
         self.release()
 
     def take_back_its_turn(self) -> None:
-        """Once its sequence has started, puts that before the prompts that went ahead of it and are not through."""
+        """Once its sequence has started, makes that older than those that went ahead of it."""
         running = self.row.running
         for other in list(running):
-            is_in_prompt = other not in self.row.decode_batch.members and other.tokens_to_run > 1
-            if is_in_prompt and other is not self.sequence and other not in self._earlier:
+            if other is not self.sequence and other not in self._earlier:
                 running[other] = running.pop(other)
 
     def release(self) -> None:

@@ -189,7 +189,7 @@ class Scheduler[S: Sequence]:
             self.preempt(victims.pop())
 
     def _schedule_running(self, row: DataRow[S], may_start: Callable[[S], bool]) -> RowPlan[S]:
-        """Schedules a row's running sequences. Of equals the oldest go first, so decodes come before prefills."""
+        """Schedules a row's running sequences. Of equals the oldest go first, but no prompt keeps a decode waiting."""
         row.begin_step()
         if self.host_cache is not None:
             self._admit_restored(self.host_cache, row, may_start)
@@ -201,13 +201,15 @@ class Scheduler[S: Sequence]:
         unbatched = list(filterfalse(batched.__contains__, row.running))  # no Python runs for each of hundreds
         if len(self._priorities) > 1:
             unbatched.sort(key=_PRIORITY)  # so that whoever is preempted has no chunk in this step yet
-        for sequence in unbatched:
-            if not budget or sequence not in row.running or not sequence.tokens_to_run:
+        for index, sequence in enumerate(unbatched):
+            to_run = sequence.tokens_to_run if budget and sequence in row.running else 0
+            if not to_run:
                 continue
             while sequence in row.running and row.lacks_pages(sequence):
                 self._free_pages(row)  # in the end, this sequence's own
             if sequence in row.running:
-                chunk = row.take_chunk(sequence, budget)
+                reserved = _decodes_among(unbatched[index + 1 :], sequence.priority) if to_run > 1 else 0
+                chunk = row.take_chunk(sequence, max(budget - reserved, 1))
                 chunks.append(chunk)
                 budget -= chunk.stop - chunk.start
 
@@ -215,17 +217,20 @@ class Scheduler[S: Sequence]:
         return RowPlan(row, batch, budget)
 
     def _free_pages(self, row: DataRow[S]) -> None:
-        """Preempts a row's least urgent sequence, the newest among equals. A restore counts as newer than any."""
+        """Preempts a row's least urgent sequence, the newest among equals. That may be one whose restore has begun."""
         victim = max(reversed(row.running), key=_PRIORITY)
-        if self.host_cache is None or not self.host_cache.give_way(row, victim.priority):
+        restoring = None if self.host_cache is None else self.host_cache.give_way(row, victim)
+        if restoring is None:
             self.preempt(victim)
+        else:  # it goes before any that went ahead of it and were preempted, or they could do so for ever
+            self.waiting.discard(restoring)
+            self.waiting.add(restoring, goes_first=True)
 
     def _admit_restored(self, host_cache: HostCache[S], row: DataRow[S], may_start: Callable[[S], bool]) -> None:
-        """Starts the sequences whose prefixes are back, in the room that was kept for them."""
+        """Starts the sequences whose prefixes are back, in the room that was kept for them, with none to spare."""
         for restore in host_cache.finish_restores(row):
             sequence = restore.sequence
-            match = row.match(sequence) if self._is_ready(sequence, may_start) else None
-            if match is not None and self._admit(sequence, row, match):
+            if self._is_ready(sequence, may_start) and self._admit(sequence, row, row.look_up(sequence)):
                 self.waiting.discard(sequence)
                 restore.take_back_its_turn()
 
@@ -268,3 +273,8 @@ class Scheduler[S: Sequence]:
             self.host_cached_tokens += from_host
             self.prompt_tokens += len(sequence.tokens)
         return True
+
+
+def _decodes_among(sequences: list[Sequence], priority: int) -> int:
+    """How many of this priority have one token to run. They follow a prompt if they went ahead of its restore."""
+    return sum(sequence.priority == priority and sequence.tokens_to_run == 1 for sequence in sequences)

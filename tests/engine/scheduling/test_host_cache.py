@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from moemesh.engine.scheduling.sequences import Sequence
 from tests.engine.scheduling.host_simulation import HostSimulation
 from tests.engine.scheduling.simulation import PAGE_SIZE, Batchable, BatchableGuessing, Guessing, next_token
 from tests.engine.scheduling.test_scheduler import disturb, random_sequence, random_sizes
@@ -35,6 +36,8 @@ def run_random_traffic(seed, is_recurrent, has_window):
     kinds = [Batchable, Batchable, Guessing, BatchableGuessing]
     if seed % 2:
         simulation.set_depth(2)
+    if seed % 3 == 0:
+        simulation.ends_reply = lambda sequence: sequence.tokens[-1] % 13 == 0
     priorities = rng.choice([[0], [0, 0, 1, 20]])
     prompt_lengths = {}
     cancelled = set()
@@ -58,7 +61,7 @@ def run_random_traffic(seed, is_recurrent, has_window):
         assert not has_window or row.windows.available == row.windows.count
     for sequence, prompt_length in prompt_lengths.items():
         tokens = sequence.tokens
-        assert sequence in cancelled or len(tokens) == sequence.max_length
+        assert sequence in cancelled or len(tokens) == sequence.max_length or simulation.ends_reply(sequence)
         for position in range(prompt_length, len(tokens)):
             assert tokens[position] == next_token(sequence.cache_namespace, tokens[:position])
     assert scheduler.host_cached_tokens <= scheduler.cached_tokens
@@ -240,6 +243,37 @@ def test_a_running_sequence_takes_pages_from_a_restore_unless_that_is_more_urgen
     simulation.copies_per_step = 99
     steps(simulation, 40)
     assert running.is_finished and reader.cached_tokens == 20
+
+
+@pytest.mark.parametrize("other_kind", [Batchable, Sequence])
+def test_those_that_go_ahead_cannot_keep_a_restore_from_ending_or_its_sequence_from_running(other_kind):
+    simulation = simulate(pages=24, request_slots=8, batch=1, fetches=2)
+    scheduler = simulation.scheduler
+    prompt = range(5000, 5049)
+    simulation.run(prompt)
+    evict_everything(simulation)
+    simulation.copies_per_step = 1
+    for step in range(120):
+        while len(scheduler.waiting) < 4:
+            scheduler.add(other_kind([step] * 3, 20 + step % 7))
+        if step == 10:
+            reader = add(simulation, prompt, new=10)
+        simulation.step()
+    assert reader.is_finished and reader.cached_tokens == 48
+
+
+def test_a_prompt_that_takes_back_its_turn_holds_up_no_decode():
+    simulation = on_host_only(pages=40, step_tokens=4)
+    simulation.set_depth(0)  # so that the host guesses nothing
+    simulation.copies_per_step = 0
+    reader = add(simulation, [*PROMPT, *range(30)])
+    unbatched = Sequence([5], 40)
+    simulation.scheduler.add(unbatched)
+    steps(simulation, 3)
+    simulation.copies_per_step = 99
+    before = len(unbatched.tokens)
+    steps(simulation, 15)
+    assert reader.is_finished and len(unbatched.tokens) == before + 15
 
 
 @each_kind
