@@ -1,8 +1,8 @@
 """Rounds keys to E4M3 so that their errors cancel in the scores.
 
 E4M3 has three bits of mantissa whatever its scale, and a few large channels make most of a score. So rounding each
-channel to its nearest value moves attention's result by 5% to 10% in Granite. But a head's queries are much alike. If
-the errors cancel for the token's own queries, they nearly do for later ones, and that figure falls to a third.
+channel to its nearest value moves attention's result by 4% to 13% in Granite. But a head's queries are much alike. If
+the errors cancel for the token's own queries, they nearly do for later ones, and those figures fall by 60%.
 """
 
 import jax.numpy as jnp
