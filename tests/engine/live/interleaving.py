@@ -42,8 +42,10 @@ def summary(completion):
 def fresh_replies(folder, requests=PLAIN_REQUESTS, **arguments):
     """[weights][adapter][request]. It also writes the two checkpoints."""
     replies = []
+    # The plain requests run on engines with no tokenizer, which sample from 317 ids and not from its 299.
+    tokenizer = None if requests is PLAIN_REQUESTS else "byte_level"
     for number, tensors in enumerate(TENSORS):
-        own = copy_model(Path(folder, str(number)), tokenizer="byte_level", max_position_embeddings=512)
+        own = copy_model(Path(folder, str(number)), tokenizer=tokenizer, max_position_embeddings=512)
         write_tensors(own, tensors)
         replies.append([])
         for source in SOURCES:
