@@ -31,8 +31,8 @@ PROMPTS = [form.format(topic.strip()) for topic, form in itertools.product(TOPIC
 HELD_OUT = 8  # the last essays
 CONTEXT = 16  # tokens of a prompt's end that the head reads. A chat's preamble would teach it nothing
 BATCH = 2  # essays
-LEARNING_RATE = 1e-3
-RIDGE = 0.02
+LEARNING_RATE = 5e-4
+RIDGE = 0.05  # of the first, linear guess
 DROPOUT = 0.1  # of the model's states, since the text is scarce
 
 type Params = dict[str, Array]
@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--essays", type=int, default=len(PROMPTS), help=f"of which {HELD_OUT} are held out")
     parser.add_argument("--tokens", type=int, default=176, help="in each essay")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=225)
     args = parser.parse_args()
     if args.essays <= HELD_OUT or args.steps < 1:
         parser.error(f"--essays must be over {HELD_OUT}, and --steps at least 1")
