@@ -127,7 +127,10 @@ class Attention(Mixer[Array, AttentionPlan]):
         tokens, kv_heads, key_width = k.shape
         q = self.scale * q.reshape(tokens, kv_heads, -1, key_width)
         version = attention_version(batch, self.scope.target)
-        if cache.dtype == FP8 and plan.k_scales is None:  # a checkpoint with scales is rounded as its makers tested it
+        # A checkpoint with scales is rounded as its makers tested it. Devices that share a KV head have different
+        # queries, but must have the same keys, since the host cache keeps one copy for them all.
+        shares_kv_heads = self.qkv.heads.kv_count < self.scope.target.mesh.tp
+        if cache.dtype == FP8 and plan.k_scales is None and not shares_kv_heads:
             k = round_keys(k, q, version=version)
         k = divided(k, plan.k_scales, context.layer)
         v = divided(v, plan.v_scales, context.layer)

@@ -47,6 +47,7 @@ ROUND_TRIPS = [
     case("granitemoe", matrix, devices=8, tp=4, cache_tokens=512),
     case("granitemoe", matrix, dtype="bfloat16"),
     case("granitemoe", matrix, cache_dtype="fp8"),
+    case("granitemoe", matrix, devices=4, tp=4, cache_dtype="fp8"),  # two devices have each KV head
     case("deepseek_v3", matrix, devices=2, tp=2, cache_dtype="fp8"),
     case("glm5_next", matrix),
     case("nemotron_h", matrix, devices=2, tp=2),
