@@ -275,6 +275,6 @@ class Scheduler[S: Sequence]:
         return True
 
 
-def _decodes_among(sequences: list[Sequence], priority: int) -> int:
+def _decodes_among(sequences: Iterable[Sequence], priority: int) -> int:
     """How many of this priority have one token to run. They follow a prompt if they went ahead of its restore."""
     return sum(sequence.priority == priority and sequence.tokens_to_run == 1 for sequence in sequences)
