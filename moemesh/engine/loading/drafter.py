@@ -68,7 +68,7 @@ def find_drafter(args: EngineArgs, source: ModelSource, decoder: Decoder, cluste
             config = source.config
 
     is_apart = args.draft_model is not None
-    blueprint = DrafterBlueprint(config, files.name, is_head, is_apart, args.most_draft_tokens, tensors)
+    blueprint = DrafterBlueprint(config, files.name, is_head, is_apart, tensors)
     return DrafterConfig(blueprint, blueprint.build(decoder), files, listing)
 
 

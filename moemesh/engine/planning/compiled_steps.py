@@ -74,8 +74,8 @@ def compile_steps(plan: Plan, config: Config) -> Iterator[CompiledStep]:
         return count(programs.lower_sampler(sequences))
 
     draft_counts: dict[Phase, DraftCounts] = {}
-    if blueprint is not None and drafter is not None:
-        draft_programs = DraftPrograms(programs, drafter, blueprint.most_guesses, sizes.entries)
+    if drafter is not None:
+        draft_programs = DraftPrograms(programs, drafter, plan.draft_tokens, sizes.entries)
         sequences = guess_sizes(sizes.sequences, is_gpu=True)[-1]
         guess = count(draft_programs.lower_guess(sequences, Stages.FILTERS, takes_in_kept=drafter.is_recurrent))
         for phase, bucket in bucket_by_phase.items():

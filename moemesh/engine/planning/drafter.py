@@ -25,7 +25,6 @@ class DrafterBlueprint:
     name: str  # of its checkpoint, for messages
     is_head: bool
     is_apart: bool  # whether it comes from `draft_model`, and not from the model's own checkpoint
-    most_guesses: int  # at once
     tensors: Mapping[str, Tensor | None] | None = None  # of that checkpoint, if they are known
 
     def build(self, model: Decoder) -> Drafter:

@@ -32,6 +32,7 @@ class Plan:
     drafter_blueprint: DrafterBlueprint | None = None
     drafter: Drafter | None = None
     host_cache_tokens: int = 0
+    draft_tokens: int = 0  # the most guesses at once, by n-grams too
 
     @classmethod
     def of(
@@ -43,13 +44,14 @@ class Plan:
         memory_fraction: float | None = None,
         drafter_blueprint: DrafterBlueprint | None = None,
         host_cache_tokens: int = 0,
+        draft_tokens: int = 0,
     ) -> Self:
         """Builds the model, and any drafter, for the target's mesh."""
         model = build_model(config, target)
         if traffic.context > model.max_context:
             raise InputError(f"context={traffic.context} is more than the model's {model.max_context} positions")
         drafter = None if drafter_blueprint is None else drafter_blueprint.build(model)
-        return cls(model, gpu, traffic, memory_fraction, drafter_blueprint, drafter, host_cache_tokens)
+        return cls(model, gpu, traffic, memory_fraction, drafter_blueprint, drafter, host_cache_tokens, draft_tokens)
 
     @property
     def mesh(self) -> MeshShape:
@@ -70,14 +72,23 @@ class Plan:
 
     @cached_property
     def budget(self) -> Budget:
-        return Budget.of(self.model, self.gpu.memory, self.needed, self.memory_fraction, self.drafter, self.host_cache)
+        return Budget.of(
+            self.model,
+            self.gpu.memory,
+            self.needed,
+            self.memory_fraction,
+            self.drafter,
+            self.host_cache,
+            self.draft_tokens,
+        )
 
     @cached_property
     def sizes(self) -> Sizes | None:
         """The sizes that `load` would choose; None if it would refuse the model."""
         allowed_bytes = self.budget.share - self.budget.workspace
-        draft_tokens = 0 if self.drafter_blueprint is None else self.drafter_blueprint.most_guesses
-        limits = Limits(max_sequences=self.needed.request_slots, memory_bytes=allowed_bytes, draft_tokens=draft_tokens)
+        limits = Limits(
+            max_sequences=self.needed.request_slots, memory_bytes=allowed_bytes, draft_tokens=self.draft_tokens
+        )
         try:
             return choose_sizes(self.model, limits, self.budget.share, on_cpu=False, drafter=self.drafter)
         except CapacityError:

@@ -34,11 +34,12 @@ class Budget:
         memory_fraction: float | None,
         drafter: Drafter | None = None,
         host_cache: HostCachePlan | None = None,
+        draft_tokens: int = 0,
     ) -> Self:
         """Divides a GPU's `memory`. `needed` is the cache of the running sequences alone."""
         share = int(memory * gpu_memory_fraction(memory_fraction))
         workspace = sizing.workspace_bytes(share) + sizing.staging_bytes(host_cache)
-        if drafter is not None:
+        if draft_tokens:
             workspace += sizing.run_log_bytes(model, needed.request_slots)
         if memory_fraction is not None:  # steps have whatever that leaves of JAX's share
             workspace = max(workspace, share - int(memory_fraction * memory))

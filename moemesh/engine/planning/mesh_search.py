@@ -27,6 +27,7 @@ class MeshSearch:
     memory_fraction: float | None
     drafter: DrafterBlueprint | None = None
     host_cache_tokens: int = 0
+    draft_tokens: int = 0
     refusals: dict[int, str] = field(default_factory=dict, init=False)  # why the model cannot have a tp that was tried
     _largest_plans: dict[int, Plan | None] = field(default_factory=dict, init=False)  # by tp
 
@@ -76,7 +77,14 @@ class MeshSearch:
         try:
             target = replace(self.target, mesh=MeshShape(devices, tp, hosts))
             return Plan.of(
-                self.config, target, self.gpu, self.traffic, self.memory_fraction, self.drafter, self.host_cache_tokens
+                self.config,
+                target,
+                self.gpu,
+                self.traffic,
+                self.memory_fraction,
+                self.drafter,
+                self.host_cache_tokens,
+                self.draft_tokens,
             )
         except InputError as error:
             if tp in (self.given_tp, 1):

@@ -96,7 +96,17 @@ def plan(
     drafter = _drafter_blueprint(args, config)
     if drafter is not None and not drafter.is_apart:
         notes.append("The plan has the family's usual draft head. Only loading shows whether this checkpoint has it.")
-    search = MeshSearch(config, target, GPUS[gpu], traffic, tp, args.memory_fraction, drafter, int(host_cache_tokens))
+    search = MeshSearch(
+        config,
+        target,
+        GPUS[gpu],
+        traffic,
+        tp,
+        args.memory_fraction,
+        drafter,
+        int(host_cache_tokens),
+        args.most_draft_tokens,
+    )
     chosen = search.best_on_fewest_devices() if args.devices is None else search.best_on(args.devices)
     notes += _notes_on_tp(search, chosen)
     if args.memory_fraction is not None:
@@ -136,11 +146,11 @@ def _drafter_blueprint(args: EngineArgs, config: Config) -> DrafterBlueprint | N
         return None
     is_head = args.speculation == "mtp"
     if args.draft_model is None:
-        return DrafterBlueprint(config, "the model", is_head, is_apart=False, most_guesses=args.most_draft_tokens)
+        return DrafterBlueprint(config, "the model", is_head, is_apart=False)
     with about_draft_model():
         own_config = _find_config(args.draft_model, revision=None, optional=is_head)
     used = own_config if own_config.fields else config
-    return DrafterBlueprint(used, own_config.origin, is_head, is_apart=True, most_guesses=args.most_draft_tokens)
+    return DrafterBlueprint(used, own_config.origin, is_head, is_apart=True)
 
 
 def _notes_on_tp(search: MeshSearch, chosen: Plan) -> list[str]:

@@ -6,6 +6,7 @@ import pytest
 
 from moemesh import CapacityError
 from moemesh.engine.planning.fit import Plan
+from moemesh.engine.planning.plan import plan
 from moemesh.engine.planning.roofline import Traffic
 from moemesh.engine.planning.sizing import Limits, cache_bytes, choose_sizes, weight_bytes, workspace_bytes
 from moemesh.engine.runtime.gpus import GPUS
@@ -84,3 +85,8 @@ def test_only_a_recurrent_model_that_is_loaded_to_speculate_keeps_room_for_logs(
     one_page = cache_bytes(model, replace(plain.capacity, pages=1, request_slots=0))
     assert abs(given_up - logs) < one_page
     assert (given_up > 0) == model.is_recurrent
+
+
+def test_a_plan_for_ngrams_counts_the_logs_too():
+    plain, guessing = (plan(MODELS / "kimi_linear", devices=1, speculate=how) for how in (None, "ngram"))
+    assert guessing["workspace_bytes_per_device"] > plain["workspace_bytes_per_device"]
