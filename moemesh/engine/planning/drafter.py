@@ -44,6 +44,7 @@ class DrafterBlueprint:
     def _build_head(self, model: Decoder) -> DraftHead:
         head = build_head(self.config, model.target, self.tensors)
         if head is not None:
+            assert not head.is_recurrent, "a head runs positions again, which a state cannot"
             check_fit(head, model, self.config)
             return head
 

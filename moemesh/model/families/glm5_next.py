@@ -9,7 +9,7 @@ from moemesh.model.heads.appended import one_sparse_layer
 from moemesh.model.heads.head import DraftHead, head_layers
 from moemesh.model.heads.joints import Concatenation
 from moemesh.model.mixers.delta_attention import DeltaAttention
-from moemesh.model.mixers.indexer import PooledIndexer, with_own_indexer
+from moemesh.model.mixers.indexer import PooledIndexer, RewindablePooledIndexer, with_own_indexer
 from moemesh.model.mixers.sparse_attention import SparseAttention
 from moemesh.model.streams.hyper_connections import HyperConnections
 from moemesh.model.sublayers import standard_layer
@@ -50,13 +50,14 @@ def draft_head(root: Scope, config: Config) -> DraftHead:
     body = replace(root, layer_names=(f"layers.{len(config.layers)}",)) / BODY
     config = one_sparse_layer(config.with_defaults(**DEFAULTS))
     scope = body / body.layer_names
-    layer = standard_layer([_attention(scope / "self_attn", config)], dense_then_sparse(body, config))
+    attention = _attention(scope / "self_attn", config, RewindablePooledIndexer)
+    layer = standard_layer([attention], dense_then_sparse(body, config))
     layers = head_layers(body, config, layer)
     return DraftHead(scope, config, Concatenation(scope, config), layers, final_norm="shared_head.norm")
 
 
-def _attention(scope: Scope, config: Config) -> SparseAttention:
-    indexer = PooledIndexer(with_own_indexer(scope, config) / "indexer", config)
+def _attention(scope: Scope, config: Config, kind: type[PooledIndexer] = PooledIndexer) -> SparseAttention:
+    indexer = kind(with_own_indexer(scope, config) / "indexer", config)
     return SparseAttention(scope, config, indexer, rotary=False, epsilon=config.positive("rms_norm_eps"))
 
 

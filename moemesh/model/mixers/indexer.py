@@ -171,8 +171,7 @@ class PooledIndexer(Indexer[PoolCache[Array]]):
         """Each token pools the window that ends with it. Only the tokens that complete a pool store the result."""
         batch = context.batch
         key_and_gate = jnp.concatenate([key, gate], -1)  # [tokens, 2 * width]
-        shifted, recent = recent_rows(key_and_gate, cache.recent, context.layer, batch.sequences)
-        window = jnp.stack(shifted[-self.pool_size :], axis=1)  # [tokens, pool, 2 * width]
+        window, recent = self._windows(key_and_gate, cache.recent, context)
         keys, gates = jnp.split(window, 2, axis=-1)  # each [tokens, pool, width]
         shares = jax.nn.softmax(gates + self.pool_bias[context.layer], axis=1)  # [tokens, pool, width]
         pooled = (shares * keys).sum(1, keepdims=True)  # [tokens, 1, width]
@@ -181,6 +180,29 @@ class PooledIndexer(Indexer[PoolCache[Array]]):
         places = jnp.where(completes_pool, batch.places // self.pool_size, -1)  # [tokens]
         pooled_keys = write_entries(cache.pooled_keys, context.layer, places, pooled)
         return PoolCache(pooled_keys, recent)
+
+    def _windows(self, rows: Array, recent: Array, context: LayerContext) -> tuple[Array, Array]:
+        """[tokens, pool, 2 * width]: the rows that end with each token's; and `recent` with the batch added."""
+        shifted, recent = recent_rows(rows, recent, context.layer, context.batch.sequences)
+        return jnp.stack(shifted[-self.pool_size :], axis=1), recent
+
+
+class RewindablePooledIndexer(PooledIndexer):
+    """For a draft head, which runs positions again. It keeps every token's key and gate in pages, and no state."""
+
+    cache_kind = CacheKind.PAGES
+
+    def cache_buffers(self, capacity: Capacity) -> PoolCache[CacheBuffer]:
+        rows = paged_buffer(self.scope, capacity, Axis("one", 1), 2 * self.width)
+        return PoolCache(self._keys_buffer(capacity), rows)
+
+    def _windows(self, rows: Array, recent: Array, context: LayerContext) -> tuple[Array, Array]:
+        """Only those of the tokens that complete a pool are right. A pool lies within one page."""
+        places = context.batch.places
+        recent = write_entries(recent, context.layer, places, rows[:, None])
+        window = jnp.maximum(places[:, None] + jnp.arange(1 - self.pool_size, 1), 0)  # [tokens, pool]
+        pages, offsets = jnp.divmod(window, recent.shape[2])
+        return recent[context.layer, pages, offsets, 0].astype(jnp.float32), recent
 
 
 def with_own_indexer(scope: Scope, config: Config) -> Scope:
