@@ -3,7 +3,6 @@
 import dis
 import functools
 import hashlib
-import itertools
 from types import CodeType
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 class Import(NamedTuple):
-    module: str  # as it is written, without the dots of a relative one
+    module: str  # as it is written, with the dots of a relative one
     names: tuple[str, ...]  # those after `from module import`
 
 
@@ -54,5 +53,9 @@ def _imports(code: CodeType) -> tuple[Import, ...]:
     if _IMPORT_NAME not in code.co_code[::2]:  # `dis` is slow
         return ()
     instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
-    pairs = itertools.pairwise(instructions)  # the names are the constant that is loaded just before
-    return tuple(Import(one.argval, before.argval or ()) for before, one in pairs if one.opcode == _IMPORT_NAME)
+    imports = []
+    for place, instruction in enumerate(instructions):
+        if instruction.opcode == _IMPORT_NAME:
+            dots, names = instructions[place - 2 : place]  # the two constants that are loaded just before
+            imports.append(Import("." * dots.argval + instruction.argval, names.argval or ()))
+    return tuple(imports)

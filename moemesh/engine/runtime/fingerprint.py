@@ -31,6 +31,7 @@ MOST_OBJECTS = 500_000  # more would take longer than tracing does
 
 _OWN_PACKAGE = __name__.partition(".")[0]
 _FIXED_PACKAGES = (sys.stdlib_module_names - {"unittest"}) | {*LIBRARIES}  # a mock is anything but fixed
+_CLASS_MAKERS = ("abc", "types")
 _PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, range}
 _KNOWN_BY_REPR = (np.dtype, PartitionSpec, GenericAlias, UnionType)
 _ANNOTATIONS = (TypeAliasType, TypeVar, TypeVarTuple, ParamSpec)
@@ -163,7 +164,9 @@ class _Walk:
             return type(value), value.fget, value.fset
         if isinstance(value, functools.cached_property):
             return type(value), value.func
-        if not callable(value) or not _is_fixed(type(value).__module__):
+        if not callable(value) or not _is_library_class(type(value)):
+            return None
+        if isinstance(value, functools.partial):  # whose arguments count, even if it has a `__wrapped__`
             return None
 
         name = _library_name(value)
@@ -211,8 +214,15 @@ def _is_library_state(value: object) -> bool:
     return not is_telling and _is_fixed(type(value).__module__)
 
 
+def _is_library_class(kind: type) -> bool:
+    """`__module__` alone does not tell: a class that a call of `type` or `types.new_class` made may name Python's."""
+    if not _is_fixed(kind.__module__) or "<locals>" in kind.__qualname__:
+        return False
+    return kind.__module__ not in _CLASS_MAKERS or getattr(sys.modules[kind.__module__], kind.__name__, None) is kind
+
+
 def _class_parts(kind: type) -> Parts:
-    if _is_fixed(kind.__module__) and "<locals>" not in kind.__qualname__:
+    if _is_library_class(kind):
         return "class", kind.__module__, kind.__qualname__
     members = [
         (name, member)

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import flax
 import jax
-from jax._src import cache_key
-from jax._src.lib import xla_client
 
 from moemesh.engine.runtime.devices import NVIDIA_DRIVER
 from moemesh.engine.runtime.fingerprint import LIBRARIES
@@ -27,6 +25,10 @@ STORE_SETTINGS = ("jax_compilation_cache_dir", "jax_compilation_cache_max_size",
 
 def surroundings(devices: Sequence[jax.Device]) -> str:
     """As text. It covers all that JAX's own cache key does, apart from the program and the options of its compiling."""
+    # Not at the top, so that a JAX without these private names only keeps programs from being kept.
+    from jax._src.cache_key import custom_hook
+    from jax._src.lib import xla_client
+
     client = devices[0].client
     settings = {name: value for name, value in jax.config.values.items() if not name.startswith(STORE_SETTINGS)}
     facts = [
@@ -34,7 +36,7 @@ def surroundings(devices: Sequence[jax.Device]) -> str:
         sorted(settings.items()),
         repr(flax.config),
         jax.sharding.get_abstract_mesh(),
-        cache_key.custom_hook(),
+        custom_hook(),
         sorted(item for item in os.environ.items() if item[0].startswith(VARIABLE_PREFIXES)),
         [argument for argument in sys.argv if argument.startswith("--xla")],
         (client.platform, client.platform_version, jax.process_index(), jax.process_count()),

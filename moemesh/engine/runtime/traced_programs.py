@@ -15,16 +15,18 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import compilation_cache
-from jax._src.lib import xla_client
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from moemesh.errors import one_line
 from moemesh.kernels.usage import Usage
+
+if TYPE_CHECKING:
+    from jaxlib.xla_client import Client
 
 VERSION = 1
 JAX_HIT_EVENT = "/jax/compilation_cache/cache_hits"
@@ -32,7 +34,7 @@ LOAD_EVENT = "/moemesh/traced_program_load_duration"  # for `jax.monitoring`, wh
 
 type Lookup = tuple[Any, ...]  # the arguments of JAX's `get_executable_and_time`
 
-_look_up = compilation_cache.get_executable_and_time
+_look_up: Any = getattr(compilation_cache, "get_executable_and_time", None)  # without it, nothing is kept
 _lookups: ContextVar[list[Lookup] | None] = ContextVar("lookups", default=None)
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class TracedProgram(NamedTuple):
 class TracedPrograms:
     """The entries for one client's devices. No failure here is more than a miss."""
 
-    def __init__(self, client: xla_client.Client) -> None:
+    def __init__(self, client: "Client") -> None:
         self._client = client
 
     @property
@@ -102,18 +104,24 @@ class TracedPrograms:
         arguments, in_tree = jax.tree.flatten(compiled.args_info)
         content = io.BytesIO()
         content.write(f"{name}\n".encode())
-        _Pickler(content).dump(lookup)
-        _Pickler(content).dump((unloaded, constants, arguments, in_tree, compiled.out_tree, program.usage))
+        for part in (lookup, (unloaded, constants, arguments, in_tree, compiled.out_tree, program.usage)):
+            _Pickler(content, self._client, unloaded.xla_executable).dump(part)
         self._store().put(name, zlib.compress(content.getvalue()))
 
     def _store(self) -> Any:
         return compilation_cache._get_cache(self._client)  # noqa: SLF001
 
 
+def needs_its_lowering(lowered: Lowered) -> bool:
+    """JAX loads LAPACK as it lowers a call of it. In a process that has not done so, the call would crash."""
+    return "custom_call @lapack_" in lowered.as_text()
+
+
 @contextmanager
 def noting_lookups() -> Iterator[list[Lookup]]:
     """Gives what this thread asks of JAX's compilation cache inside the `with` block. JAX has no hook for that."""
-    compilation_cache.get_executable_and_time = _note_and_look_up
+    if _look_up is not None:
+        compilation_cache.get_executable_and_time = _note_and_look_up
     lookups: list[Lookup] = []
     token = _lookups.set(lookups)
     try:
@@ -136,16 +144,21 @@ def _file_name(key: str) -> str:
 class _Pickler(pickle.Pickler):
     """Leaves out what belongs to a process."""
 
+    def __init__(self, content: io.BytesIO, client: "Client", executable: object) -> None:
+        super().__init__(content)
+        self._client = client
+        self._executable = executable
+
     def persistent_id(self, value: object) -> str | int | None:
-        if isinstance(value, xla_client.LoadedExecutable):
+        if value is self._executable:
             return "executable"
-        if isinstance(value, xla_client.Client):
+        if value is self._client:
             return "client"
         return value.id if isinstance(value, jax.Device) else None
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: io.BytesIO, client: xla_client.Client, executable: object) -> None:
+    def __init__(self, content: io.BytesIO, client: "Client", executable: object) -> None:
         super().__init__(content)
         devices = {device.id: device for device in client.devices()}
         self._own = {"executable": executable, "client": client, **devices}

@@ -11,7 +11,7 @@ from jax.stages import Compiled, Lowered
 
 from moemesh.engine.runtime.fingerprint import Fingerprints, StandIns, without
 from moemesh.engine.runtime.surroundings import surroundings
-from moemesh.engine.runtime.traced_programs import TracedProgram, TracedPrograms, noting_lookups
+from moemesh.engine.runtime.traced_programs import TracedProgram, TracedPrograms, needs_its_lowering, noting_lookups
 from moemesh.engine.step.programs import Programs
 from moemesh.errors import one_line
 from moemesh.kernels.selection import MOSAIC_VERSIONS, OPERATIONS
@@ -89,22 +89,25 @@ class Compiler:
         on_lowered()
         with noting_lookups() as lookups:
             program = TracedProgram(self.programs.compile(lowered), usage)
-        if key is not None and len(lookups) == 1 and self._is_unchanged(name, lower, key):
+        if key is not None and len(lookups) == 1 and self._can_be_skipped(name, lower, lowered, key):
             self._traced.put(key.digest, program, lookups[0])
         return program
 
     def _key(self, name: str, lower: Callable[[], Lowered]) -> _Key | None:
         """None if the program is not to be kept."""
-        if not self._traced.is_on:
-            return None
         try:
+            if not self._traced.is_on:
+                return None
             return _Key(self._fingerprints.of(lower), surroundings(self.programs.mesh.devices.flatten().tolist()))
         except Exception as error:
             logger.debug("Tracing %s cannot be saved, because of %s", name, one_line(error))
             return None
 
-    def _is_unchanged(self, name: str, lower: Callable[[], Lowered], before: _Key) -> bool:
+    def _can_be_skipped(self, name: str, lower: Callable[[], Lowered], lowered: Lowered, before: _Key) -> bool:
         """If tracing has an effect on the side, a start that skipped it would lack that."""
+        if needs_its_lowering(lowered):
+            logger.debug("Tracing %s cannot be saved, because it calls LAPACK", name)
+            return False
         after = self._key(name, lower)
         if after is None or after.objects != before.objects:
             logger.debug("Tracing %s cannot be saved, because what it reads changed meanwhile", name)

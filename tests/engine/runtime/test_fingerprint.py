@@ -1,6 +1,8 @@
+import abc
 import threading
+import types
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from unittest.mock import Mock
 
 import jax
@@ -81,7 +83,21 @@ def test_closures_defaults_and_wrapped_functions_are_told_apart():
     calls += [jax.jit(scaled(1)), jax.jit(scaled(2)), jnp.float32, jnp.bfloat16, jnp.add, jnp.multiply]
     calls += [jax.ShapeDtypeStruct((2,), dtype) for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2)]
     calls += [jax.tree.structure({name: 1}) for name in "ab"]
+    calls += [wraps(helper)(partial(helper, x)) for x in (1, 2)]
     assert len({fingerprints().of(call) for call in calls}) == len(calls)
+
+
+def test_classes_that_name_pythons_modules_but_are_not_theirs_are_told_apart():
+    made = [type("Family", (abc.ABC,), {"gain": gain}) for gain in (1, 2)]
+    made += [types.new_class("Family", (base,)) for base in (Block, object)]
+    assert {kind.__module__ for kind in made} == {"abc", "types"}
+    assert len({fingerprints().of(kind()) for kind in made}) == 4
+
+
+def imports_a_neighbour_with_the_name_of_a_library():
+    from .types import gain
+
+    return gain
 
 
 def imports_a_stranger():
@@ -99,3 +115,5 @@ def test_state_that_cannot_be_read_gives_no_hash(hidden):
 def test_code_that_imports_an_unknown_module_gives_no_hash():
     with pytest.raises(Unsure, match="imports yaml"):
         fingerprints().of(imports_a_stranger)
+    with pytest.raises(Unsure, match=r"imports \.types"):
+        fingerprints().of(imports_a_neighbour_with_the_name_of_a_library)

@@ -1,5 +1,6 @@
 import json
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +128,19 @@ def test_a_program_that_calls_back_into_python_is_not_kept(programs, is_traced, 
 
     assert Compiler(programs, progress=False).get("a callback", lower)(1.0) == -1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_program_that_calls_lapack_is_not_kept_since_only_lowering_loads_that(programs, is_traced, tmp_path):
+    def lower():
+        return jax.jit(jnp.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), jnp.float32))
+
+    assert Compiler(programs, progress=False).get("a root", lower)(np.float32([[9]])) == 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_jax_without_a_private_name_only_keeps_nothing(is_traced, monkeypatch):
+    monkeypatch.setattr("moemesh.engine.runtime.traced_programs.compilation_cache", SimpleNamespace())
+    assert [is_traced(), is_traced()] == [True, True]
 
 
 def test_a_program_whose_tracing_has_an_effect_is_not_kept(programs, is_traced):
