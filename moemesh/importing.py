@@ -3,10 +3,12 @@
 import gc
 import importlib
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+RESERVE_THREAD = "moemesh-reserve"  # it runs beside these imports, and imports nothing
 FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred frozen objects. More are the caller's
 
 
@@ -30,6 +32,8 @@ def import_lightly(name: str) -> ModuleType:
 
     stand_ins = {"optax": _PostponedOptax("optax"), "IPython": None}  # None makes an import fail
     added = {package: module for package, module in stand_ins.items() if package not in sys.modules}
+    if _has_other_threads():  # which would get a stand-in, if they imported either meanwhile
+        added = {}
     sys.modules.update(added)  # type: ignore[arg-type]
     try:
         with collector_paused():
@@ -38,6 +42,11 @@ def import_lightly(name: str) -> ModuleType:
         for package, module in added.items():
             if package in sys.modules and sys.modules[package] is module:
                 del sys.modules[package]
+
+
+def _has_other_threads() -> bool:
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return any(thread.name != RESERVE_THREAD for thread in others)
 
 
 @contextmanager

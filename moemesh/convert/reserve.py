@@ -13,6 +13,8 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from moemesh.importing import RESERVE_THREAD
+
 HUGE_PAGE_BYTES = 2**21
 CHUNK_BYTES = 2**27  # touched in one call without the GIL, which an importing thread is slow to give back
 
@@ -29,7 +31,7 @@ class Reserve:
         self._next = -self._bytes.ctypes.data % HUGE_PAGE_BYTES  # where the part that is not taken starts
         self._touched = self._next  # and where the touched part ends
         self._must_stop = False
-        self._thread = threading.Thread(target=self._touch, args=(self._next + size,), name="moemesh-reserve")
+        self._thread = threading.Thread(target=self._touch, args=(self._next + size,), name=RESERVE_THREAD)
         self._thread.start()
 
     @property

@@ -33,6 +33,9 @@ def device_zeros(
 
     A program can change this one in place. One that was adopted from NumPy it would first copy, all of it.
     """
+    reserve = current_reserve.get()
+    if reserve is not None:  # it was made for one device, and would hold the weights' size a second time
+        reserve.close()
     allocate = _allocator(shape, dtype, version)
     with jax.default_device(device):
         array = jax.block_until_ready(allocate())

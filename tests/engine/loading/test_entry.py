@@ -1,15 +1,19 @@
 import gc
 import os
 import sys
+import threading
 
+import jax
 import numpy as np
 import pytest
 
 from moemesh.convert import reserve
 from moemesh.convert.reserve import HUGE_PAGE_BYTES, current_reserve, reserving
+from moemesh.convert.shard_memory import device_zeros
 from moemesh.engine.loading import entry
 from moemesh.engine.runtime import memory
 from moemesh.engine.step.programs import weight_arrays
+from moemesh.importing import import_lightly
 from tests.support import MODELS, load_tiny, run_script, wait_until, weight_bits
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a reserve")
@@ -48,6 +52,14 @@ def test_a_reserve_counts_as_free_until_it_is_taken(monkeypatch):
     assert memory.free_host_memory() == 5
 
 
+def test_a_reserve_is_freed_once_the_weights_go_elsewhere():
+    with reserving(3 * HUGE_PAGE_BYTES):
+        own = current_reserve.get()
+        wait_until(lambda: own.spare_bytes)
+        device_zeros((1,), np.dtype(np.uint8), jax.devices()[0], "xla")
+        assert own.spare_bytes == 0
+
+
 def test_only_weights_that_stay_in_this_process_as_they_are_get_a_reserve(reserves_for_tiny_models, monkeypatch):
     size = sum(path.stat().st_size for path in GRANITE.glob("*.safetensors"))
     assert entry.reserve_bytes(GRANITE, {}) == entry.reserve_bytes(str(GRANITE), {"devices": 1}) == size > 0
@@ -80,6 +92,16 @@ def test_the_devices_use_the_reserve_itself_and_get_the_same_weights(reserves_fo
         gc.collect()
         assert weight_bits(engine) == want
         assert addresses and addresses <= {array.unsafe_buffer_pointer() for array in weight_arrays(engine.model)}
+
+
+def test_no_other_thread_can_get_a_stand_in(tmp_path, monkeypatch):
+    (tmp_path / "onlooker.py").write_text("import sys\nseen = {'optax', 'IPython'} & sys.modules.keys()")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("optax", "IPython"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread(), threading.Thread()])
+    assert not import_lightly("onlooker").seen
+    del sys.modules["onlooker"]
 
 
 def test_a_start_leaves_out_optax_and_ipython_and_both_still_work():
