@@ -1,6 +1,6 @@
 """Cuts a rebalance into the chunks that move between two steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,7 +33,8 @@ class MoveBudget:
     """What may move between two steps. One part always may, since nothing smaller leaves a valid placement."""
 
     layers: int
-    bytes: float  # that each device takes in. A round costs every device one expert, even one that keeps none
+    # That each device takes in, as of now. A round costs every device one expert, even one that keeps none.
+    bytes: Callable[[], float]
     expert_bytes: list[int]  # of one expert, in each MoE layer
 
     def chunks(self, old: np.ndarray, new: np.ndarray, devices: int) -> Iterator[Chunk]:
@@ -44,7 +45,7 @@ class MoveBudget:
         for layer, expert_bytes in enumerate(self.expert_bytes):
             for part in split_move(old[layer], new[layer], devices):
                 cost = len(part.rounds) * expert_bytes
-                is_over = spent + cost > self.bytes or len({*layers, layer}) > self.layers
+                is_over = spent + cost > self.bytes() or len({*layers, layer}) > self.layers
                 if layers and is_over:
                     yield Chunk(layers, np.stack(rows))
                     layers = []

@@ -23,6 +23,11 @@ class SleepGate:
         self._changed = threading.Condition()
         self._entries: list[_Entry] = []  # those that are inside, and then those that wait
 
+    @property
+    def has_several_callers(self) -> bool:
+        """Those inside count, and those that wait."""
+        return len(self._entries) > 1
+
     def shared(self, check: Callable[[], None]) -> AbstractContextManager[None]:
         return self._entered(_Entry(is_exclusive=False), check)
 

@@ -101,9 +101,15 @@ class Rebalancer:
     def _budget(self) -> MoveBudget:
         policy = self._policy
         weights = self._worker.weights
-        most_bytes: float | None = policy.bytes_per_step
-        if most_bytes is None:  # whoever asks for several layers at once, and names no bytes, means whole ones
-            most_bytes = automatic_bytes(weights.model) if policy.layers_per_step == 1 else math.inf
+        # Whoever asks for several layers at once, and names no bytes, means whole ones.
+        automatic = automatic_bytes(weights.model) if policy.layers_per_step == 1 else math.inf
+
+        def most_bytes() -> float:
+            if policy.bytes_per_step is not None:
+                return policy.bytes_per_step
+            # An update, an adapter or a sleep waits for the rebalance's end, which may be thousands of steps away.
+            return math.inf if self._worker.sleep_gate.has_several_callers else automatic
+
         lora_rank = self._worker.runner.compiler.programs.lora_rank if weights.adapter_pool.factors else 0
         return MoveBudget(policy.layers_per_step, most_bytes, bytes_of_one_expert(weights.model, lora_rank))
 

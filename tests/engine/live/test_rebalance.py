@@ -137,6 +137,25 @@ def test_the_budgets_in_bytes_and_in_layers_both_bound_a_chunk(engine, monkeypat
     assert_matches_reference(engine, "granitemoe")
 
 
+@pytest.mark.parametrize("bytes_per_step", [None, 1])
+def test_the_automatic_budget_gives_way_to_a_change_that_waits(engine, monkeypatch, bytes_per_step):
+    gate = engine._core._worker.sleep_gate
+    sleeps = []
+
+    def ask_for_a_sleep():
+        if not sleeps:
+            sleeps.append(pool.submit(engine.sleep))
+            wait_until(lambda: gate.has_several_callers)
+
+    with ThreadPoolExecutor() as pool:
+        seed = 8 if bytes_per_step is None else 9
+        chunks = chunks_moved(engine, monkeypatch, seed, after=ask_for_a_sleep, bytes_per_step=bytes_per_step)
+        sleeps[0].result()
+    engine.wake()
+    assert [layers for layers, _ in chunks] == [[0], [0], [1]] if bytes_per_step is None else len(chunks) > 4
+    assert_matches_reference(engine, "granitemoe")
+
+
 def test_large_experts_are_loaded_into_memory_where_they_move_with_no_copy(engine, monkeypatch):
     def addresses():
         stacks = [weight.get_value() for weight in engine._core._worker.weights._mover.weights]
