@@ -65,6 +65,10 @@ class Checkpoint:
         if original in self._weight_map:
             self._weight_map[name] = self._weight_map[original]
 
+    def has_file(self, file: str) -> bool:
+        """Whether a safetensors file is one of its own, open or not."""
+        return file in self.headers or file in self._weight_map.values()
+
     def dtype(self, name: str) -> np.dtype:
         return self.tensor(name).dtype
 

@@ -14,8 +14,9 @@ import numpy as np
 from moemesh import checks
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.finding import find_files
+from moemesh.convert.head_files import copy_head, heads_beside
 from moemesh.convert.manifest import WEIGHTS_FOLDER, Manifest, is_converted
-from moemesh.convert.model_files import CONFIG_FILE, HEAD_FOLDER, MANIFEST_FILE
+from moemesh.convert.model_files import CONFIG_FILE, MANIFEST_FILE
 from moemesh.convert.safetensors import LENGTH_BYTES, Tensor, parse_header
 from moemesh.defaults import CHECKPOINT_FORMATS
 from moemesh.errors import CheckpointError
@@ -55,6 +56,8 @@ def convert_checkpoint(
         with bar_class(progress)(desc="Converting", total=total, unit="B", unit_scale=True) as bar:
             write_weights(checkpoint, draft, bar.update)
         _copy_other_files(files.folder, draft)
+        for head in heads_beside(checkpoint):
+            copy_head(head, draft)
         files.check_unchanged()
     _warn_of_unlisted(checkpoint)
     return Path(destination).expanduser()
@@ -67,14 +70,12 @@ def _copy_other_files(source: Path, destination: Path) -> None:
             copy = destination / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    if (source / HEAD_FOLDER).is_dir():
-        shutil.copytree(source / HEAD_FOLDER, destination / HEAD_FOLDER)
 
 
 def _warn_of_unlisted(checkpoint: Checkpoint) -> None:
-    """Some publishers put a draft head in a file that the index does not name."""
+    copied = heads_beside(checkpoint)
     for path in sorted(checkpoint.files.folder.glob("*.safetensors")):
-        if path.name not in checkpoint.headers:
+        if not checkpoint.has_file(path.name) and path not in copied:
             logger.warning("%s is left out, since it is no part of the checkpoint", checkpoint.files.label(path.name))
 
 

@@ -43,13 +43,21 @@ class Listing:
     def tensors_before_download(self) -> Mapping[str, Tensor | None] | None:
         """As `known_tensors`, but the hub is asked for the names in a single file. None if it does not say."""
         known = self.known_tensors()
-        files = self._files
-        if known is not None or not isinstance(files, HubFiles):
+        if known is not None or not isinstance(self._files, HubFiles):
             return known
+        return self.tensors_in(self.file_named_in_config or SINGLE_FILE)
+
+    def tensors_in(self, file: str) -> Mapping[str, Tensor | None] | None:
+        """Those of one file, or only their names if it is still on the hub. None if there is no such file."""
+        files = self._files
+        if files.exists(file):
+            files.watch([file])
+            return self.header(file).tensors
+        if not isinstance(files, HubFiles):
+            return None
 
         import huggingface_hub
 
-        file = self.file_named_in_config or SINGLE_FILE
         try:
             header = huggingface_hub.HfApi().parse_safetensors_file_metadata(files.hub_id, file, revision=files.commit)
         except Exception:  # the download reports whatever is wrong

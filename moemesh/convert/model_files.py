@@ -14,7 +14,6 @@ CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 MANIFEST_FILE = "moemesh.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
-HEAD_FOLDER = "draft_head"  # where a saved model has a head that was loaded apart from it
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TOKENIZER_FILES = (
     TOKENIZER_CONFIG_FILE,

@@ -15,9 +15,10 @@ import numpy as np
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.description import describe
 from moemesh.convert.finding import find_files
+from moemesh.convert.head_files import HEAD_FOLDER, copy_head
 from moemesh.convert.listing import SINGLE_FILE, Listing
 from moemesh.convert.matching import bind_weights, check_tensors, expected_tensors, needed_tensors, without
-from moemesh.convert.model_files import CONFIG_FILE, HEAD_FOLDER, INDEX_FILE
+from moemesh.convert.model_files import CONFIG_FILE, INDEX_FILE
 from moemesh.convert.model_tensors import ModelTensors
 from moemesh.convert.modules import checked_module
 from moemesh.convert.safetensors import Tensor, write_file
@@ -113,6 +114,8 @@ def write_model(
             _write_folder(draft, folder, tensors, model.embed_tokens.dtype, template)
             if head is not None and head.config is not None:
                 _write_head(draft / HEAD_FOLDER, head, progress)
+            else:
+                _copy_heads(draft, folder, template)
         return Path(folder).expanduser()
 
     has_failed = True
@@ -120,6 +123,7 @@ def write_model(
         if jax.process_index() == 0:
             with new_folder(folder) as draft:
                 _write_folder(draft, folder, tensors, model.embed_tokens.dtype, template)
+                _copy_heads(draft, folder, template)
         has_failed = False
     finally:
         _finish_together(tensors, has_failed)
@@ -191,9 +195,19 @@ def _write_folder(
 
 def _write_head(folder: Path, head: SavedHead, progress: bool | None) -> None:
     """A head that came apart from its model stays so, since its config may give other sizes or formats."""
+    assert head.config is not None
+    config = {name: value for name, value in head.config.items() if name != "transformers_weights"}
     folder.mkdir()
-    (folder / CONFIG_FILE).write_text(json.dumps(head.config, indent=2) + "\n", encoding="utf-8")
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     _name_files(folder, _write_files(folder, "own", _own_tensors(head.module, head.tensors, progress)))
+
+
+def _copy_heads(draft: Path, folder: str | os.PathLike[str], template: Template) -> None:
+    for head in template.heads_beside:
+        try:
+            copy_head(head, draft)
+        except CheckpointError as error:  # the trained weights matter more
+            logger.warning("%s is saved without its draft head: %s", folder, error)
 
 
 def _write_files(folder: Path, stem: str, tensors: NamedTensors) -> list[_File]:

@@ -9,6 +9,7 @@ import numpy as np
 from moemesh.convert.checkpoint import Checkpoint
 from moemesh.convert.config_file import read_config
 from moemesh.convert.description import OTHER_TOKENIZER_FILES, copy_matching
+from moemesh.convert.head_files import heads_beside
 from moemesh.convert.matching import bind_weights, expected_tensors
 from moemesh.convert.model_files import (
     ADAPTER_CONFIG_FILE,
@@ -39,6 +40,7 @@ class Template:
 
     def __init__(self, files: ModelFiles, checkpoint: Checkpoint | None, description: ModelFiles) -> None:
         self.name = files.name
+        self.heads_beside = [] if checkpoint is None else heads_beside(checkpoint)
         self._files = files
         self._checkpoint = checkpoint
         self._description = description

@@ -15,6 +15,7 @@ from moemesh.errors import CheckpointError, InputError, brief, one_line
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder
 from moemesh.model.families import build_model
+from moemesh.model.heads.plain import PLAIN_HEAD
 from moemesh.model.weights import Target
 from moemesh.type_aliases import JsonObject
 
@@ -89,7 +90,8 @@ def open_update(files: ModelFiles, model: Decoder, hf_overrides: JsonObject | No
         return OrbaxTree(files)
 
     config = read_config(files, hf_overrides, optional=True)
-    depth = _depth_of(config) if config.fields else model.depth
+    describes_model = config.fields and config.fields.get("model_type") != PLAIN_HEAD
+    depth = _depth_of(config) if describes_model else model.depth
     if depth != model.depth:  # fewer would pass for a partial update
         raise config.error(f"it has {depth} layers, but the loaded model has {model.depth}")
 

@@ -165,6 +165,20 @@ def test_a_folder_of_another_format_or_model_is_refused(changes, message):
         check_fit(build_head(config, Target()), model, config)
 
 
+def test_a_head_that_reads_several_streams_is_refused_for_a_model_with_one():
+    config = config_of(MODELS / "deepseek_v4")
+    head = build_head(config, Target())
+    sizes = {"hidden_size": head.hidden_size, "vocab_size": head.vocab_size}
+    model = build_model(config_of(MODELS / "deepseek_v3").overriding(**sizes), Target())
+    with pytest.raises(CheckpointError, match="residual streams, but the model has 1"):
+        check_fit(head, model, config)
+
+
+def test_a_config_that_counts_no_head_leaves_it_to_the_tensors():
+    config = config_of(MODELS / "qwen3_next").overriding(mtp_num_hidden_layers=0)
+    assert build_head(config, Target(), {}) is None
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [

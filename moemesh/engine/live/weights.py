@@ -261,7 +261,10 @@ class LiveWeights:
         match change:
             case UpdateFromFiles(source):
                 files = self._access.find(source, commit=hub_commit)
-                return open_update(files, self.model, self._access.hf_overrides)
+                update = open_update(files, self.model, self._access.hf_overrides)
+                if self.drafter is not None and isinstance(update, Checkpoint):
+                    self.drafter.warn_of_unread_heads(update)
+                return update
             case LoadAdapter(_, source):
                 files = self._access.find(source, [ADAPTER_CONFIG_FILE], hub_commit)
                 return open_adapter(files)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from moemesh.convert.checkpoint import Checkpoint, check_same_copies
 from moemesh.convert.config_file import read_config
+from moemesh.convert.finding import find_files
+from moemesh.convert.head_files import HEAD_FILE, HEAD_FOLDER
 from moemesh.convert.listing import Listing
 from moemesh.convert.loader import held_experts, load_weights
 from moemesh.convert.matching import (
@@ -22,7 +24,7 @@ from moemesh.engine.hosts.cluster import Cluster
 from moemesh.engine.live.drafter import LiveDrafter
 from moemesh.engine.loading.layout import Devices
 from moemesh.engine.loading.source import ModelSource
-from moemesh.engine.planning.drafter import DrafterBlueprint, about_draft_model
+from moemesh.engine.planning.drafter import DrafterBlueprint, NoHeadError, Place, about_draft_model
 from moemesh.errors import CheckpointError, brief
 from moemesh.model.decoder import Decoder
 from moemesh.model.drafter import Drafter
@@ -40,6 +42,7 @@ class DrafterConfig:
     module: Drafter
     files: ModelFiles
     listing: Listing
+    only_file: str | None = None  # as for a `Checkpoint`
 
     @property
     def placement(self) -> Placement:
@@ -48,39 +51,41 @@ class DrafterConfig:
         return checkpoint_order(layers, experts, self.module.target.mesh.devices, 0)
 
 
-def find_drafter(args: EngineArgs, source: ModelSource, decoder: Decoder, cluster: Cluster) -> DrafterConfig | None:
+def find_drafter(args: EngineArgs, source: ModelSource, decoder: Decoder) -> DrafterConfig | None:
     """Builds the abstract drafter, if the arguments ask for one. It downloads no weights."""
     if args.speculation == "ngram":
         return None
+    files, place = _find_files(source)
     is_head = args.speculation == "mtp"
-    if args.draft_model is None:
-        files = source.files
-        listing = source.listing
-        config = source.config
+    listing = source.listing if files is source.files else Listing(files)
+
+    with place.naming_errors():
+        config = source.config if files is source.files else read_config(files, optional=is_head)
         tensors = None if args.random_weights else listing.tensors_before_download()
-    else:
-        with about_draft_model():
-            files = _find_files(args, source, cluster)
-            listing = Listing(files)
-            config = read_config(files, optional=is_head)
-            tensors = None if args.random_weights else listing.tensors_before_download()
-        if is_head and not config.fields:  # a head's tensors alone
-            config = source.config
+    if is_head and not config.fields:  # a head's tensors alone
+        config = source.config
+    blueprint = DrafterBlueprint(config, files.name, is_head, place, tensors)
 
-    is_apart = args.draft_model is not None
-    blueprint = DrafterBlueprint(config, files.name, is_head, is_apart, tensors)
-    return DrafterConfig(blueprint, blueprint.build(decoder), files, listing)
+    try:
+        return DrafterConfig(blueprint, blueprint.build(decoder), files, listing)
+    except NoHeadError:
+        with place.naming_errors():
+            unlisted = listing.tensors_in(HEAD_FILE)
+        if unlisted is None:
+            raise
+    place = Place.BESIDE_MODEL if place is Place.IN_MODEL else place
+    blueprint = replace(blueprint, place=place, tensors=unlisted)
+    return DrafterConfig(blueprint, blueprint.build(decoder), files, listing, only_file=HEAD_FILE)
 
 
-def _find_files(args: EngineArgs, source: ModelSource, cluster: Cluster) -> ModelFiles:
-    """Process 0 alone resolves a hub id, as it does the model's."""
-    assert args.draft_model is not None
-    if cluster.process:
-        commit = cluster.gather([None])[0][0]
-        return source.access.find(args.draft_model, commit=commit)
-    files = source.access.find(args.draft_model)
-    cluster.gather([files.commit])
-    return files
+def _find_files(source: ModelSource) -> tuple[ModelFiles, Place]:
+    if source.draft_files is not None:
+        return source.draft_files, Place.DRAFT_MODEL
+    # A model is saved with this folder if its engine used that head, whether or not it has one of its own.
+    saved_head = source.files.folder / HEAD_FOLDER
+    if saved_head.is_dir():
+        return find_files(saved_head), Place.BESIDE_MODEL
+    return source.files, Place.IN_MODEL
 
 
 def check_tokenizer(drafter: DrafterConfig, processor: TextProcessor | None) -> None:
@@ -88,7 +93,7 @@ def check_tokenizer(drafter: DrafterConfig, processor: TextProcessor | None) -> 
 
     Added tokens are left out, since fine-tuning often renames them.
     """
-    if processor is None or not drafter.blueprint.is_apart:
+    if processor is None or drafter.blueprint.place is not Place.DRAFT_MODEL:
         return
     with about_draft_model():
         other = load_processor(drafter.files.folder)
@@ -107,8 +112,9 @@ def check_tokenizer(drafter: DrafterConfig, processor: TextProcessor | None) -> 
 
 def open_drafter(drafter: DrafterConfig, of_model: Checkpoint, devices: Devices) -> Checkpoint:
     """Fetches only the files that this process needs of the drafter, and reads their headers."""
-    with drafter.blueprint.naming_errors():
-        checkpoint = Checkpoint(drafter.files, listing=drafter.listing) if drafter.blueprint.is_apart else of_model
+    with drafter.blueprint.place.naming_errors():
+        is_apart = drafter.blueprint.is_apart
+        checkpoint = Checkpoint(drafter.files, drafter.only_file, drafter.listing) if is_apart else of_model
         held = held_experts(devices.mesh, drafter.placement)
         checkpoint.open(needed_tensors(drafter.module, checkpoint.tensors, held))
     return checkpoint
@@ -138,7 +144,7 @@ def read_drafter(
         load_random_weights(module, bindings, devices.mesh, placement, args.progress)
         return LiveDrafter(module, bindings, placement, expected_tensors(bindings), own_config)
 
-    with drafter.blueprint.naming_errors():
+    with drafter.blueprint.place.naming_errors():
         bindings = bind_weights(module, checkpoint.tensors)
         tensors = _own_tensors(module, checkpoint.tensors)
         check_tensors(bindings, tensors, module.skipped)

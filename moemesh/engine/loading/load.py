@@ -86,7 +86,7 @@ def _load_weights(
         blueprint = make_blueprint(args, source, devices, given_placement)
         decoder = blueprint.build()
         check_model(decoder, source, args)
-        drafter = find_drafter(args, source, decoder, cluster)
+        drafter = find_drafter(args, source, decoder)
     adapters_rank = check_adapters(args, source.access, decoder)
     with phase("planning the placement and the memory"):
         placement = first_placement(given_placement, decoder, devices)

@@ -13,6 +13,7 @@ from moemesh.convert.model_files import ADAPTER_CONFIG_FILE, TOKENIZER_FILES, Mo
 from moemesh.convert.overrides import notes_on_unread
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.hosts.cluster import Cluster
+from moemesh.engine.planning.drafter import about_draft_model
 from moemesh.engine.requests.generation_config import GenerationConfig
 from moemesh.errors import CheckpointError, InputError
 from moemesh.model.config import Config
@@ -37,6 +38,7 @@ class ModelSource:
     config: Config
     listing: Listing  # of the checkpoint's tensors
     tokenizer_files: ModelFiles | None  # None unless they are not the model's own
+    draft_files: ModelFiles | None  # those of `draft_model`
     chat_template: str | None  # the source of one that the user gave
 
 
@@ -44,25 +46,31 @@ def find_model(args: EngineArgs, cluster: Cluster) -> ModelSource:
     """Finds the model's files, and reads its config. Every process gets the same commit of a hub id."""
     chat_template = None if args.chat_template is None else read_chat_template(args.chat_template)
     access = Access(args.model, args.revision, args.storage_options, args.progress, args.hf_overrides)
-    files, tokenizer_files = _find_files(access, args.tokenizer, cluster)
+    files, tokenizer_files, draft_files = _find_files(access, args, cluster)
     config = read_config(files, args.hf_overrides)
-    return ModelSource(access, files, config, Listing(files), tokenizer_files, chat_template)
+    return ModelSource(access, files, config, Listing(files), tokenizer_files, draft_files, chat_template)
 
 
 def _find_files(
-    access: Access, tokenizer: str | os.PathLike[str] | None, cluster: Cluster
-) -> tuple[ModelFiles, ModelFiles | None]:
+    access: Access, args: EngineArgs, cluster: Cluster
+) -> tuple[ModelFiles, ModelFiles | None, ModelFiles | None]:
     """Process 0 alone resolves a hub id, since a branch can move between two look-ups."""
+    commits: list[str | None] = [None, None, None]
     if cluster.process:
-        model_commit, tokenizer_commit = cluster.gather([None, None])[0]
-        return access.find(access.model, commit=model_commit), _find_tokenizer(access, tokenizer, tokenizer_commit)
+        commits = cluster.gather(commits)[0]
+    model_commit, tokenizer_commit, draft_commit = commits
 
-    files = access.find(access.model)
-    tokenizer_files = _find_tokenizer(access, tokenizer, commit=None)
-    cluster.gather([files.commit, tokenizer_files.commit if tokenizer_files else None])
-    if files.exists(ADAPTER_CONFIG_FILE):  # transformers would apply it
-        logger.warning("%s also holds an adapter, which is not applied; load it with load_adapter", files.name)
-    return files, tokenizer_files
+    files = access.find(access.model, commit=model_commit)
+    tokenizer_files = _find_tokenizer(access, args.tokenizer, tokenizer_commit)
+    with about_draft_model():
+        draft_files = None if args.draft_model is None else access.find(args.draft_model, commit=draft_commit)
+    found = files, tokenizer_files, draft_files
+
+    if not cluster.process:
+        cluster.gather([each.commit if each else None for each in found])
+        if files.exists(ADAPTER_CONFIG_FILE):  # transformers would apply it
+            logger.warning("%s also holds an adapter, which is not applied; load it with load_adapter", files.name)
+    return found
 
 
 def _find_tokenizer(access: Access, tokenizer: str | os.PathLike[str] | None, commit: str | None) -> ModelFiles | None:

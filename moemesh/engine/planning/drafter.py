@@ -1,8 +1,9 @@
 """Builds the drafter of a model, for `load` and for `plan`, and refuses one that cannot guess for it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from moemesh.convert.safetensors import Tensor
 from moemesh.errors import CheckpointError, InputError
@@ -17,6 +18,22 @@ LEAST_VOCAB_SHARE = 0.9  # the smaller of two vocabularies beside the larger, if
 _OTHER_WAYS = 'give a head as draft_model, or use speculate="ngram", or "draft" with a small model'
 
 
+class NoHeadError(CheckpointError):
+    """A checkpoint has no draft head."""
+
+
+class Place(Enum):
+    """Where a drafter's tensors are."""
+
+    IN_MODEL = auto()  # among those of the model's checkpoint
+    BESIDE_MODEL = auto()  # in its folder: see `convert/head_files.py`
+    DRAFT_MODEL = auto()  # where that argument says
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        """Says that an error is about the argument `draft_model`, if it is."""
+        return about_draft_model() if self is Place.DRAFT_MODEL else nullcontext()
+
+
 @dataclass(frozen=True)
 class DrafterBlueprint:
     """What is known of a drafter apart from its model."""
@@ -24,22 +41,17 @@ class DrafterBlueprint:
     config: Config
     name: str  # of its checkpoint, for messages
     is_head: bool
-    is_apart: bool  # whether it comes from `draft_model`, and not from the model's own checkpoint
+    place: Place
     tensors: Mapping[str, Tensor | None] | None = None  # of that checkpoint, if they are known
+
+    @property
+    def is_apart(self) -> bool:
+        return self.place is not Place.IN_MODEL
 
     def build(self, model: Decoder) -> Drafter:
         """The drafter with abstract weights, for the model's mesh, type and kernels."""
-        with self.naming_errors():
+        with self.place.naming_errors():
             return self._build_head(model) if self.is_head else self._build_model(model)
-
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        """Says that an error is about the argument `draft_model`, if it is."""
-        if self.is_apart:
-            with about_draft_model():
-                yield
-        else:
-            yield
 
     def _build_head(self, model: Decoder) -> DraftHead:
         head = build_head(self.config, model.target, self.tensors)
@@ -49,13 +61,16 @@ class DrafterBlueprint:
             return head
 
         if self.is_apart:
-            raise CheckpointError(f'{self.name} holds no draft head; for a whole small model, use speculate="draft"')
+            raise NoHeadError(
+                f"{self.name} holds no draft head, or lacks the config.json of a trained one; "
+                'for a whole small model, use speculate="draft"'
+            )
         model_type = model_type_of(self.config)
         if model_type in DRAFT_HEADS:
             reason = "was saved without its multi-token-prediction layers"
         else:
             reason = f"is a {model_type} model, whose checkpoints have none that moemesh reads"
-        raise CheckpointError(f'speculate="mtp" needs a draft head, but {self.name} {reason}; {_OTHER_WAYS}')
+        raise NoHeadError(f'speculate="mtp" needs a draft head, but {self.name} {reason}; {_OTHER_WAYS}')
 
     def _build_model(self, model: Decoder) -> Decoder:
         if self.config.fields.get("model_type") == PLAIN_HEAD:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from moemesh import checks
 from moemesh.convert.config_file import read_config
 from moemesh.convert.finding import find_files
+from moemesh.convert.head_files import HEAD_FOLDER
 from moemesh.convert.overrides import notes_on_unread, with_overrides
 from moemesh.defaults import MAX_DEVICES, MODELOPT_FILE
 from moemesh.engine.arguments import EngineArgs
 from moemesh.engine.planning.compiled_steps import Phase, StepFigures, compile_steps
-from moemesh.engine.planning.drafter import DrafterBlueprint, about_draft_model
+from moemesh.engine.planning.drafter import DrafterBlueprint, Place
 from moemesh.engine.planning.fit import Plan
 from moemesh.engine.planning.memory_budget import note_on_fraction
 from moemesh.engine.planning.mesh_search import MeshSearch
@@ -145,12 +146,19 @@ def _drafter_blueprint(args: EngineArgs, config: Config) -> DrafterBlueprint | N
     if args.speculation == "ngram":
         return None
     is_head = args.speculation == "mtp"
-    if args.draft_model is None:
-        return DrafterBlueprint(config, "the model", is_head, is_apart=False)
-    with about_draft_model():
-        own_config = _find_config(args.draft_model, revision=None, optional=is_head)
+    saved_head = Path(os.path.expanduser(args.model), HEAD_FOLDER)  # noqa: PTH111 (as above)
+    source = args.draft_model
+    place = Place.DRAFT_MODEL
+    if source is None:
+        if not saved_head.is_dir():
+            return DrafterBlueprint(config, "the model", is_head, Place.IN_MODEL)
+        source = saved_head
+        place = Place.BESIDE_MODEL
+
+    with place.naming_errors():
+        own_config = _find_config(source, revision=None, optional=is_head)
     used = own_config if own_config.fields else config
-    return DrafterBlueprint(used, own_config.origin, is_head, is_apart=True)
+    return DrafterBlueprint(used, own_config.origin, is_head, place)
 
 
 def _notes_on_tp(search: MeshSearch, chosen: Plan) -> list[str]:

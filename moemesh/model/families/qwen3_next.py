@@ -51,7 +51,8 @@ def _decoder(body: Scope, config: Config, layer: LayerBuilder) -> Decoder:
 
 def _draft_head(layer: LayerBuilder, root: Scope, config: Config) -> DraftHead:
     """One layer of full attention."""
-    config.require(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+    if config.fields.get("mtp_num_hidden_layers") != 0:  # which leaves it to the tensors
+        config.require(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
     config = config.overriding(num_hidden_layers=1, layer_types=[FULL], mlp_only_layers=[], decoder_sparse_step=1)
     scope = root / "mtp"
     sublayers = layer(scope, config)

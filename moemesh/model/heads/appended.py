@@ -26,11 +26,12 @@ def appended_head(
     """The builder of a family's head, whose layer is that of a one-layer model of the family."""
 
     def build(root: Scope, config: Config) -> DraftHead:
-        is_apart = any(name.endswith("NextN") for name in config.strings("architectures"))  # as SGLang exports one
-        name = f"layers.{0 if is_apart else len(config.layers)}"
+        is_exported = any(name.endswith("NextN") for name in config.strings("architectures"))  # by SGLang
+        name = f"layers.{0 if is_exported else len(config.layers)}"
         layers = family(replace(root, layer_names=(name,)), one_sparse_layer(config)).layers
         config = config.overriding(rms_norm_eps=layers.epsilon)  # which may be a default of the family's
         scope = root / "model" / name
-        return DraftHead(scope, config, Concatenation(scope, config), layers, final_norm=final_norm)
+        joint = Concatenation(scope, config)
+        return DraftHead(scope, config, joint, layers, final_norm=final_norm, has_own_names=not is_exported)
 
     return build

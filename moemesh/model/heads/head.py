@@ -10,10 +10,11 @@ from jax import Array
 from moemesh.model.batch import Batch, LayerContext
 from moemesh.model.config import Config
 from moemesh.model.decoder import Decoder, LayeredModel, Name
-from moemesh.model.heads.joints import Joint
+from moemesh.model.heads.joints import Joint, StreamSum
 from moemesh.model.layer_stack import Cache, LayerStack
 from moemesh.model.layers import RMSNorm, Vocabulary
 from moemesh.model.matrix_stack import tensor_names
+from moemesh.model.streams.hyper_connections import HyperConnections
 from moemesh.model.streams.residual import Residual, ResidualStream
 from moemesh.model.sublayers import Sublayer
 from moemesh.model.weights import Scope
@@ -38,6 +39,7 @@ class DraftHead(LayeredModel):
         embedding: its name in `scope`, if the head does not use the model's.
         zero_centered: whether the final norm's gain is 1 + its weight.
         skipped: patterns, within `scope`, of tensors that it does not need.
+        has_own_names: false if its tensors are named as the model's first layer is, so that no update can mean it.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class DraftHead(LayeredModel):
         embedding: Name | None = None,
         zero_centered: bool = False,
         skipped: Sequence[str] = (),
+        has_own_names: bool = True,
     ) -> None:
         self.hidden_size = config.integer("hidden_size")
         self.vocab_size = config.integer("vocab_size")
@@ -65,6 +68,7 @@ class DraftHead(LayeredModel):
         self.norm = RMSNorm(scope / final_norm, self.hidden_size, epsilon, zero_centered=zero_centered)
 
         self.target = scope.target
+        self.has_own_names = has_own_names
         self.prefixes = tuple(f"{path}." for path in scope.paths)
         unread = () if scope.target.quantization is None else scope.target.quantization.skipped
         self.skipped = (*(scope / (*_REPEATED, *skipped)).paths, "*.rotary_emb.inv_freq", *unread)
@@ -127,3 +131,8 @@ def check_fit(head: DraftHead, model: Decoder, config: Config) -> None:
     for name in ("hidden_size", "vocab_size"):
         if getattr(head, name) != getattr(model, name):
             raise config.error(f"the head has {name}={getattr(head, name)}, but the model has {getattr(model, name)}")
+
+    residual = model.layers.residual
+    streams = residual.streams if isinstance(residual, HyperConnections) else 1
+    if isinstance(head.joint, StreamSum) and head.joint.streams != streams:
+        raise config.error(f"the head reads {head.joint.streams} residual streams, but the model has {streams}")

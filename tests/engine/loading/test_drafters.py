@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -118,11 +119,41 @@ def test_a_head_that_came_apart_is_saved_and_converted_beside_its_model(tmp_path
         engine.update_weights(changed)
         saved = engine.save_model(tmp_path / "saved")
 
-    (saved / "mtp.safetensors").write_bytes(b"")
+    (saved / "stray.safetensors").write_bytes(b"")
     converted = convert_checkpoint(saved, tmp_path / "converted", to="safetensors")
-    assert "mtp.safetensors is left out" in caplog.text
+    assert "stray.safetensors is left out" in caplog.text
     assert_has(read_tensors(converted / "draft_head"), changed)
-    load_tiny(converted, speculate="mtp", draft_model=converted / "draft_head").close()
+
+    assert plan(converted, speculate="mtp", devices=1)["drafter_bytes_per_device"] > 0
+    with load_tiny(converted) as engine:  # which does not use it
+        assert_has(read_tensors(engine.save_model(tmp_path / "plain") / "draft_head"), changed)
+    with load_tiny(converted, speculate="mtp") as engine:
+        engine.update_weights(PLAIN_HEAD)
+        engine.update_weights(converted)
+        assert "draft_head, whose draft head needs an update of its own" in caplog.text
+        assert_has(read_tensors(engine.save_model(tmp_path / "again") / "draft_head"), read_tensors(PLAIN_HEAD))
+
+
+def test_a_head_in_a_file_that_the_checkpoint_does_not_list_is_found_and_kept(tmp_path):
+    folder = copy_model(tmp_path / "model", "deepseek_v3")
+    shutil.copyfile(HEADS / "deepseek_v3" / "model.safetensors", folder / "mtp.safetensors")
+    converted = convert_checkpoint(folder, tmp_path / "converted", to="safetensors")
+    with load_tiny(converted, speculate="mtp") as engine:
+        assert_has(read_tensors(engine.save_model(tmp_path / "saved") / "draft_head"), HEAD)
+
+
+def test_an_update_of_the_first_layer_spares_a_head_that_sglang_exported_under_its_names(tmp_path):
+    folder = copy_model(tmp_path / "head", "deepseek_v3", architectures=["DeepseekV3ForCausalLMNextN"])
+    exported = {name.replace("layers.3.", "layers.0."): tensor for name, tensor in HEAD.items()}
+    write_tensors(folder, exported)
+    name = "model.layers.0.input_layernorm.weight"
+    changed = {name: 2 * exported[name]}
+    with load_tiny("deepseek_v3", speculate="mtp", draft_model=folder) as engine:
+        engine.update_weights(MODELS / "deepseek_v3")
+        engine.update_weights(changed)
+        saved = engine.save_model(tmp_path / "saved")
+    assert_has(read_tensors(saved), changed)
+    assert_has(read_tensors(saved / "draft_head"), exported)
 
 
 def test_no_update_reaches_a_draft_model():
