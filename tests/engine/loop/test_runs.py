@@ -11,7 +11,7 @@ from moemesh.engine.loop import grammar_masks
 from moemesh.engine.loop.launched_step import LaunchedStep
 from moemesh.engine.loop.model_runner import ModelRunner
 from tests.engine.loop.scripted_drafter import MOST_GUESSES, scripted
-from tests.support import ADAPTERS, assert_close, load_tiny, printed, random_prompts, two_processes
+from tests.support import ADAPTERS, assert_close, copy_model, load_tiny, printed, random_prompts, two_processes
 
 EVERY_LENGTH = set(range(MOST_GUESSES + 1))
 PROMPTS = random_prompts([5, 14])
@@ -176,15 +176,18 @@ CACHES = [
     pytest.param(("gpt_oss_bf16", {}), marks=matrix, id="windows"),
     pytest.param(("deepseek_v4", {}), marks=matrix, id="pooled rows"),
     pytest.param(("deepseek_v32", {}), marks=matrix, id="indexer"),
+    pytest.param(("gpt_oss_bf16", {"cache_dtype": "fp8"}), marks=matrix, id="windows in FP8"),
+    pytest.param(("deepseek_v32", {"cache_dtype": "fp8"}), marks=matrix, id="latents in FP8"),
     pytest.param(("nemotron_h", {}), marks=matrix, id="mamba"),
     pytest.param(("qwen3_next", {"devices": 4, "tp": 2, "cache_tokens": 256}), marks=matrix, id="mesh"),
 ]
 
 
 @pytest.fixture(scope="module", params=CACHES)
-def cramped(request):
+def cramped(request, tmp_path_factory):
     """Each data row has room for one sequence of 90 tokens, but not for two."""
-    model, arguments = request.param
+    name, arguments = request.param
+    model = copy_model(tmp_path_factory.mktemp(name), name, tokenizer="byte_level")
     with load_tiny(model, **{"max_batch_tokens": 8, "cache_tokens": 128} | arguments, one_bucket=True) as engine:
         yield engine
 
@@ -218,6 +221,29 @@ def test_the_next_turn_finds_no_guess_in_the_prefix_cache(cramped, right):
         assert resumed.cached_tokens >= 32
         cramped.flush_cache()
         assert_same([resumed], [cramped.generate(next_turn, **options | {"max_tokens": 2})])
+
+
+def test_the_next_turn_is_right_after_a_stop_string_at_any_place_in_a_run(cramped):
+    """The devices keep the guesses that follow the stop string, so a recurrent state is then past the reply's end."""
+    (prompt,) = random_prompts([20])
+    options = SAMPLED | {"max_tokens": 40, "logprobs": 2, "skip_special_tokens": False}
+    deltas = list(cramped.stream(prompt, **options))
+    whole = deltas[-1].completion
+    kept_after_the_stop = set()
+    for length in range(26, 30):
+        cramped.flush_cache()
+        stop = "".join(delta.text for delta in deltas[:length])
+        with scripted(cramped, [prompt], [whole], right=MOST_GUESSES) as drafter:
+            reply = cramped.generate(prompt, **options, stop=stop)
+        assert reply.token_ids == whole.token_ids[:length]
+        kept_after_the_stop.add(1 + sum(1 + kept for kept in drafter.kept) - length)
+
+        next_turn = [*prompt, *reply.token_ids, 1, 2]
+        resumed = cramped.generate(next_turn, **options | {"max_tokens": 2})
+        assert resumed.cached_tokens >= 16
+        cramped.flush_cache()
+        assert_same([resumed], [cramped.generate(next_turn, **options | {"max_tokens": 2})])
+    assert kept_after_the_stop == EVERY_LENGTH
 
 
 @matrix
