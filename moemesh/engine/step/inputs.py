@@ -1,7 +1,7 @@
 """A step's input: the scheduler's batches as arrays, packed so that one transfer takes them to the devices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -60,14 +60,7 @@ class Bucket:
 
     def unpack[A: (np.ndarray, jax.Array)](self, packed: A) -> RowInput[A]:
         """Cuts int32 [packed_length] into fields: views to fill on the host, or slices to read on the device."""
-        used = 0
-
-        def take(*shape: int) -> A:
-            nonlocal used
-            start = used
-            used += math.prod(shape)
-            return packed[start:used].reshape(shape)
-
+        take = field_cutter(packed)
         return RowInput(
             sequence_count=take(),
             decode_count=take(),
@@ -84,6 +77,18 @@ class Bucket:
             rank_ranges=take(self.sequences),
             window_places=take(self.tokens) if self.has_window else None,
         )
+
+
+def field_cutter[A: (np.ndarray, jax.Array)](packed: A, used: int = 0) -> Callable[..., A]:
+    """Returns a function that takes a shape, and cuts the next field of that shape, after the first `used` words."""
+
+    def take(*shape: int) -> A:
+        nonlocal used
+        start = used
+        used += math.prod(shape)
+        return packed[start:used].reshape(shape)
+
+    return take
 
 
 def make_buckets(

@@ -1,6 +1,5 @@
 """What the devices are told of a step's runs, beside the input of its forward pass."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from moemesh.engine.requests.request import Request
 from moemesh.engine.scheduling.sequences import RowBatch
-from moemesh.engine.step.inputs import ON_DEVICE, Bucket, Step
+from moemesh.engine.step.inputs import ON_DEVICE, Bucket, Step, field_cutter
 
 NO_PAGE = -1
 
@@ -48,24 +47,17 @@ class RunLayout:
 
     def unpack[A: (np.ndarray, jax.Array)](self, packed: A) -> RunInput[A]:
         """As `Bucket.unpack`, for the fields that follow those."""
-        used = self.bucket.packed_length
-
-        def take(*width: int) -> A:
-            nonlocal used
-            shape = (self.bucket.sequences, *width)
-            start = used
-            used += math.prod(shape)
-            return packed[start:used].reshape(shape)
-
+        take = field_cutter(packed, self.bucket.packed_length)
+        sequences = self.bucket.sequences
         return RunInput(
-            offsets=take(),
-            counts=take(),
-            slacks=take(),
-            next_tokens=take(),
-            pages=take(self.pages_ahead),
-            window_pages=take(self.pages_ahead) if self.bucket.has_window else None,
-            drafted_entries=take(),
-            depths=take(),
+            offsets=take(sequences),
+            counts=take(sequences),
+            slacks=take(sequences),
+            next_tokens=take(sequences),
+            pages=take(sequences, self.pages_ahead),
+            window_pages=take(sequences, self.pages_ahead) if self.bucket.has_window else None,
+            drafted_entries=take(sequences),
+            depths=take(sequences),
         )
 
 
