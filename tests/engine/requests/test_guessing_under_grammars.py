@@ -58,7 +58,13 @@ def test_every_kind_of_end_comes_anywhere_in_a_run(engine, compare):
     options = WANDER | {"regex": "[A-Z]{20,}", "max_tokens": 14, "temperature": 50}
     free = engine.generate("a", **options)
     ends = {"stop": free.text[8:10]}, {"max_tokens": 9}, {"regex": "[A-Z]{9}"}
-    late_end = {"regex": "[A-Z]+", "logit_bias": {0: 100}, "min_tokens": 9, "temperature": 1, "suppress_tokens": free.token_ids[2:6]}
+    late_end = {
+        "regex": "[A-Z]+",
+        "logit_bias": {0: 100},
+        "min_tokens": 9,
+        "temperature": 1,
+        "suppress_tokens": free.token_ids[2:6],
+    }
     for end in *ends, late_end:
         want, accepted = compare(lambda end=end, **more: engine.generate("a", **options | end, **more))
         assert 4 < want.completion_tokens <= 10 and accepted > 4
