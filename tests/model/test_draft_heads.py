@@ -154,6 +154,7 @@ def test_a_plain_head_fits_any_model(name):
     [
         ({"format_version": 2}, "format_version=2 is not supported"),
         ({"format_version": None}, "format_version is missing"),
+        ({"rope_theta": None}, "rope_theta is missing"),
         ({"vocab_size": 7}, "the head has vocab_size=7, but the model has"),
         ({"hidden_size": 48}, "the head has hidden_size=48, but the model has 40"),
     ],

@@ -13,6 +13,8 @@ from moemesh.model.drafter import Drafter
 from moemesh.model.families import DRAFT_HEADS, build_head, build_model, model_type_of
 from moemesh.model.heads.head import DraftHead, check_fit
 from moemesh.model.heads.plain import PLAIN_HEAD
+from moemesh.model.quantization import read_quantization
+from moemesh.model.weights import Target
 
 LEAST_VOCAB_SHARE = 0.9  # the smaller of two vocabularies beside the larger, if they differ only by their padding
 _OTHER_WAYS = 'give a head as draft_model, or use speculate="ngram", or "draft" with a small model'
@@ -50,11 +52,14 @@ class DrafterBlueprint:
 
     def build(self, model: Decoder) -> Drafter:
         """The drafter with abstract weights, for the model's mesh, type and kernels."""
+        target = replace(model.target, redundant_experts=0, placed_slots=None)  # its experts never move
         with self.place.naming_errors():
-            return self._build_head(model) if self.is_head else self._build_model(model)
+            if target.quantize == "int8" and self.is_apart and read_quantization(self.config) is not None:
+                target = replace(target, quantize=None)  # which would refuse its experts, and is meant for the model's
+            return self._build_head(model, target) if self.is_head else self._build_model(model, target)
 
-    def _build_head(self, model: Decoder) -> DraftHead:
-        head = build_head(self.config, model.target, self.tensors)
+    def _build_head(self, model: Decoder, target: Target) -> DraftHead:
+        head = build_head(self.config, target, self.tensors)
         if head is not None:
             assert not head.is_recurrent, "a head runs positions again, which a state cannot"
             check_fit(head, model, self.config)
@@ -72,10 +77,9 @@ class DrafterBlueprint:
             reason = f"is a {model_type} model, whose checkpoints have none that moemesh reads"
         raise NoHeadError(f'speculate="mtp" needs a draft head, but {self.name} {reason}; {_OTHER_WAYS}')
 
-    def _build_model(self, model: Decoder) -> Decoder:
+    def _build_model(self, model: Decoder, target: Target) -> Decoder:
         if self.config.fields.get("model_type") == PLAIN_HEAD:
             raise CheckpointError(f'{self.name} is a draft head, and not a whole model; use speculate="mtp"')
-        target = replace(model.target, redundant_experts=0, placed_slots=None)  # its experts never move
         drafter = build_model(self.config, target, self.tensors)
 
         smaller, larger = sorted((drafter.vocab_size, model.vocab_size))

@@ -59,7 +59,6 @@ def build_head(
 
     It is None if the family ships no head, or if `tensors` show that this checkpoint was saved without it.
     """
-    target = replace(target, redundant_experts=0, placed_slots=None)  # its experts never move
     if config.fields.get("model_type") == PLAIN_HEAD:
         return plain_head(Scope(replace(target, quantization=None)), config)
 

@@ -22,6 +22,7 @@ HEAD_WIDTH = 128  # where the model has no grouped-query attention to follow
 def plain_head(root: Scope, config: Config) -> DraftHead:
     config.integer("format_version")
     config.require(format_version=FORMAT_VERSION)
+    config.positive("rope_theta")  # attention has a default, with which the head was not trained
     config = config.overriding(num_hidden_layers=1)
     scope = root / "mtp"
     layer = scope.in_layers(config.layers)

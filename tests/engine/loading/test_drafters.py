@@ -176,6 +176,14 @@ def test_a_plan_counts_a_drafters_weights_and_cache():
     assert more["needed_cache_bytes_per_device"] == 2 * 64 * config["num_key_value_heads"] * 2 * config["head_dim"] * 4
 
 
+def test_int8_rounds_the_models_experts_and_leaves_a_quantised_draft_model_as_it_is():
+    drafter = {"speculate": "draft", "draft_model": MODELS / "qwen3_moe_fp8", "devices": 1}
+    plain = plan(MODELS / "mixtral", **drafter)
+    rounded = plan(MODELS / "mixtral", quantize="int8", **drafter)
+    assert rounded["weight_bytes_per_device"] < plain["weight_bytes_per_device"]
+    assert rounded["drafter_bytes_per_device"] == plain["drafter_bytes_per_device"]
+
+
 def test_a_drafter_that_does_not_fit_is_refused(tmp_path):
     draft_model = copy_model(tmp_path, "llama", intermediate_size=2**24, num_hidden_layers=1024)
     with pytest.raises(moemesh.CapacityError, match="with its drafter, the model needs"):
