@@ -55,19 +55,23 @@ class Work:
     targets: tuple[Target, ...] = ()
     ours: str = "moemesh"
     question: str | None = None  # in place of prompts cut from `TEXT`
+    keeps_prompt: bool = False  # whether only the first round runs it
 
 
 LLAMA = ("llama.cpp",)
 EITHER = ("llama.cpp", "transformers")
 PLAIN = ("moemesh/plain",)
+FP8_CACHE = "moemesh/fp8 cache"
 EDIT = f"Rename tax_rate to vat. Give only the code.\n\n{EDITED}"
 ESSAY = "Write an essay on the history of bridges."
 WORK = {
     "batch 1": Work(1, 32, 64, (Target("decode", LLAMA, 1.1), Target("decode", ("bandwidth",), 0.9))),
     "batch 16": Work(16, 32, 32, (Target("decode", LLAMA, 2.2),)),
     "512 tokens": Work(1, 512, 1, (Target("prefill", EITHER, 2.0),)),
-    "4096 tokens": Work(1, 4096, 32, (Target("prefill", EITHER, 1.2), Target("decode", EITHER, 1.2))),
-    "fp8 cache": Work(1, 4096, 32, (Target("decode", LLAMA, 1.5),), "moemesh/fp8 cache"),
+    "4096 tokens": Work(1, 4096, 1, (Target("prefill", EITHER, 1.2),)),
+    "fp8 cache": Work(
+        1, 4096, 32, (Target("decode", LLAMA, 1.5), Target("decode", PLAIN, 1.0)), FP8_CACHE, keeps_prompt=True
+    ),
     "int8": Work(1, 32, 64, (Target("decode", PLAIN, 1.3),), "moemesh/int8"),
     "int8_all": Work(1, 32, 64, (Target("decode", ("Q8_0",), 1.15),), "moemesh/int8_all"),
     "speculation, editing": Work(1, 0, 110, (Target("decode", PLAIN, 1.8),), "moemesh/speculate", EDIT),
@@ -98,6 +102,7 @@ class EngineProcess:
         time.sleep(SETTLE_SECONDS)
         start = time.perf_counter()
         sizes = {"SEQUENCES": str(work.batch), "CONTEXT": str(len(prompts[0]) + 256)}
+        sizes["KEEPS_PROMPT"] = "1" if work.keeps_prompt else ""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True}
         if self.process is None:
             self.process = subprocess.Popen(self.command, env=os.environ | sizes, **pipes)

@@ -17,6 +17,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]  # greedy: prompts,
 THREADS = len(os.sched_getaffinity(0))
 SEQUENCES = int(os.environ.get("SEQUENCES", 16))
 CONTEXT = int(os.environ.get("CONTEXT", 1024))
+KEEPS_PROMPT = bool(os.environ.get("KEEPS_PROMPT"))  # every request has one prompt, which need not run again
 KERNELS = os.environ.get("KERNELS", "auto")
 
 
@@ -32,7 +33,7 @@ def mark_first_token() -> None:
 def moemesh_engine(model: str, **settings: object) -> Generate:
     import moemesh
 
-    engine = moemesh.load(model, **{"devices": 1, "prefix_cache": False, "kernels": KERNELS, **settings})
+    engine = moemesh.load(model, **{"devices": 1, "prefix_cache": KEEPS_PROMPT, "kernels": KERNELS, **settings})
     from moemesh.engine.engine import core_of  # only now, so that the start imports what a user's would
 
     _moemesh_engines.append(engine)
@@ -127,8 +128,13 @@ def llama_cpp_engine(gguf: str, flash_attention: bool) -> Generate:
         return [int(np.ctypeslib.as_array(pointer, (vocab,)).argmax()) for pointer in logits]
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        steps = [next_tokens(prompts, 0)]
+        memory = llama.llama_get_memory(context)
+        kept = len(prompts[0]) - 1 if KEEPS_PROMPT and llama.llama_memory_seq_pos_max(memory, 0) > 0 else 0
+        if kept:
+            llama.llama_memory_seq_rm(memory, -1, kept, -1)
+        else:
+            llama.llama_memory_clear(memory, False)
+        steps = [next_tokens([prompt[kept:] for prompt in prompts], kept)]
         mark_first_token()
         while len(steps) < new_tokens:
             steps.append(next_tokens([[token] for token in steps[-1]], len(prompts[0]) + len(steps) - 1))

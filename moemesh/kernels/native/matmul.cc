@@ -57,9 +57,11 @@ const float* Widened(const Multiplier& isa, const Block& block, uint64_t call) {
   return widened;
 }
 
-void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t column, uint64_t call) {
+void MultiplyColumns(const Method& method, const Product& product, int64_t column, uint64_t call) {
+  const Multiplier& isa = *method.isa;
   const Packing& packing = product.packing;
   Block block = product.whole;
+  block.reading = method.reading;
   if (isa.widen) block.x = Widened(isa, block, call);
   block.y += column;
   block.columns = std::min(kBlockColumns, block.columns - column);
@@ -80,36 +82,37 @@ void MultiplyColumns(const Multiplier& isa, const Product& product, int64_t colu
   }
 }
 
-void MultiplyAll(ffi::ThreadPool& pool, const Multiplier& isa, const std::vector<Product>& products, int64_t items) {
+void MultiplyAll(ffi::ThreadPool& pool, const Method& method, const std::vector<Product>& products, int64_t items) {
   static std::atomic<uint64_t> calls{0};
   const uint64_t call = ++calls;
   ParallelFor(pool, items, [&](int64_t item) {
     const auto starts_later = [](int64_t i, const Product& product) { return i < product.first_item; };
     const Product& product = *(std::upper_bound(products.begin(), products.end(), item, starts_later) - 1);
-    MultiplyColumns(isa, product, (item - product.first_item) * kBlockColumns, call);
+    MultiplyColumns(method, product, (item - product.first_item) * kBlockColumns, call);
   });
 }
 
-// Each code has a race of its own, since decoding changes which is the quickest.
-Race& RaceFor(int64_t instruction_set, Code code) {
-  static std::once_flag made[kInstructionSets][kCodes];
-  static Race* races[kInstructionSets][kCodes];  // never freed, as a call may outlive the program's exit
-  std::call_once(made[instruction_set][code], [&] {
-    std::vector<const Multiplier*> rivals;
-    if (instruction_set == kAvx512Bf16) rivals.push_back(&kAvx512Multiplier);
-    if (instruction_set != kAvx2) rivals.push_back(&kDoubledAvx2Multiplier);
-    races[instruction_set][code] = new Race(*kMultipliers[instruction_set], rivals);
+// Decoding and the number of rows both change which method is the quickest, so each case has a race of its own.
+Race& RaceFor(int64_t instruction_set, Code code, bool has_single_rows) {
+  static std::once_flag made[kInstructionSets][kCodes][2];
+  static Race* races[kInstructionSets][kCodes][2];  // never freed, as a call may outlive the program's exit
+  Race*& race = races[instruction_set][code][has_single_rows];
+  std::call_once(made[instruction_set][code][has_single_rows], [&] {
+    std::vector<const Multiplier*> multipliers{kMultipliers[instruction_set]};
+    if (has_single_rows && instruction_set == kAvx512Bf16) multipliers.push_back(&kAvx512Multiplier);
+    if (has_single_rows && instruction_set != kAvx2) multipliers.push_back(&kDoubledAvx2Multiplier);
+    race = new Race(multipliers);
   });
-  return *races[instruction_set][code];
+  return *race;
 }
 
-// Multiplies products of one row each, which read `bytes` of weights.
+// Multiplies products of few rows, which read `bytes` of weights.
 void Stream(ffi::ThreadPool& pool, Race& race, const std::vector<Product>& products, int64_t items, int64_t bytes) {
-  const Multiplier& isa = race.Next();
+  const Method& method = race.Next();
   const auto start = std::chrono::steady_clock::now();
-  MultiplyAll(pool, isa, products, items);
+  MultiplyAll(pool, method, products, items);
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (!race.IsOver()) race.Record(isa, bytes / seconds.count());
+  if (!race.IsOver()) race.Record(method, bytes / seconds.count());
 }
 
 // Each result has its fields in `formats`. Its operands are its weights, then any block scales and any row scales.
@@ -123,7 +126,7 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::
   const int64_t most_rows = isa.widen ? std::max(kWidenedBytes / widened_row_bytes, kLeastWidenedRows) : rows;
 
   std::vector<Product> products;
-  int64_t items = 0, bytes = 0;
+  int64_t items = 0, bytes = 0, rows_used = 0;
   for (size_t i = 0, operand = 0; i < results.size(); i++) {
     const int64_t* fields = &formats[kFormatFields * i];
     const Code code = static_cast<Code>(fields[0]);
@@ -167,16 +170,17 @@ ffi::Error GroupedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::BF16> x, ffi::
         items += (columns + kBlockColumns - 1) / kBlockColumns;
       }
       bytes += matrix_bytes;
+      rows_used += size;
       row += size;
     }
     std::fill(y + row * columns, y + rows * columns, 0.0f);
   }
 
-  const auto has_one_row = [](const Product& product) { return product.whole.rows == 1; };
-  if (bytes >= Race::kLeastBytes && std::all_of(products.begin(), products.end(), has_one_row)) {
-    Stream(pool, RaceFor(instruction_set, products[0].packing.code), products, items, bytes);
+  const int64_t count = products.size();
+  if (bytes >= Race::kLeastBytes && rows_used <= count * isa.rows_in_pass) {
+    Stream(pool, RaceFor(instruction_set, products[0].packing.code, rows_used == count), products, items, bytes);
   } else {
-    MultiplyAll(pool, isa, products, items);
+    MultiplyAll(pool, {&isa, kNeighbours}, products, items);
   }
   return ffi::Error::Success();
 }

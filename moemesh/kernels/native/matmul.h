@@ -9,6 +9,12 @@ constexpr int64_t kInputAlignment = 32;
 constexpr int64_t kTileColumns = 4;     // the rows of w that are multiplied together
 constexpr int64_t kStreamAhead = 8192;  // the bytes by which fetching leads reading
 
+// Which rows of w a tile takes, where one pass reads them from memory. It changes no result.
+enum Reading {
+  kNeighbours,  // in one stream, fetched far ahead into the L2 cache
+  kQuarters,    // a row from each quarter of the block: four streams, each of which the processor fetches for itself
+};
+
 // y[rows, columns] = x[rows, depth] * w[columns, depth]^T, with w in the order in which checkpoints store it.
 struct Block {
   const void* x;
@@ -16,6 +22,7 @@ struct Block {
   float* y;
   int64_t rows, columns, depth;
   int64_t x_stride, y_stride;  // in elements
+  Reading reading = kNeighbours;
 };
 
 enum Code : int64_t { kBfloat16, kFp8, kMxfp4, kNvfp4, kInt4, kInt8, kCodes };  // CODES in __init__.py

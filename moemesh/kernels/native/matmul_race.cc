@@ -5,7 +5,7 @@
 namespace moemesh {
 namespace {
 
-constexpr size_t kTurns = 255;  // for each entrant, which takes a few steps of a model
+constexpr size_t kTurns = 127;  // for each entrant, which takes a few steps of a model
 
 // The products of some random rows, whose sizes vary enough that another order of adding would show.
 std::vector<float> Sample(const Multiplier& multiplier) {
@@ -31,29 +31,29 @@ double Median(std::vector<double> values) {
 
 }  // namespace
 
-Race::Race(const Multiplier& own, std::vector<const Multiplier*> rivals) : entrants_{{&own, {}}} {
-  for (const Multiplier* rival : rivals) {
-    if (Sample(*rival) == Sample(own)) entrants_.push_back({rival, {}});
+Race::Race(const std::vector<const Multiplier*>& multipliers) {
+  for (const Multiplier* isa : multipliers) {
+    if (Sample(*isa) != Sample(*multipliers[0])) continue;
+    for (Reading reading : {kNeighbours, kQuarters}) entrants_.push_back({{isa, reading}, {}});
   }
-  if (entrants_.size() == 1) winner_ = &own;
 }
 
-const Multiplier& Race::Next() {
+const Method& Race::Next() {
   if (IsOver()) return *winner_;
   const std::lock_guard lock(mutex_);
-  return *entrants_[random_() % entrants_.size()].multiplier;
+  return entrants_[random_() % entrants_.size()].method;
 }
 
-void Race::Record(const Multiplier& multiplier, double bytes_per_second) {
+void Race::Record(const Method& method, double bytes_per_second) {
   const std::lock_guard lock(mutex_);
   bool all_have_run = true;
   for (Entrant& entrant : entrants_) {
-    if (entrant.multiplier == &multiplier) entrant.rates.push_back(bytes_per_second);
+    if (&entrant.method == &method) entrant.rates.push_back(bytes_per_second);
     all_have_run &= entrant.rates.size() >= kTurns;
   }
   if (!all_have_run) return;
   const auto is_slower = [](const Entrant& a, const Entrant& b) { return Median(a.rates) < Median(b.rates); };
-  winner_ = std::max_element(entrants_.begin(), entrants_.end(), is_slower)->multiplier;
+  winner_ = &std::max_element(entrants_.begin(), entrants_.end(), is_slower)->method;
 }
 
 }  // namespace moemesh

@@ -18,7 +18,7 @@ CASES = {
     "narrower than a vector": (5, [2, 3], 3, [6]),
     "every tile height": (28, [1, 2, 3, 4, 5, 6, 7], 40, [9]),
     "many passes": (300, [0, 170, 0, 101], 128, [67]),
-    "more rows than are widened at once": (301, [1, 300], 1024, [5, 33]),
+    "more rows than are widened at once": (1101, [1, 1100], 128, [5, 33]),
     "no rows": (4, [0, 0], 32, [8]),
 }
 GPU_CASES = {
