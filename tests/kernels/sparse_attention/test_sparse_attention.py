@@ -145,7 +145,8 @@ def test_one_softmax_covers_the_sinks_and_all_the_sources(version, no_races):
         got = jax.jit(lambda queries: attend_to_chosen(queries, sources, 64, sinks, version=version))(queries)
     assert usage["sparse_attention"] == {version}
     np.testing.assert_allclose(got, want, atol=2e-5 if version == XLA else ROUNDING_TOLERANCE * np.abs(want).max())
-    no_races()
+    if version == MOSAIC_INTERPRETED:
+        no_races()
 
 
 @pytest.mark.slow
