@@ -114,11 +114,6 @@ def test_the_prefix_cache(engine, model):
 def test_speculation(engine):
     prompts = [[5] * 9, [7, 7, 7, 7, 8] * 4]
     options = GREEDY | {"max_tokens": 40, "logprobs": 0, "logit_bias": {7: 2.0}}
-    if engine.model.is_recurrent:
-        with pytest.raises(moemesh.InputError, match="recurrent layers"):
-            engine.generate(prompts, speculate=True, **options)
-        return
-
     before = engine.stats().drafted_tokens
     guessed = engine.generate(prompts, speculate=True, **options)
     assert engine.stats().drafted_tokens > before

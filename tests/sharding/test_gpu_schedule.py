@@ -76,7 +76,7 @@ def compiled_layers(tokens):
 
         return lax.fori_loop(0, 2, run_layer, x[0])[None]
 
-    arguments = programs.weights, programs._rows_of((tokens, HIDDEN), jnp.float32), programs._rows_of(())
+    arguments = programs.weights, programs.rows_of((tokens, HIDDEN), jnp.float32), programs.rows_of(())
     return programs.compile(programs.lower(run, arguments, programs.by_row)).as_text()
 
 
