@@ -113,7 +113,8 @@ def test_the_prefix_cache(engine, model):
 @matrix
 def test_speculation(engine):
     prompts = [[5] * 9, [7, 7, 7, 7, 8] * 4]
-    options = GREEDY | {"max_tokens": 40, "logprobs": 0, "logit_bias": {7: 2.0}}
+    bias = 4.0 if engine.model.is_recurrent else 2.0  # enough that a reply repeats itself, and so has guesses
+    options = GREEDY | {"max_tokens": 40, "logprobs": 0, "logit_bias": {7: bias}}
     before = engine.stats().drafted_tokens
     guessed = engine.generate(prompts, speculate=True, **options)
     assert engine.stats().drafted_tokens > before
