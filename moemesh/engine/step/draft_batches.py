@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moemesh.engine.cache.buffers import DeviceState
+from moemesh.engine.step.forward import sequences_of
 from moemesh.engine.step.inputs import RowInput
 from moemesh.kernels.sequences import Sequences, spread_work
 from moemesh.model.batch import Batch
@@ -25,16 +26,7 @@ class Entries(NamedTuple):
 
 def batch_of_step(inputs: RowInput[Array], state: DeviceState[Array]) -> Batch:
     """The batch that a packed input describes, whose pages the model's forward pass has recorded."""
-    sequences = Sequences(
-        sequence_count=inputs.sequence_count,
-        decode_count=inputs.decode_count,
-        query_starts=inputs.query_starts,
-        query_lens=inputs.query_lens,
-        seq_lens=inputs.seq_lens,
-        request_slots=inputs.request_slots,
-        page_table=state.page_table[inputs.request_slots],
-        sequence_ids=inputs.sequence_ids,
-    )
+    sequences = sequences_of(inputs, state.page_table)
     return Batch(inputs.token_count, inputs.token_ids, inputs.positions, inputs.places, sequences)
 
 

@@ -62,16 +62,7 @@ def forward_pass(
         window_table = _record_pages(window_table, inputs, inputs.window_places, page_size)
         window_pages = WindowPages(inputs.window_places, window_table[inputs.request_slots])
 
-    sequences = Sequences(
-        sequence_count=inputs.sequence_count,
-        decode_count=inputs.decode_count,
-        query_starts=inputs.query_starts,
-        query_lens=inputs.query_lens,
-        seq_lens=inputs.seq_lens,
-        request_slots=inputs.request_slots,
-        page_table=page_table[inputs.request_slots],
-        sequence_ids=inputs.sequence_ids,
-    )
+    sequences = sequences_of(inputs, page_table)
     batch = Batch(
         inputs.token_count, token_ids, inputs.positions, inputs.places, sequences, adapters, window_pages=window_pages
     )
@@ -98,6 +89,20 @@ def forward_pass(
         slot_counts=slot_counts,
         pending=pending,
         head_states=None if head is None else add_row_axis(head.state_of(hidden, stream)),
+    )
+
+
+def sequences_of(inputs: RowInput[Array], page_table: Array) -> Sequences:
+    """The sequences that a packed input describes. `page_table` is the state's, with this step's pages."""
+    return Sequences(
+        sequence_count=inputs.sequence_count,
+        decode_count=inputs.decode_count,
+        query_starts=inputs.query_starts,
+        query_lens=inputs.query_lens,
+        seq_lens=inputs.seq_lens,
+        request_slots=inputs.request_slots,
+        page_table=page_table[inputs.request_slots],
+        sequence_ids=inputs.sequence_ids,
     )
 
 

@@ -124,12 +124,3 @@ def accept(
         entries=last_entries[runs.drafted_entries],
         depths=runs.depths,
     )
-
-
-def store_guesses(table: Array, request_slots: Array, guesses: Array, vocab_size: int) -> Array:
-    """Puts a drafter's `guesses` [sequences, depth] in `SlotState.guesses`, but for the `request_slots` that are -1.
-
-    Whatever they are, they become valid token ids.
-    """
-    columns = jnp.arange(guesses.shape[1])
-    return set_unless_padding(table, (request_slots[:, None], columns[None, :]), jnp.clip(guesses, 0, vocab_size - 1))
