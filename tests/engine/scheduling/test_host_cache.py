@@ -7,8 +7,8 @@ import pytest
 
 from moemesh.engine.scheduling.sequences import Sequence
 from tests.engine.scheduling.host_simulation import HostSimulation
-from tests.engine.scheduling.simulation import PAGE_SIZE, Batchable, BatchableGuessing, Guessing, next_token
-from tests.engine.scheduling.test_scheduler import disturb, random_sequence, random_sizes
+from tests.engine.scheduling.simulation import PAGE_SIZE, Batchable, BatchableGuessing, Guessing
+from tests.engine.scheduling.test_scheduler import assert_all_ended_rightly, disturb, random_sequence, random_sizes
 
 KINDS = {
     "full": {},
@@ -55,15 +55,7 @@ def run_random_traffic(seed, is_recurrent, has_window):
         simulation.copies_per_step = rng.choice([0, 1, 1, 99])
         simulation.step()
 
-    assert not scheduler.sequences
-    for row in scheduler.rows:
-        assert row.pages.available == row.pages.count
-        assert not has_window or row.windows.available == row.windows.count
-    for sequence, prompt_length in prompt_lengths.items():
-        tokens = sequence.tokens
-        assert sequence in cancelled or len(tokens) == sequence.max_length or simulation.ends_reply(sequence)
-        for position in range(prompt_length, len(tokens)):
-            assert tokens[position] == next_token(sequence.cache_namespace, tokens[:position])
+    assert_all_ended_rightly(scheduler, simulation, prompt_lengths, cancelled, has_window=has_window)
     assert scheduler.host_cached_tokens <= scheduler.cached_tokens
     return simulation.counts + Counter(from_host=scheduler.host_cached_tokens, preemptions=scheduler.preemptions)
 

@@ -49,6 +49,19 @@ def random_sequence(rng, earlier, longest, kinds=(Sequence, Batchable, Batchable
     return sequence
 
 
+def assert_all_ended_rightly(scheduler, simulation, prompt_lengths, cancelled, *, has_window):
+    """Every page is free again, and each reply is whole and has the right tokens."""
+    assert not scheduler.sequences
+    for row in scheduler.rows:
+        assert row.pages.available == row.pages.count
+        assert not has_window or row.windows.available == row.windows.count
+    for sequence, prompt_length in prompt_lengths.items():
+        tokens = sequence.tokens
+        assert sequence in cancelled or len(tokens) == sequence.max_length or simulation.ends_reply(sequence)
+        for position in range(prompt_length, len(tokens)):
+            assert tokens[position] == next_token(sequence.cache_namespace, tokens[:position])
+
+
 def disturb(rng, scheduler):
     """Now and then, does what callers do between steps. Returns any sequence that it cancelled."""
     chance = rng.random()
@@ -102,15 +115,7 @@ def run_random_traffic(seed, is_recurrent, has_window, priorities=(0,), has_draf
         simulation.step()
         assert_nobody_was_overtaken(unstarted, arrivals=list(prompt_lengths))
 
-    assert not scheduler.sequences
-    for row in scheduler.rows:
-        assert row.pages.available == row.pages.count
-        assert not has_window or row.windows.available == row.windows.count
-    for sequence, prompt_length in prompt_lengths.items():
-        tokens = sequence.tokens
-        assert sequence in cancelled or len(tokens) == sequence.max_length or simulation.ends_reply(sequence)
-        for position in range(prompt_length, len(tokens)):
-            assert tokens[position] == next_token(sequence.cache_namespace, tokens[:position])
+    assert_all_ended_rightly(scheduler, simulation, prompt_lengths, cancelled, has_window=has_window)
 
     hits = [sequence.cached_tokens for sequence in prompt_lengths if sequence.cached_tokens]
     hits_inside_a_page = sum(hit % PAGE_SIZE > 0 for hit in hits)
